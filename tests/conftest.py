@@ -1,17 +1,18 @@
 import compileall
+import importlib.util
 import os
 import shutil
 
 import pytest
 
+from modelkiln.app.variables import open_session
 from modelkiln.frontends.cli.main import main
-from modelkiln.frontends.variables import open_session
 from modelkiln.store.local import LAYOUT
 from tests.support import ROOT, SITE_SCONS, Project, Ran, any_clang
 
 # Tests that load artifacts in this process do so on the CPU, whatever else the machine has.
 os.environ["DEV"] = "CPU"
-if not shutil.which("clang"):
+if not shutil.which("clang") and importlib.util.find_spec("ziglang"):
     os.environ["CC"] = any_clang()
 # Under PYTHONDONTWRITEBYTECODE, each of the many processes that the tests start would compile the package anew.
 compileall.compile_dir(SITE_SCONS / "modelkiln", quiet=1)

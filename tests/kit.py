@@ -7,10 +7,10 @@ import onnx
 import psutil
 from onnx import TensorProto, helper, numpy_helper
 
-from modelkiln.backends.tinygrad.model.recipe import ModelRecipe
-from modelkiln.backends.tinygrad.targets import Target
-from modelkiln.backends.tinygrad.warp.geometry import Nv12, Warp
-from modelkiln.backends.tinygrad.warp.recipe import WarpRecipe
+from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
+from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.backends.tinygrad.recipes.warp import WarpRecipe
 from tests.support import copy_tree
 
 WARP = ("warp", "--frame", "64x48", "--warp-to", "32x16")
@@ -58,8 +58,8 @@ _HOOK = """
 _plain_prepare = _prepare_jit_inputs
 def _prepare_jit_inputs(*arguments):
   import os, signal, sys, time
-  if os.path.exists({orders!r}):
-    compiling = "modelkiln.backends.tinygrad.containers" in sys.modules
+  if os.path.exists({orders!r}) and "modelkiln.backends.tinygrad.worker.probe" not in sys.modules:
+    compiling = "modelkiln.backends.tinygrad.internals.containers" in sys.modules
     with open({orders!r}) as file: exec(file.read(), {{**globals(), **locals()}})
   return _plain_prepare(*arguments)
 """

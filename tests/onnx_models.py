@@ -13,7 +13,7 @@ import modelkiln
 
 def model(text, opset=17, properties=None, **weights):
     """`text` is a graph without its name, such as "(float[4] x) => (float[4] y) { y = Relu(x) }"."""
-    imports = f'"": {opset}, "com.microsoft": 1, "local": 1'
+    imports = f'"": {opset}, "com.microsoft": 1, "ai.onnx.ml": 1, "local": 1'
     parsed = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> graph {text}")
     parsed.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())
     onnx.helper.set_model_props(parsed, properties or {})

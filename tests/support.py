@@ -26,12 +26,24 @@ DefaultEnvironment(tools=[])
 env = Environment(tools=[modelkiln.generate])
 """
 TINY_WARP = "frame=modelkiln.Nv12.for_camera(64, 48), size=(32, 16)"
+_PROBING = re.compile(r"^.*: new tinygrad code or settings, so trying .*\n", re.MULTILINE)
 
 
 def need(condition, reason):
     """Skip for want of software or a download. In CI only hardware may be missing, so there it fails."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def opencl_variables():
+    """The variables that choose Intel's OpenCL runtime for CPUs."""
+    folder = ROOT / "third_party" / "opencl" / "lib"
+    need((folder / "libintelocl.so").exists(), "Intel's OpenCL runtime is missing: run .ci/setup.d/opencl.sh")
+    return {
+        "OCL_ICD_FILENAMES": str(folder / "libintelocl.so"),
+        "OPENCL_PATH": str(folder / "libOpenCL.so.1"),
+        "LD_LIBRARY_PATH": str(folder),
+    }
 
 
 def any_clang():
@@ -74,6 +86,10 @@ class Ran:
     status: int
     out: str
     err: str
+
+    def __post_init__(self):
+        # Whether a tree has been probed before depends on which tests ran earlier.
+        self.out, self.err = (_PROBING.sub("", text) for text in (self.out, self.err))
 
     @property
     def text(self):

@@ -5,19 +5,21 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.app.variables import open_session
 from modelkiln.core.job import Job, Runtime
 from modelkiln.core.receipt import Check
-from modelkiln.core.recipe import Plan, Recipe
-from modelkiln.frontends.variables import open_session
-from modelkiln.sources.compiler_tree import find_tree
-from modelkiln.sources.interpreter import find_interpreter
+from modelkiln.core.recipe import Recipe, Resolved
+from modelkiln.toolchain.compiler_tree import find_tree
+from modelkiln.toolchain.interpreter import find_interpreter
+from tests.support import ROOT
+from tests.toy_task import Call
 
 TREE = {
     "__init__.py": """
         import os, pathlib
         from tinygrad import early
 
-        def warm():
+        def warm(arguments):
             pass
 
         def compile(arguments):
@@ -62,7 +64,8 @@ def session_with(cache, jobs=2, **variables):
 def toy_runtime(tree, session, **more):
     interpreter = find_interpreter(None, session)
     roots, packages = {"compiler": tree}, {"tinygrad": "compiler"}
-    return Runtime(interpreter.executable, interpreter.environment, roots, packages, "tinygrad:warm", **more)
+    environment = {**interpreter.environment, "PYTHONPATH": str(ROOT)}
+    return Runtime(interpreter.executable, environment, roots, packages, Call("tinygrad", "warm"), **more)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,14 +78,14 @@ class ToyRecipe(Recipe):
     # Code that the compiler runs after it has read everything. It is in no key.
     during: str = ""
 
-    def plan(self, session):
+    def resolve(self, session):
         tree = find_tree(self.tree, find_interpreter(None, session), session)
-        runtime = toy_runtime(self.tree, session)
-        return Plan({"option word": self.option, **tree.facts}, {"text": self.source}, runtime.roots, runtime)
+        return Resolved({"option word": self.option, **tree.facts}, {"text": self.source}, {"compiler": self.tree})
 
     def compile(self, plan, work):
         paths = {"source": str(self.source), "artifact": str(work.artifact)}
-        return work.run(Job(plan.runtime, "tinygrad:compile", {**paths, "option": self.option, "during": self.during}))
+        task = Call("tinygrad", "compile", {**paths, "option": self.option, "during": self.during})
+        return work.run(Job(toy_runtime(self.tree, work.session), task))
 
     def verify(self, plan, work, details):
         return [Check("toy", "not run", "there is no oracle")]

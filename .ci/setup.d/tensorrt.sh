@@ -8,3 +8,5 @@ for version in 10.0.1 10.16.1.11 11.4.0.106; do
         python -m pip install --quiet --no-deps --target "$folder" "tensorrt-cu12-bindings==$version"
     fi
 done
+lean=third_party/tensorrt-bindings/lean
+[ -d "$lean/tensorrt_lean_bindings" ] || python -m pip install --quiet --no-deps --target "$lean" tensorrt-lean-cu12-bindings==10.16.1.11

@@ -4,32 +4,48 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from modelkiln.backends.tinygrad.bounded_wait.rewrite import harden
-    from modelkiln.backends.tinygrad.fused.captures import Capture
-    from modelkiln.backends.tinygrad.loading import load, run
-    from modelkiln.backends.tinygrad.targets import Target
-    from modelkiln.backends.tinygrad.warp.geometry import Nv12
-    from modelkiln.core.errors import KilnError
+    from modelkiln.backends.tensorrt.runtime.load import load_plan
+    from modelkiln.backends.tinygrad.recipes.geometry import Nv12
+    from modelkiln.backends.tinygrad.recipes.target import Target
+    from modelkiln.backends.tinygrad.runtime.load import alias, load
+    from modelkiln.backends.tinygrad.runtime.session import Session, run
+    from modelkiln.backends.tinygrad.worker.bounded_wait.rewrite import harden
+    from modelkiln.backends.tinygrad.worker.capture.captures import Capture
+    from modelkiln.base.errors import KilnError
     from modelkiln.frontends.scons.tool import exists, generate
 
 __version__ = "0.1.0"
-__all__ = ["Capture", "KilnError", "Nv12", "Target", "exists", "generate", "harden", "load", "run"]
+__all__ = [
+    "Capture",
+    "KilnError",
+    "Nv12",
+    "Session",
+    "Target",
+    "alias",
+    "exists",
+    "generate",
+    "harden",
+    "load",
+    "load_plan",
+    "run",
+]
 
 # Imported on first use: workers have no SCons, and a device that only loads needs no build code.
 _HOMES = {
-    "Capture": "backends.tinygrad.fused.captures",
-    "KilnError": "core.errors",
-    "Nv12": "backends.tinygrad.warp.geometry",
-    "Target": "backends.tinygrad.targets",
-    "exists": "frontends.scons.tool",
-    "generate": "frontends.scons.tool",
-    "harden": "backends.tinygrad.bounded_wait.rewrite",
-    "load": "backends.tinygrad.loading",
-    "run": "backends.tinygrad.loading",
+    "backends.tensorrt.runtime.load": ("load_plan",),
+    "backends.tinygrad.recipes.geometry": ("Nv12",),
+    "backends.tinygrad.recipes.target": ("Target",),
+    "backends.tinygrad.runtime.load": ("alias", "load"),
+    "backends.tinygrad.runtime.session": ("Session", "run"),
+    "backends.tinygrad.worker.bounded_wait.rewrite": ("harden",),
+    "backends.tinygrad.worker.capture.captures": ("Capture",),
+    "base.errors": ("KilnError",),
+    "frontends.scons.tool": ("exists", "generate"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"modelkiln has no {name!r}. It has: {', '.join(_HOMES)}.")
-    return getattr(importlib.import_module(f"modelkiln.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"modelkiln.{module}"), name)
+    raise AttributeError(f"modelkiln has no {name!r}. It has: {', '.join(__all__)}.")

@@ -3,14 +3,20 @@
 import hashlib
 import importlib.util
 import json
+import re
 import shutil
 import sys
 
+import pytest
+
 from modelkiln.core.receipt import read_receipt
-from modelkiln.formats.scan import scan_file
+from modelkiln.pickles.scan import scan_file
+from tests.bazel.scripts import runs_a_script_and_writes_a_bare_pickle
 from tests.bazel.workspace import PRODUCTS
 from tests.formats.samples import write_model
 from tests.support import copy_tree, edit_in_place, need
+
+pytestmark = pytest.mark.slow
 
 COMMIT = "c" * 40
 WARP = ("warp", "--frame", "64x48", "--warp-to", "32x16", "--border-fill", "16", "--output")
@@ -32,8 +38,11 @@ def test_the_rules_build_what_the_other_front_ends_do(start_bazel, cli, project,
     matches_scons_and_the_command_line(bazel, cli, project, by_hand)
     takes_the_other_options(bazel, cli)
     tells_other_rules_where_the_files_are(bazel)
+    builds_for_the_platform(bazel)
+    runs_tests_and_commands(bazel)
     sees_only_declared_inputs(bazel)
     imports_from_a_package(bazel, cli)
+    runs_a_script_and_writes_a_bare_pickle(bazel)
 
 
 def matches_scons_and_the_command_line(bazel, cli, project, by_hand):
@@ -51,6 +60,7 @@ def matches_scons_and_the_command_line(bazel, cli, project, by_hand):
 
 
 MODULE = f"""
+bazel_dep(name = "platforms", version = "0.0.10")
 use_extension("@modelkiln//tools/bazel:extensions.bzl", "host").python(path = {json.dumps(sys.executable)})
 hub_files = use_repo_rule("@modelkiln//tools/bazel:repositories.bzl", "hub_files")
 hub_files(name = "tiny", repo = "acme/tiny", patterns = ["onnx/*.onnx"], lock = "//:hub.lock.json")
@@ -82,9 +92,11 @@ def takes_the_other_options(bazel, cli):
         "more/BUILD.bazel",
         LOAD
         + f"""
+load("@modelkiln//tools/bazel:defs.bzl", "expected_outputs")
+expected_outputs(name = "calls", src = "@tiny//:onnx/model.onnx", data = ["@tiny//:all_files"])
 tinygrad_model(name = "hub", out = "modèle 1.pkl", src = "@tiny//:onnx/model.onnx", data = ["@tiny//:all_files"],
                chunks = 2048, container = "arena", rtol = 1e-3, cpu = "native", settings = {{"NOOPT": True}},
-               tuning = "net.tuning", precision = "fp32", visibility = ["//visibility:public"])
+               expected = ":calls", tuning = "net.tuning", precision = "fp32", visibility = ["//visibility:public"])
 tensorrt_plan(name = "half", src = "@tiny//:onnx/model.onnx", data = ["@tiny//:all_files"], precision = "fp16",
               compute_capabilities = 8.6, workspace = "64MiB", optimization_level = 0, export_manifest = "export.json",
               pins = {{"key.pub": "{hashlib.sha256((bazel.path / "more/key.pub").read_bytes()).hexdigest()}"}},
@@ -96,7 +108,7 @@ release_bundle(name = "signed", artifacts = [":hub", ":half"], signing_key = "ke
     model = read_receipt(bazel.output("more/modèle 1.pkl.files/modèle 1.pkl"))
     assert (model.chunk_size, model.details["container"]) == (2048, "arena")
     assert (model.key.facts["option rtol"], model.key.facts["setting NOOPT"]) == ("0.001", "1")
-    assert "source tuning" in model.key.facts
+    assert "source tuning" in model.key.facts and "(recorded)" in model.checks[0].note
     plan = read_receipt(bazel.output("more/half.plan")).key.tagged("option")
     assert (plan["precision"], plan["optimization_level"], plan["compute_capabilities"]) == ("fp16", "0", '["8.6"]')
     tree = ("--compiler-tree", bazel.output_base / "external/modelkiln++host+modelkiln_host")
@@ -122,12 +134,69 @@ consumer = rule(_impl, attrs = {"models": attr.label_list(providers = [Modelkiln
 def tells_other_rules_where_the_files_are(bazel):
     bazel.write("consumer.bzl", CONSUMER)
     bazel.append(
-        "BUILD.bazel", 'load(":consumer.bzl", "consumer")\nconsumer(name = "app", models = [":net", "//more:hub"])'
+        "BUILD.bazel", 'load(":consumer.bzl", "consumer")\nconsumer(name = "app", models = [":net", "//more:hub"])\n'
     )
     assert bazel.build("//:app").ran == {}
     paths = bazel.output("app").read_text(encoding="utf-8").splitlines()
     found = [scan_file(bazel.output("app.runfiles/_main") / path) for path in paths]
     assert [scan.layout.container for scan in found] == ["frames", "arena"]
+
+
+REGISTERED = "--extra_toolchains=//arm:for_board"
+PLATFORMS = """
+load("@modelkiln//tools/bazel:defs.bzl", "modelkiln_toolchain", "tensorrt_plan", "tinygrad_warp")
+ARM = ["@platforms//os:linux", "@platforms//cpu:aarch64"]
+platform(name = "board", constraint_values = ARM + ["@modelkiln//tools/bazel/device:cpu"])
+platform(name = "jetson", constraint_values = ARM + ["@modelkiln//tools/bazel/device:cuda"])
+modelkiln_toolchain(name = "own", interpreter = "python.sh", libraries = ["site-packages/numpy_extra.py"])
+toolchain(name = "for_board", toolchain = ":own", toolchain_type = "@modelkiln//tools/bazel:toolchain_type",
+          target_compatible_with = ["@modelkiln//tools/bazel/device:cpu"])
+tinygrad_warp(name = "warp", frame = (64, 48), size = select({"//conditions:default": "32x16"}))
+genrule(name = "where", srcs = [":warp.pkl"], outs = ["where.txt"], cmd = "echo $(rlocationpath :warp.pkl) > $@")
+tensorrt_plan(name = "plan", src = "net.onnx", profiles = select({"//conditions:default": ["batch=1:4:8"]}))
+"""
+
+
+def builds_for_the_platform(bazel):
+    bazel.write("arm/BUILD.bazel", PLATFORMS)
+    shutil.copy(bazel.path / "net.onnx", bazel.path / "arm")
+    bazel.write("arm/site-packages/numpy_extra.py", "")
+    marker = bazel.folder / "ran-own-python"
+    bazel.write("arm/python.sh", f'#!/bin/sh\necho "$PYTHONPATH" > {marker}\nexec {sys.executable} "$@"\n')
+    (bazel.path / "arm/python.sh").chmod(0o755)
+    refusal = bazel.build("//arm:plan", "--platforms=//arm:jetson", REGISTERED, fails=True).output
+    assert "cuda code for arm64 linux is not built on x86_64" in refusal and not marker.exists()
+    bazel.build("//arm:where", "--platforms=//arm:board", REGISTERED)
+    assert read_receipt(bazel.output("arm/warp.pkl")).key.facts["hardware CPU"] == "cortex-a53"
+    assert bazel.output("arm/where.txt").read_text() == "_main/arm/warp.pkl\n"
+    assert marker.read_text().endswith(":arm/site-packages\n")
+
+
+CAPTURE = """
+import modelkiln
+
+def build(factor, offset):
+    added = int(open(offset).read())
+    scale = lambda x: x * factor + added
+    return {"run": modelkiln.Capture(scale, {"x": ((4,), "float32")}, oracle=scale)}
+"""
+TESTS = """
+load("@modelkiln//tools/bazel:defs.bzl", "modelkiln_test", "tinygrad_capture")
+tinygrad_capture(name = "scale", src = "scale.py", arguments = {"factor": 2}, files = {"offset": "offset.txt"})
+modelkiln_test(name = "sound", artifacts = [":scale"], releases = [":release"])
+modelkiln_test(name = "for_comma", releases = [":release"], targets = ["qcom"])
+"""
+
+
+def runs_tests_and_commands(bazel):
+    bazel.write("scale.py", CAPTURE)
+    bazel.write("offset.txt", "3")
+    bazel.append("BUILD.bazel", TESTS)
+    ran = bazel.build("//:sound", "//:for_comma", "--test_output=all", command="test", fails=True).output
+    assert "scale.pkl: whole, verified" in ran and "2 artifacts, 0 faults" in ran
+    assert re.search(r"//:sound +PASSED", ran) and re.search(r"//:for_comma +FAILED", ran)
+    shown = bazel.build("@modelkiln//tools/bazel:modelkiln", "--", "inspect", "bazel-bin/scale.pkl", command="run")
+    assert "whole" in shown.output
 
 
 def sees_only_declared_inputs(bazel):

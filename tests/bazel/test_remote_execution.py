@@ -5,9 +5,13 @@ import json
 import shutil
 import sys
 
+import pytest
+
 from modelkiln.core.receipt import read_receipt
 from tests.bazel.buildbox import BUILDBOX, buildbox
 from tests.support import need
+
+pytestmark = pytest.mark.slow
 
 CLUSTER = f"""
 load("@modelkiln//tools/bazel:defs.bzl", "modelkiln_toolchain", "tinygrad_warp")

@@ -3,13 +3,15 @@ import re
 
 import pytest
 
-from modelkiln.core.errors import KilnError
+from modelkiln.app import model, plan, script, warp
+from modelkiln.base.errors import KilnError
 from modelkiln.frontends.bazel import facts
-from modelkiln.frontends.scons.model import tinygrad_model
-from modelkiln.frontends.scons.plan import tensorrt_plan
+from modelkiln.frontends.bazel.platform import flags_for
+from modelkiln.frontends.cli import capture
 from modelkiln.frontends.scons.release import release_bundle
-from modelkiln.frontends.scons.warp import tinygrad_warp
 from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
 
 RULES = ROOT / "tools/bazel/private"
 # A builder's first arguments are a rule's `out` and `src`. docs/bazel.md says why the others have no attribute.
@@ -20,18 +22,37 @@ def attributes_in(*files):
     return {name for file in files for name in re.findall(r'"([a-z]\w*)": (?:attr\.|\w+_ATTR\b)', file.read_text())}
 
 
+def attributes_of(name):
+    """Those of a rule or of a dict of attributes, with the dicts that it includes whole."""
+    rules = "\n".join(path.read_text() for path in RULES.glob("*.bzl"))
+    text = re.search(rf"^{name} = .*?^[)}}]", rules, re.MULTILINE | re.DOTALL)[0]
+    included = set(re.findall(r"\b_?[A-Z_]*(?:ATTRS|FLAG)\b(?!\[)", text)) - {name}
+    return set(re.findall(r'"([a-z]\w*)": (?:attr\.|\w+_ATTRS?\b)', text)).union(*map(attributes_of, included))
+
+
 @pytest.mark.parametrize(
-    ("builder", "file"),
+    ("rule", "options", "shared"),
     [
-        (tinygrad_model, "tinygrad"),
-        (tinygrad_warp, "tinygrad"),
-        (tensorrt_plan, "tensorrt"),
-        (release_bundle, "release"),
+        ("_tinygrad_model", model.OPTIONS, "_ATTRS"),
+        ("_expected_outputs", model.INPUT_OPTIONS, "ARTIFACT_ATTRS"),
+        ("_tinygrad_warp", warp.OPTIONS, "_ATTRS"),
+        ("_tinygrad_script", script.OPTIONS, "_ATTRS"),
+        ("_tinygrad_capture", capture.OPTIONS, "_ATTRS"),
+        ("_tensorrt_plan", plan.OPTIONS, "ARTIFACT_ATTRS"),
     ],
 )
-def test_a_rule_has_every_option_of_its_builder(builder, file):
-    options = inspect.signature(builder).parameters.keys() - OTHERWISE
-    assert options - attributes_in(RULES / "action.bzl", RULES / f"{file}.bzl") == set()
+def test_a_rule_has_exactly_the_options_of_its_table(rule, options, shared):
+    names = {option.name for option in options} - OTHERWISE
+    assert (
+        names
+        <= attributes_of(rule)
+        <= names | attributes_of(shared) | {"src", "warp_to", "arguments", "other_outs", "srcs"}
+    )
+
+
+def test_the_release_rule_has_every_option_of_its_builder():
+    options = inspect.signature(release_bundle).parameters.keys() - OTHERWISE
+    assert options - attributes_in(RULES / "action.bzl", RULES / "release.bzl") == set()
 
 
 def test_every_attribute_is_documented():
@@ -44,3 +65,21 @@ def test_an_executor_with_another_toolchain_builds_nothing(session):
     facts.require({"software": here}, session)
     with pytest.raises(KilnError, match=r"numpy 1\.0 -> .* declare a modelkiln_toolchain"):
         facts.require({"software": {**here, "library numpy": "1.0"}}, session)
+
+
+@pytest.mark.parametrize(
+    ("platform", "flags", "error"),
+    [
+        (("linux", "", ""), "--target=cpu", "no CPU or system"),
+        (("darwin", "arm64", ""), "--target=cpu", "not built on"),
+        (("linux", "arm64", ""), "--target=cpu --cpu=x86-64", "is no arm64 processor"),
+        (("linux", "x86_64", ""), "--target=cpu --cpu=cortex-a75", "is no x86_64 processor"),
+        (("linux", "x86_64", ""), "--target=qcom-ir3", "run on aarch64"),
+        (("linux", "arm64", "qcom"), "--target=cuda", "its device is qcom"),
+    ],
+)
+def test_a_platform_that_cannot_be_served_is_refused(platform, flags, error):
+    with pytest.raises(KilnError, match=error):
+        flags_for(
+            dict(zip(("name", "os", "cpu", "device"), ("//:p", *platform), strict=True)), ["warp", *flags.split()]
+        )

@@ -1,8 +1,12 @@
 """Bazel 7 with a WORKSPACE file: in the sandbox, through nginx, and in sandboxed workers."""
 
+import pytest
+
 from tests.store.servers import nginx
 from tests.support import need
 from tools.loopback import NGINX
+
+pytestmark = pytest.mark.slow
 
 
 def test_sandboxed_cached_and_worker_builds_agree(start_bazel, by_hand, tmp_path):

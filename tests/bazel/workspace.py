@@ -12,6 +12,14 @@ from pathlib import Path
 from tests.support import ROOT
 
 PRODUCTS = ("net.pkl", "warp.pkl", "release.tar")
+# What Bazel 9's own toolchains load from the modules that are stubs here.
+LOADED_BY_BAZEL = {
+    "platforms/BUILD": 'filegroup(name = "license", visibility = ["//visibility:public"])',
+    "platforms/host/BUILD": "",
+    "platforms/host/constraints.bzl": "HOST_CONSTRAINTS = []",
+    "rules_shell/shell/BUILD": "",
+    "rules_shell/shell/sh_binary.bzl": "def sh_binary(name, srcs, **_): native.filegroup(name = name, srcs = srcs)",
+}
 
 
 def prefix_of(version: str) -> Path:
@@ -37,13 +45,13 @@ class Workspace:
             "JAVA_HOME": str(self.prefix / "lib/jvm"),
             "MODELKILN_PYTHON": sys.executable,
         }
-        self.write("offline/BUILD.bazel", 'platform(name = "here")\n')
+        self.write("offline/BUILD.bazel", 'platform(name = "here")\nfilegroup(name = "nothing")\n')
         (registry := folder / "offline/registry").mkdir(parents=True)
-        self._flags = [f"--registry={registry.as_uri()}", "--lockfile_mode=off"]
+        self._flags = [f"--registry={registry.as_uri()}", "--lockfile_mode=off", "--repository_disable_download"]
         self._flags += ["--host_platform=//offline:here", "--platforms=//offline:here"]
         # The sandbox has a /tmp of its own, which would hide a Python that is installed there.
         self._flags += [f"--sandbox_add_mount_pair={sys.prefix}"]
-        self._flags += self._stub_modules() if version.startswith("9") else ["--noenable_bzlmod"]
+        self._flags += self._stub_modules() if version.startswith("9") else self._stub_repositories()
 
     def write(self, name: str, text: str) -> None:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -52,13 +60,13 @@ class Workspace:
     def append(self, name: str, text: str) -> None:
         self.write(name, (self.path / name).read_text() + text)
 
-    def build(self, *arguments: str, fails: bool = False) -> "Build":
+    def build(self, *arguments: str, fails: bool = False, command: str = "build") -> "Build":
         log = self.folder / "spawns.json"
         log.unlink(missing_ok=True)
         quiet = ["--color=no", "--noshow_progress", "--jobs=1", f"--execution_log_json_file={log}"]
-        done = self._run("build", *self._flags, *quiet, *arguments)
-        assert (done.returncode != 0) == fails, done.stderr
-        return Build(done.stderr, log.read_text() if log.exists() else "")
+        done = self._run(command, *self._flags, *quiet, *arguments)
+        assert (done.returncode != 0) == fails, done.stdout + done.stderr
+        return Build(done.stdout + done.stderr, log.read_text() if log.exists() else "")
 
     def actions(self, target: str) -> list[dict]:
         done = self._run("aquery", *self._flags, "--output=jsonproto", target)
@@ -88,8 +96,21 @@ class Workspace:
         command = [self.prefix / "bin/bazel-real", *startup, *arguments]
         return subprocess.run(command, cwd=self.path, env=self.environment, capture_output=True, text=True, timeout=500)
 
+    def _stub_repositories(self) -> list[str]:
+        """Resolving any toolchain loads Bazel 7's own, which load three downloads for targets that we never use."""
+        macros = ("bzl_library", "cc_library", "py_binary", "py_library", "py_runtime_pair", "py_test")
+        flags = ["--noenable_bzlmod"]
+        for name in ("rules_cc/cc/defs.bzl", "rules_python/python/defs.bzl", "bazel_skylib/bzl_library.bzl"):
+            file, repository = self.folder / "offline" / name, self.folder / "offline" / name.partition("/")[0]
+            file.parent.mkdir(parents=True)
+            file.write_text("".join(f"def {macro}(**_): pass\n" for macro in macros))
+            file.with_name("BUILD").touch()
+            (repository / "WORKSPACE").touch()
+            flags.append(f"--override_repository={repository.name}={repository}")
+        return flags
+
     def _stub_modules(self) -> list[str]:
-        """Bazel's built-in module depends on others that only a registry has. The rules use none of them."""
+        """Bazel's built-in module depends on others that only a registry has. The rules use only `platforms`."""
         with zipfile.ZipFile(self.prefix / "bin/bazel-real") as program:
             built_in = program.read("embedded_tools/MODULE.bazel").decode()
         flags = []
@@ -97,7 +118,12 @@ class Workspace:
             (stub := self.folder / "offline" / name).mkdir()
             (stub / "MODULE.bazel").write_text(f'module(name = "{name}")\n')
             flags.append(f"--override_module={name}={stub}")
-        return [*flags, "--incompatible_autoload_externally="]
+        with zipfile.ZipFile(prefix_of("7.7.1") / "bin/bazel-real") as program:  # it carries the real constraints
+            program.extractall(self.folder / "offline", ["platforms/cpu/BUILD", "platforms/os/BUILD"])
+        for name, text in LOADED_BY_BAZEL.items():
+            (self.folder / "offline" / name).parent.mkdir(exist_ok=True)
+            (self.folder / "offline" / name).write_text(text)
+        return [*flags, "--coverage_report_generator=//offline:nothing", "--incompatible_autoload_externally="]
 
 
 class Build:

@@ -9,10 +9,10 @@ import time
 
 import pytest
 
+from modelkiln.base.blob_cache import BlobCache
+from modelkiln.base.errors import KilnError
 from modelkiln.core import memo
-from modelkiln.core.errors import KilnError
 from modelkiln.core.pipeline import build
-from modelkiln.core.shelf import Shelf
 from tests.support import edit_in_place
 from tests.toy import session_with, toy_recipe
 
@@ -148,7 +148,7 @@ def test_a_source_that_never_settles_is_an_error(tmp_path, warm):
 
 
 def test_the_memo_keeps_no_answer_about_a_file_that_was_written_meanwhile(tmp_path):
-    remembered, path, answers = memo.Memo(Shelf(None), "test"), tmp_path / "file", iter(range(9))
+    remembered, path, answers = memo.Memo(BlobCache(None), "test"), tmp_path / "file", iter(range(9))
 
     def write_late(watch):
         time.sleep(0.05)

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
+from modelkiln.base.blob_cache import BlobCache
 from modelkiln.core.code_digest import code_digest
 from modelkiln.core.key import UNREAD, Key
-from modelkiln.core.shelf import Shelf
 
 A, B = "a" * 64, "b" * 64
 
@@ -39,7 +39,7 @@ def test_changes_are_named(name, before, after, words):
 
 
 def digest(text):
-    return code_digest(text.encode(), Shelf(None))
+    return code_digest(text.encode(), BlobCache(None))
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,13 @@ def test_all_that_can_change_behaviour_counts():
         *("def f(a, /): 0", "def f(a): 0", "def f(*, a): 0", "def f(*, a=None): 0", "def (", "def ( # broken"),
     ]
     assert len({digest(program) for program in programs}) == len(programs)
+
+
+def test_the_target_the_tree_and_the_model_come_first():
+    def key(digest, target):
+        files = {f"compiler tinygrad/{n}.py": digest for n in range(9)}
+        return Key({**files, "library numpy": digest, "source onnx": digest, "target name": target})
+
+    changes = key(A, "cpu").changes_to(key(B, "cuda"))
+    assert changes[:3] == ["target cpu -> cuda", "the compiler tree differs in 9 files", "onnx changed"]
+    assert changes[3:5] == ["numpy changed", "tinygrad/0.py changed"]

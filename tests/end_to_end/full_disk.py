@@ -7,8 +7,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from modelkiln.app.variables import open_session
 from modelkiln.frontends.cli.main import main
-from modelkiln.frontends.variables import open_session
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 

@@ -11,9 +11,9 @@ import signal
 import sys
 from pathlib import Path
 
-from modelkiln.core import chunks
+from modelkiln.app.variables import open_session
+from modelkiln.base import chunks
 from modelkiln.frontends.cli.main import main
-from modelkiln.frontends.variables import open_session
 
 OUTPUT = Path("out/w.pkl")
 

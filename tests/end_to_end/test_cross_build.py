@@ -15,7 +15,7 @@ warp = env.TinygradWarp(
     "warp.pkl", frame=modelkiln.Nv12.for_camera(64, 48), size=(32, 16), border_fill=16, transform_device="NPY"
 )
 model = env.TinygradModel("net.pkl", "net.onnx", container="frames")
-env.ArtifactPackage("#{package}", [warp, model])
+env.ArtifactPackage("#{package}", [warp, model], require=ARGUMENTS.get("require"))
 """
 SCONSTRUCT = f"""
 env.Replace(MODELKILN_TARGET="qcom-ir3", MODELKILN_COMPILER_TREE="#{TREE}", MODELKILN_TRUSTED_KEYS="#trusted-keys")
@@ -25,6 +25,7 @@ SConscript("models/SConscript", exports="env")
 CROSS = {"COMMA_LAPTOP_CROSS_BUILD": 1, "PATH": "/nonexistent", "CC": "absent"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [".cache/qcom-artifact-package", "qcom.tar.gz"])
 def test_a_laptop_imports_what_the_device_built(tmp_path, tmp_path_factory, session, new_cache, package):
     built = device_checkout(tmp_path_factory, session)
@@ -48,6 +49,7 @@ def test_a_laptop_imports_what_the_device_built(tmp_path, tmp_path_factory, sess
     assert ran.out.count(": imported in ") == 2 and not ran.compiled
     assert all((laptop / name).read_bytes() == (device / name).read_bytes() for name in ARTIFACTS)
     assert "imported" not in laptop.scons(env=CROSS).out
+    assert "must be bounded" in laptop.scons("require=bounded", env=CROSS, fails=True).err
 
     write_model(laptop / "models/net.onnx", seed=1)
     assert "net.pkl is out of date: models/net.onnx changed" in laptop.scons(env=CROSS, fails=True).err

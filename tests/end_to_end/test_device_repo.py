@@ -164,6 +164,7 @@ def test_declaring_opens_no_device_and_imports_nothing_heavy(project):
     assert project.scons("-c").out == "set()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins processes to cores")
 def test_a_target_has_its_own_interpreter_cache_folder_and_cores(project):
     venv.create(project / "own python", symlinks=True)

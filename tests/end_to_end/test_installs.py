@@ -3,6 +3,7 @@
 import shutil
 import site
 import sys
+import tomllib
 import venv
 
 import pytest
@@ -39,6 +40,7 @@ def install(user, what):
     shutil.rmtree(user.source.folder)
 
 
+@pytest.mark.slow
 def test_a_wheel_on_a_machine_with_no_compiler(user):
     user.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", user.source.folder)
     install(user, *user.folder.glob("dist/*.whl"))
@@ -52,6 +54,7 @@ def test_a_wheel_on_a_machine_with_no_compiler(user):
     assert user.run("python", "-c", CALL).out == "(1, 20)\n"
 
 
+@pytest.mark.slow
 def test_an_install_from_git(user):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Add the package")):
@@ -60,3 +63,8 @@ def test_an_install_from_git(user):
     user.sconstruct(f'env.TinygradWarp("w.pkl", {TINY_WARP})')
     assert user.run(user / "venv/bin/python", "-m", "SCons", "-Q").compiled == ["w.pkl"]
     assert "state      whole" in user.run(user / "venv/bin/modelkiln", "inspect", "w.pkl").out
+
+
+def test_an_install_leaves_a_projects_own_tinygrad_alone():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert "numpy" in "".join(needed) and "tinygrad" not in "".join(needed)

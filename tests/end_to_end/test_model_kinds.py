@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import modelkiln
-from modelkiln.backends.tinygrad.runner import call_in_sequence
+from modelkiln.backends.tinygrad.runtime.runner import call_in_sequence
 from tests.onnx_models import assert_right, assert_same, floats, linear, model, oracle, pickled_slices, save
 
 SLICES = {"plan": slice(0, 12), "pad": slice(-4, None)}
@@ -108,8 +108,8 @@ BAD = {
     ),
     "slices_other_global": (linear(properties=pickled_slices({"plan": range(12)})), ["builtins.range", "only slice"]),
     "data_dependent_shape": (
-        model("(float[4] x) => (int64[1,n] found) { found = NonZero(x) }"),
-        ['node "found" (NonZero)', "shapes must be static"],
+        model("(float[4] x) => (int64[n] found) { at = NonZero(x) found = Squeeze(at) }"),
+        ['node "found" (Squeeze)', "rank would depend on values"],
     ),
     "unknown_ops": (
         model("(float[4] x) => (float[4] y) { t = local.Sharpen(x) y = local.Blur(t) }"),
@@ -157,6 +157,7 @@ def test_the_command_refuses_and_keeps_the_previous_artifact(name, cli, tmp_path
     assert (tmp_path / "m.pkl").read_text() == "before"
 
 
+@pytest.mark.slow
 def test_scons_builds_every_good_kind(project):
     for name, good in GOOD.items():
         save(project / f"{name}.onnx", good.model)
@@ -191,6 +192,7 @@ def link_as_the_hub_does(store, links):
         (links / name).symlink_to(store / name)
 
 
+@pytest.mark.slow
 def test_scons_follows_external_weights_through_symlinks(project):
     save_with_external_data(project / "store", 0)
     link_as_the_hub_does(project / "store", project / "links")

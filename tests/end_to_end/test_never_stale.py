@@ -47,7 +47,7 @@ class Checkout(Project):
 
     @property
     def own_code(self):
-        return self / "site_scons/modelkiln/backends/tinygrad/model/compile.py"
+        return self / "site_scons/modelkiln/backends/tinygrad/worker/onnx/compile.py"
 
     def edit_keeping_size_and_mtime(self):
         edit_in_place(self.generator, b"edit000", f"edit{next(self.numbers)}".encode())
@@ -94,7 +94,7 @@ class Checkout(Project):
 
     def change_our_compile_code(self):
         edit_in_place(self.own_code, b"own000", f"own{next(self.numbers)}".encode())
-        return "modelkiln/backends/tinygrad/model/compile.py changed"
+        return "modelkiln/backends/tinygrad/worker/onnx/compile.py changed"
 
     def change_a_source_during_its_compile(self):
         reason = self.change_external_weights()
@@ -119,6 +119,7 @@ class Checkout(Project):
 CHANGES = [change for name, change in vars(Checkout).items() if callable(change) and not name.startswith("_")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", os.environ.get("MODELKILN_TEST_SEEDS", "1").split(","))
 def test_the_incremental_build_equals_a_clean_one(tmp_path, new_cache, seed):
     checkout = Checkout(tmp_path, new_cache(), seed)

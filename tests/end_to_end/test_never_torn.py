@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln.backends.tinygrad.targets import Target
-from modelkiln.core.errors import KilnError
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.errors import KilnError
 from modelkiln.core.freshness import assess
 from modelkiln.core.pipeline import build
 from tests.kit import WARP, leftovers, model_recipe, obedient_tree, processes_in, warp_recipe, write_model
@@ -153,6 +153,7 @@ ClangRenderer.code_for_op[Ops.ADD] = lambda a, b, dtype: f"({a}{'-' if 'float' i
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["warp", "model"])
 def test_a_failed_check_publishes_and_caches_nothing(session, tmp_path, kind):
     with open(copy_tree(tree := tmp_path / "tree") / "tinygrad/renderer/cstyle.py", "a") as file:
@@ -167,6 +168,7 @@ def test_a_failed_check_publishes_and_caches_nothing(session, tmp_path, kind):
     assert list(session.stores[0].candidates(assess(recipe, session).base.digest)) == []
 
 
+@pytest.mark.slow
 def test_a_file_size_limit_reads_as_a_full_disk(rig):
     rig.prepare("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))")
     assert "Free some disk space" in rig.scons(f"fill={rig.fill}", fails=True).err
@@ -174,6 +176,7 @@ def test_a_file_size_limit_reads_as_a_full_disk(rig):
     rig.assert_recovers()
 
 
+@pytest.mark.slow
 def test_a_real_disk_that_is_full_or_read_only(project):
     unshare = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
@@ -182,6 +185,8 @@ def test_a_real_disk_that_is_full_or_read_only(project):
     message = "disk/out/w.pkl: No space left on device. Free some disk space and run again.\n"
     assert len(report["failures"]) > 3 and all(failure == [message, True] for failure in report["failures"])
     assert report["with room"].startswith("disk/out/w.pkl: from the cache")
-    assert report["full cache"].startswith("second.pkl: compiled")
-    assert [line.split()[1] for line in report["read-only cache"]] == ["from", "compiled"]
+    warning, built = report["full cache"].splitlines()
+    assert "(No space left on device), so this build is not stored" in warning
+    assert built.startswith("second.pkl: compiled")
+    assert [said.splitlines()[-1].split()[1] for said in report["read-only cache"]] == ["from", "compiled"]
     assert "Read-only file system" in report["read-only output"]

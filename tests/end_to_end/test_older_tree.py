@@ -1,34 +1,21 @@
-"""tinygrad 0.13.0, which our compile code cannot drive, through scripts of its own."""
+"""tinygrad 0.13.0, through scripts of its own."""
 
 import shutil
-import tempfile
 
 import pytest
 
 from modelkiln.core.receipt import read_receipt
 from tests.kit import WARP, write_model
-from tests.support import ROOT, TINY_WARP, Project, need
-from tools.fetch import fetch_wheel
+from tests.support import ROOT, TINY_WARP, Project
+from tests.trees import release
 
-PIN = {"version": "0.13.0", "wheel_sha256": "1aad37a742ac5f0bd26d811b9b799fbb08088eaa2e7279ff53b19b8c934a9f1c"}
 TARGETS = ["m.pkl", "w.pkl"]
-
-
-def downloaded():
-    if not (folder := ROOT / ".cache" / "tests" / PIN["wheel_sha256"]).exists():
-        staged = tempfile.mkdtemp(dir=folder.parent)
-        try:
-            fetch_wheel(PIN, staged)
-        except OSError as error:
-            need(False, f"tinygrad {PIN['version']} could not be downloaded: {error}")
-        shutil.move(staged, folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
 def older(tmp_path_factory, new_cache):
     older = Project(tmp_path_factory.mktemp("older"), new_cache())
-    shutil.copytree(downloaded() / "tinygrad", older / "old/tinygrad")
+    shutil.copytree(release("0.13.0") / "tinygrad", older / "old/tinygrad")
     shutil.copytree(ROOT / "tools/benchmarks/plain", older / "old/examples/openpilot")
     write_model(older / "m.onnx")
     older.sconstruct(f"""
@@ -39,11 +26,6 @@ def older(tmp_path_factory, new_cache):
     older.names = set((older / "old").rglob("*"))
     older.built = older.scons("-j2")
     return older
-
-
-def test_our_compile_code_says_what_to_do(older):
-    ran = older.modelkiln(*WARP, "--output", "ours.pkl", "--compiler-tree", "old", fails=True)
-    assert "too different from 0.14" in ran.err and "MODELKILN_DRIVER=scripts" in ran.err
 
 
 def test_its_scripts_get_the_same_key_check_and_receipt(older):
@@ -80,3 +62,13 @@ def test_a_script_that_fails(cli, tmp_path, script, error):
     if script is not None:
         project.write("tree/examples/openpilot/compile_warp.py", script)
     assert error in cli(*WARP, "--output", "w.pkl", "--compiler-tree", "tree", "--driver", "scripts", fails=True).err
+
+
+def test_a_failed_check_names_the_first_node_that_diverges(older):
+    shutil.copytree(older / "old", older / "wrong")
+    with (older / "wrong/tinygrad/nn/onnx.py").open("a") as file:
+        file.write("\nonnx_ops['Relu'] = onnx_ops['Abs']\n")
+    with (older / "wrong/tinygrad/tensor.py").open("a") as file:  # for our own operators, which the search runs
+        file.write("\nTensor.where = lambda self, a, b: a if isinstance(a, Tensor) else b\n")
+    ran = older.modelkiln("model", "m.onnx", "x.pkl", "--compiler-tree", "wrong", "--driver", "scripts", fails=True)
+    assert "The first to diverge is" in ran.err and "(Relu)" in ran.err

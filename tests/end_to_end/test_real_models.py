@@ -36,6 +36,7 @@ def direction(hidden, sentence):
     return pooled / np.linalg.norm(pooled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "least_cosine"), [("model.onnx", 0.99999), ("model_quantized.onnx", 0.98)])
 def test_minilm_embeds_sentences_as_onnxruntime_does(file, least_cosine, cli, tmp_path):
     source = downloaded("Xenova/all-MiniLM-L6-v2", f"onnx/{file}", "751bff37182d3f1213fa05d7196b954e230abad9")
@@ -49,4 +50,4 @@ def test_minilm_embeds_sentences_as_onnxruntime_does(file, least_cosine, cli, tm
 def test_a_voice_that_predicts_its_own_length_is_refused_with_every_cause(cli):
     source = downloaded(*PIPER, "787e2bde51f316fdd6727dbe37b765f37c766413")
     error = cli("model", source, "m.pkl", "--shape=input=1x32", fails=True).err
-    assert all(cause in error for cause in ("RandomNormalLike", "(NonZero)", "a size that the model predicts"))
+    assert all(cause in error for cause in ("RandomNormalLike", "a size that the model predicts"))

@@ -11,7 +11,7 @@ import pytest
 
 import modelkiln
 from modelkiln.core.receipt import read_receipt
-from modelkiln.sources.cpu import X86_LEVELS, choose_cpu
+from modelkiln.toolchain.cpu import X86_LEVELS, choose_cpu
 from tests.kit import WARP, write_model
 from tests.support import TINY_WARP, Project, copy_tree, need
 
@@ -50,6 +50,7 @@ def kernels(artifact):
     return read_receipt(artifact).cost["kernels"]
 
 
+@pytest.mark.slow
 def test_the_same_key_gives_the_same_bytes_anywhere(first, project):
     copy_tree(project / "deeper/other tree")
     shutil.copyfile(first / "m.onnx", project / "m.onnx")
@@ -63,6 +64,7 @@ def test_the_same_key_gives_the_same_bytes_anywhere(first, project):
         assert (project / name).read_bytes() == (first / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_edits_that_cannot_matter_build_nothing(checkout):
     tensor = checkout / "tree/tinygrad/tensor.py"
     tensor.write_bytes(b"# a comment\n\n" + tensor.read_bytes().replace(b"\n", b"\r\n"))
@@ -82,6 +84,7 @@ def test_a_second_checkout_compiles_nothing(first, checkout):
     assert all((checkout / name).read_bytes() == (first / name).read_bytes() for name in TARGETS)
 
 
+@pytest.mark.slow
 def test_a_change_is_named_and_going_back_compiles_nothing(first, checkout):
     original = (path := checkout / "tree/tinygrad/nn/state.py").read_bytes()
     append(path, "changed = 1\n")
@@ -157,6 +160,7 @@ def test_a_portable_level_uses_no_later_instruction(cli):
     assert read_receipt(Path("m.pkl")).key.facts["hardware CPU"] == "x86-64-v2"
 
 
+@pytest.mark.slow
 def test_200_artifacts_read_each_file_of_a_tree_at_most_once(checkout, new_cache):
     copy_tree(checkout / "other")
     checkout.sconstruct(f"""
@@ -175,8 +179,9 @@ def test_200_artifacts_read_each_file_of_a_tree_at_most_once(checkout, new_cache
     # With no cache, nothing is remembered from the run before.
     assert "is up to date" in checkout.scons("-j8", "MODELKILN_CACHE=off").out
     seen = json.loads((checkout / "seen.json").read_text())
-    assert {seen[str(checkout / tree / "tinygrad/tensor.py")] for tree in ("tree", "other")} == {1}
+    assert {seen[str(checkout / tree / "tinygrad/uop/ops.py")] for tree in ("tree", "other")} == {1}
     # These are also read for the spelling of the settings.
-    assert {Path(path).name for path, count in seen.items() if count > 1} <= {"helpers.py", "device.py", "cstyle.py"}
+    spelled = {"helpers.py", "device.py", "cstyle.py", "compiler_cpu.py", "tensor.py"}
+    assert {Path(path).name for path, count in seen.items() if count > 1} <= spelled
     checkout.scons("-j8")
     assert json.loads((checkout / "seen.json").read_text()) == {}

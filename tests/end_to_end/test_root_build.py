@@ -27,6 +27,7 @@ def names(targets):
     return [target.removeprefix("modeld/models/") for target in targets]
 
 
+@pytest.mark.slow
 def test_offline_then_online(project, tmp_path):
     copy_checkout(project)
     models = project / "modeld/models"
@@ -44,7 +45,8 @@ def test_offline_then_online(project, tmp_path):
         need(False, f"the pinned downloads are out of reach: {error}")
     assert names(project.scons("-j8").compiled) == ["resnet18_tinygrad.pkl"]
     source = models / "resnet18.onnx"
-    assert (models / "resnet18_tinygrad.pkl").stat().st_size < 1.1 * source.stat().st_size + 1e6
+    # Winograd's weights take more room, which adds 7 MB here.
+    assert (models / "resnet18_tinygrad.pkl").stat().st_size < 1.2 * source.stat().st_size
 
     # The model is sure that a spiral is a coil, so the class survives the camera and the warp.
     y, x = np.mgrid[-112:112, -112:112][..., None]

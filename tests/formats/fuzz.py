@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from modelkiln.formats.diagnose import printable
+from modelkiln.base.errors import printable
 from tests.formats.mutations import mutated
 from tests.formats.readers import READERS, Reader, lay_out
 

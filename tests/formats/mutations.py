@@ -9,7 +9,7 @@ import pickletools
 import tarfile
 from random import Random
 
-from modelkiln.core.files import sha256_bytes
+from modelkiln.base.files import sha256_bytes
 
 EXTREMES = [0, 1, 255, 2**15, 2**31 - 1, 2**31, 2**32 - 1, 2**63 - 1, 2**63, 2**64 - 1]
 ODD_TEXTS = ["", ".", "..", "/", "a/b", "\0", "a\nb", "\ud800", "é" * 300, "-1", "0" * 64, "compiler tinygrad/\0"]

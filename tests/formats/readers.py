@@ -8,24 +8,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.backends.tinygrad.tuning.file import read_tuning
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_file
+from modelkiln.app.variables import open_session
+from modelkiln.backends.tinygrad.recipes.tuning_file import read_tuning
+from modelkiln.base import signing
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_file
 from modelkiln.core.receipt import read_receipt
-from modelkiln.formats.diagnose import explain_mismatch
-from modelkiln.formats.layout import read_layout
-from modelkiln.formats.scan import scan_file
-from modelkiln.formats.source import SourceTree
 from modelkiln.frontends.cli.main import main
-from modelkiln.frontends.variables import open_session
-from modelkiln.shipping import signing
+from modelkiln.hub.lock import read_lock
+from modelkiln.pickles.diagnose import explain_mismatch
+from modelkiln.pickles.layout import read_layout
+from modelkiln.pickles.scan import scan_file
+from modelkiln.pickles.source import SourceTree
+from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages import manifest as package
 from modelkiln.shipping.packages.evidence import accepted_edits
-from modelkiln.shipping.packages.refusal import Refused
-from modelkiln.shipping.release import suits
+from modelkiln.shipping.release import compatibility
 from modelkiln.shipping.release.check import ANY_TARGET, Expectations, check_release
 from modelkiln.shipping.release.install import unpack
-from modelkiln.sources.hub.lock import read_lock
 from modelkiln.store.remote_entry import EntryCodec
 from modelkiln.store.remote_protocol import decode_outputs
 from modelkiln.store.remote_settings import RemoteSettings
@@ -55,9 +55,9 @@ def container(path):
 
 def pickle_scan(path):
     scan = scan_file(path)
-    if fault := explain_mismatch(path.name, scan, TREE) or "".join(suits.key_faults(path.name, scan, "model")):
-        raise KilnError(fault)
-    return suits.kind_of(scan, None)
+    if fault := explain_mismatch(path.name, scan, TREE) or "".join(compatibility.key_faults(path.name, scan, "model")):
+        raise KilnError(str(fault))
+    return compatibility.kind_of(scan, None)
 
 
 def release_around(path, trusted_keys=None):

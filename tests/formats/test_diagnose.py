@@ -1,7 +1,7 @@
 import pytest
 
-from modelkiln.core.files import shown
-from modelkiln.formats.diagnose import explain_load_failure
+from modelkiln.base.paths import display_path
+from modelkiln.pickles.diagnose import explain_load_failure
 from tests.formats.samples import INSTALLED_TREE, STORED, copy_tree, edit
 
 SAMPLE = STORED / "frames.pkl"
@@ -82,9 +82,9 @@ def test_the_tree_that_wrote_a_pickle_suits_it(name):
 
 @pytest.mark.parametrize(("edits", "cause"), BREAKS.values(), ids=BREAKS)
 def test_a_changed_class_is_named_in_one_line(tmp_path, edits, cause):
-    line = explain_load_failure(SAMPLE, edited_tree(tmp_path, edits))
+    line = str(explain_load_failure(SAMPLE, edited_tree(tmp_path, edits)))
     assert cause in line
-    assert line.startswith(f"{shown(SAMPLE)}: built for another tinygrad") and "\n" not in line
+    assert line.startswith(f"{display_path(SAMPLE)}: built for another tinygrad") and "\n" not in line
 
 
 @pytest.mark.parametrize("edits", HARMLESS.values(), ids=HARMLESS)
@@ -99,11 +99,11 @@ def test_a_class_is_followed_to_the_module_it_moved_to(tmp_path):
     moved.write_text("@dataclass(frozen=True)\nclass Estimates:\n  ops: int\n  lds: int\n  mem: int\n")
     assert explain_load_failure(SAMPLE, tmp_path) is None
     edit(moved, "  lds: int\n", "")
-    assert 'no longer has the field "lds"' in explain_load_failure(SAMPLE, tmp_path)
+    assert 'no longer has the field "lds"' in str(explain_load_failure(SAMPLE, tmp_path))
 
 
 def test_damage_is_diagnosed_too(tmp_path):
     (tmp_path / "m.pkl").write_bytes(SAMPLE.read_bytes()[:-1])
-    assert "lacks its last 1 bytes" in explain_load_failure(tmp_path / "m.pkl", INSTALLED_TREE)
+    assert "lacks its last 1 bytes" in str(explain_load_failure(tmp_path / "m.pkl", INSTALLED_TREE))
     edit(copy_tree(tmp_path) / "tinygrad/dtype.py", "class AddrSpace", "<<<<<<< HEAD\nclass AddrSpace")
-    assert "dtype.py: cannot be read as Python" in explain_load_failure(SAMPLE, tmp_path)
+    assert "dtype.py: cannot be read as Python" in str(explain_load_failure(SAMPLE, tmp_path))

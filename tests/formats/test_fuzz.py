@@ -9,6 +9,7 @@ from tests.support import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
 
 
+@pytest.mark.slow
 def test_damage_is_read_or_refused_within_the_caps(project):
     tallies = json.loads(project.python("-m", "tests.formats.fuzz", cwd=ROOT).out)
     assert tallies.keys() == READERS.keys()

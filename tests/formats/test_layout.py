@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from modelkiln.core.errors import KilnError
-from modelkiln.formats import opcodes
-from modelkiln.formats.layout import read_layout
-from modelkiln.formats.scan import scan
+from modelkiln.base.errors import KilnError
+from modelkiln.pickles import opcodes
+from modelkiln.pickles.layout import read_layout
+from modelkiln.pickles.scan import scan
 from tests.formats.samples import STORED, frames
 
 

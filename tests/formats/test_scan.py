@@ -4,10 +4,10 @@ import pickle
 
 import pytest
 
-from modelkiln.core.errors import KilnError
-from modelkiln.formats import graph
-from modelkiln.formats.graph import Global
-from modelkiln.formats.scan import scan, scan_file
+from modelkiln.base.errors import KilnError
+from modelkiln.pickles import graph
+from modelkiln.pickles.graph import Global
+from modelkiln.pickles.scan import scan, scan_file
 from tests.formats.samples import STORED, with_device
 
 

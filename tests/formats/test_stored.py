@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from modelkiln.backends.tinygrad.adreno import stored_calls
-from modelkiln.backends.tinygrad.tuning import file as tuning
+from modelkiln.backends.tinygrad.recipes import tuning_file as tuning
+from modelkiln.backends.tinygrad.worker.checks import stored_calls
+from modelkiln.base import signing
 from modelkiln.core import key, receipt
-from modelkiln.shipping import signing
+from modelkiln.hub import lock
 from modelkiln.shipping.packages import evidence
 from modelkiln.shipping.packages import manifest as package
 from modelkiln.shipping.release import manifest as release
-from modelkiln.sources.hub import lock
 from modelkiln.store import remote, remote_entry
 from tests.formats.readers import READERS, lay_out
 from tests.formats.samples import STORED
@@ -50,7 +50,7 @@ def test_each_version_that_is_written_has_a_sample(samples):
         return {json.loads(path.read_bytes())["version"] for path in samples.glob(pattern)}
 
     assert receipt.VERSION in versions("*/*.receipt.json")
-    assert release.VERSION in versions(f"*/{release.NAME}")
+    assert {1, release.VERSION} <= versions(f"*/{release.NAME}") | versions("release-manifest-*")
     assert signing.VERSION in versions("*/*.sig")
     assert remote_entry.VERSION in versions("cache-entry-*")
     assert {package.STARPILOT, package.OWN} <= versions("package-*")
@@ -60,8 +60,9 @@ def test_each_version_that_is_written_has_a_sample(samples):
     assert any(key.HEADER in path.read_text() for path in samples.glob("*/*.receipt.json"))
 
 
-def test_stored_calls_are_read():
-    calls = stored_calls.read(STORED / f"model-{stored_calls.VERSION}")
+@pytest.mark.parametrize("version", range(1, stored_calls.VERSION + 1))
+def test_stored_calls_are_read(version):
+    calls = stored_calls.read(STORED / f"model-{version}")
     assert {(call["x"].shape, call["x"].dtype.name) for call in calls.inputs} == {((1, 32), "float32")}
     assert [list(call) for call in calls.outputs] == [["y"]] * len(calls.inputs)
 
@@ -74,3 +75,8 @@ def test_a_stored_release_installs(cli):
     trust = ("--trusted-keys", STORED / "signer.pub", "--compiler-tree", INSTALLED_TREE)
     assert "signature verified" in cli("release", "install", STORED / "release-1.tar", "device", *trust).out
     assert "whole" in cli("inspect", "device/net.pkl").out
+
+
+def test_a_release_manifest_with_folders_and_executables_opens(samples):
+    stored = release.Manifest.from_bytes((samples / "release-manifest-2.json").read_bytes(), "stored")
+    assert (stored.folders, stored.executables) == (("all/1",), ("lib/stub",))

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from modelkiln import KilnError
+from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.expected import expect
-from modelkiln.oracles.inputs import read_sample
-from modelkiln.oracles.tolerance import TOLERANCES, compare, tolerance_for
-from modelkiln.sources.onnx.preflight import scan
+from modelkiln.oracles.judge import judge_arrays
+from modelkiln.oracles.samples import read_samples
+from modelkiln.oracles.tolerance import TOLERANCES, tolerance_for
 from tests.onnx_models import floats, linear, save
 
 
@@ -16,6 +17,10 @@ def expected_of(tmp_path):
         return expect(model, path, {port.name: port.shape for port in model.graph.inputs})
 
     return run
+
+
+def passes(actual, expected, tolerance):
+    return judge_arrays([{"y": actual}], [{"y": expected}], tolerance).failure is None
 
 
 def values(expected, name):
@@ -72,24 +77,24 @@ def test_the_tolerance_follows_the_coarsest_arithmetic(body, precision, tmp_path
 @pytest.mark.parametrize("tolerance", TOLERANCES.values(), ids=TOLERANCES)
 def test_no_tolerance_admits_a_wrong_output(tolerance):
     right = floats(1000)
-    assert compare(right * np.float32(1.0001), right, tolerance).passed
+    assert passes(right * np.float32(1.0001), right, tolerance)
     one_nan = np.where(np.arange(1000) == 7, np.float32("nan"), right)
     for wrong in (right * 0, np.roll(right, 1), right * 2, one_nan, right[1:], right.astype(np.float64)):
-        assert not compare(wrong, right, tolerance).passed
+        assert not passes(wrong, right, tolerance)
 
 
 def test_a_mask_fill_does_not_loosen_the_other_elements():
-    assert not compare(np.float32([-3e38, 2]), np.float32([-3e38, 1]), TOLERANCES["float32"]).passed
+    assert not passes(np.float32([-3e38, 2]), np.float32([-3e38, 1]), TOLERANCES["float32"])
 
 
 def test_minus_infinity_stands_for_the_lowest_number_and_no_other():
     masked, tolerance = np.float32([1, -np.inf]), TOLERANCES["float32"]
-    assert compare(masked, np.float32([1, np.finfo(np.float32).min]), tolerance).passed
-    assert not compare(masked, np.float32([1, -1e30]), tolerance).passed
+    assert passes(masked, np.float32([1, np.finfo(np.float32).min]), tolerance)
+    assert not passes(masked, np.float32([1, -1e30]), tolerance)
 
 
 def test_large_integers_are_compared_exactly():
-    assert not compare(np.array([2**60 + 1]), np.array([2**60]), TOLERANCES["float32"]).passed
+    assert not passes(np.array([2**60 + 1]), np.array([2**60]), TOLERANCES["float32"])
 
 
 @pytest.mark.parametrize(
@@ -104,4 +109,4 @@ def test_large_integers_are_compared_exactly():
 def test_a_wrong_sample_is_explained(arrays, message, tmp_path):
     np.savez(tmp_path / "s.npz", **arrays)
     with pytest.raises(KilnError, match=message):
-        read_sample(tmp_path / "s.npz", scan(save(tmp_path / "m.onnx", linear())), {"x": (1, 16)})
+        read_samples(tmp_path / "s.npz", scan(save(tmp_path / "m.onnx", linear())), {"x": (1, 16)})

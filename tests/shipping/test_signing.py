@@ -4,9 +4,9 @@ import stat
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from modelkiln.core.errors import KilnError
+from modelkiln.base import signing
+from modelkiln.base.errors import KilnError
 from modelkiln.frontends.cli import keygen
-from modelkiln.shipping import signing
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def nginx_with_tls(folder: Path):
 
 
 @contextlib.contextmanager
-def scripted(answer):
+def scripted(answer, reads_body=True):
     """`answer(handler)` writes each response. Yields the URL and the (path, Authorization) of each request."""
     seen, closing = [], threading.Event()
 
@@ -72,7 +72,7 @@ def scripted(answer):
         def do_GET(self):
             seen.append((self.path, self.headers["Authorization"]))
             self.closing = closing
-            self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            self.body = self.rfile.read(int(self.headers["Content-Length"] or 0) * reads_body)
             with contextlib.suppress(OSError):
                 answer(self)
 

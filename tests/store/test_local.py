@@ -60,7 +60,7 @@ def test_concurrent_builds_of_one_file_take_turns(tmp_path):
 HOLDER = """
 import sys, time
 from pathlib import Path
-from modelkiln.core.shelf import writing
+from modelkiln.base.blob_cache import writing
 from modelkiln.store.local import LocalStore
 store = LocalStore(Path(sys.argv[1]), 1 << 20)
 with store.claim("key", lambda: None), writing(store.root / "artifacts", "blob") as file:

@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_bytes
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
+from modelkiln.base.signing import generate_key
 from modelkiln.core.key import Key
 from modelkiln.core.receipt import Blob, Check, Receipt
-from modelkiln.shipping.signing import generate_key
 from modelkiln.store.remote import MOST_ENTRIES, RemoteStore
 from tests.store.servers import PASSWORD, USER, nginx, nginx_with_tls, scripted
 from tests.support import TINY_WARP, Project, need
@@ -177,6 +177,38 @@ def test_an_entry_that_cannot_be_right_is_ignored(server, client, changes):
     assert not reader.hits() and len(reader.warnings) == 1
 
 
+@pytest.mark.parametrize("status", [429, 500, 502, 503, 504])
+def test_a_busy_server_is_asked_again_and_gets_the_custom_headers(client, status):
+    stored, refused, keys = {}, set(), set()
+
+    def answer(handler):
+        keys.add((handler.headers["X-Api-Key"], handler.headers["X-Team"]))
+        if (request := (handler.command, handler.path)) not in refused:
+            refused.add(request)
+            return respond(handler, status)
+        if handler.command == "PUT":
+            stored[handler.path] = handler.body
+        respond(handler, 200 if handler.path in stored else 404, stored.get(handler.path, b""))
+
+    with scripted(answer) as (url, _):
+        build = client(url, MODELKILN_REMOTE_CACHE_HEADERS="x-api-key=a2V5==, X-Team: a,b\r\n")
+        assert build.put().hits() and not build.warnings
+    assert keys == {("a2V5==", "a,b")}
+
+
+def test_a_retry_that_would_come_too_late_is_not_made(client):
+    with scripted(lambda handler: respond(handler, 429, **{"Retry-After": 600})) as (url, seen):
+        assert not (build := client(url)).hits()
+    assert len(seen) == 1 and "HTTP 429" in build.warnings[0]
+
+
+def test_an_upload_that_is_cut_off_reports_its_status(client, tmp_path):
+    (large := tmp_path / "large").write_bytes(bytes(32 << 20))
+    with scripted(lambda handler: respond(handler, 413), reads_body=False) as (url, _):
+        (build := client(url)).store.put(BASE, RECEIPT, {RECEIPT.artifact.sha256: large})
+    assert "HTTP 413" in build.warnings[0]
+
+
 def trickle(handler):
     handler.wfile.write(b"HTTP/1.1 200 OK\r\n")
     while not handler.closing.wait(0.02):
@@ -226,6 +258,8 @@ def test_a_slow_or_dead_server_is_asked_once(client):
         ("http://127.0.0.1", {"MODELKILN_REMOTE_CACHE_MODE": "sometimes"}),
         ("http://127.0.0.1", {"MODELKILN_REMOTE_CACHE_TIMEOUT": "nan"}),
         ("http://127.0.0.1", {"MODELKILN_REMOTE_CACHE_TOKEN": "Bearer hunter2"}),
+        ("http://127.0.0.1", {"MODELKILN_REMOTE_CACHE_HEADERS": "hunter2"}),
+        ("http://127.0.0.1", {"MODELKILN_REMOTE_CACHE_HEADERS": "host=hunter2"}),
     ],
 )
 def test_a_wrong_setting_is_named_without_its_secret(client, url, variables):

@@ -20,6 +20,7 @@ def cases():
     return {case.name: case for case in conformance.collect()}
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_is_right_or_refused(cases, session, tmp_path):
     sample = random.Random(0).sample(list(cases.values()), SAMPLE)
     results = {case.name: conformance.judge(case, session, tmp_path) for case in sample}

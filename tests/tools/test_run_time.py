@@ -11,6 +11,7 @@ from tests.support import ROOT, wait_until
 COMMAND = (sys.executable, "-m", "tools.benchmarks.run_time", "--rounds", "1", "--report")
 
 
+@pytest.mark.slow
 def test_a_stopped_run_keeps_the_cases_that_it_finished(project):
     report = project / "report.json"
     with project.start(*COMMAND, report, "dm_warp_1344x760", "dm_warp_1928x1208", cwd=ROOT) as process:

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from modelkiln.core.errors import KilnError
+from modelkiln.backends.tinygrad.recipes.footprint import memory_needed
+from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Job
 from modelkiln.workers.limits import Limits, usable_cores
 from tests.support import wait_until
 from tests.toy import session_with, toy_runtime, toy_tree
+from tests.toy_task import Call
 
 
 @pytest.fixture
@@ -23,7 +25,9 @@ def evaluate(tmp_path):
         runtime = toy_runtime(toy_tree(tmp_path / "tree"), session)
 
         def run(code, installed=None, timeout=None, **changes):
-            job = Job(dataclasses.replace(runtime, **changes), "tinygrad:evaluate", {"code": code}, timeout=timeout)
+            job = Job(
+                dataclasses.replace(runtime, **changes), Call("tinygrad", "evaluate", {"code": code}), timeout=timeout
+            )
             return session.workers.run(job, tmp_path, lambda status: None, installed).result["value"]
 
         yield run
@@ -47,6 +51,14 @@ def test_jobs_share_a_server_and_no_state(evaluate):
     first = evaluate(code)
     assert first[1:] == ["early0000", None, False, os.getcwd()]
     assert evaluate(code) == first
+
+
+def test_a_large_job_leaves_no_server_behind(tmp_path):
+    with session_with("off") as session:
+        runtime, code = toy_runtime(toy_tree(tmp_path / "tree"), session), "import os; value = os.getppid()"
+        job = Job(runtime, Call("tinygrad", "evaluate", {"code": code}), memory=memory_needed(100_000_000, 0))
+        server = session.workers.run(job, tmp_path, lambda status: None).result["value"]
+        wait_until(lambda: is_gone(server), 20)
 
 
 def test_workers_inherit_no_setting(evaluate):
@@ -146,6 +158,22 @@ def test_one_job_a_gpu_across_builds(private_locks, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_jobs_that_time_nothing_share_a_gpu_and_do_not_starve_one_that_does(private_locks):
+    order, waiting = [], {False: threading.Event(), True: threading.Event()}
+
+    def run(shares):
+        with Limits(4, 100).admit(1, "CUDA", lambda status: waiting[shares].set(), shares):
+            order.append(shares)
+
+    first, second = (Limits(4, 100).admit(1, "CUDA", pytest.fail, shares_device=True) for _ in range(2))
+    with ThreadPoolExecutor(2) as threads, first, second:
+        for shares in (False, True):
+            threads.submit(run, shares)
+            assert waiting[shares].wait(60)
+        assert order == []
+    assert order == [False, True]
+
+
 def test_a_timing_job_has_the_machine_to_itself_and_is_not_starved(private_locks):
     order, waiting = [], {"timing": threading.Event(), "later": threading.Event()}
 
@@ -177,7 +205,7 @@ def test_a_job_spreads_its_work_over_idle_cores_within_the_job_limit(tmp_path, j
         pytest.skip("this machine has one core, or does not fork")
     code = f"""if True:
         import os, time
-        from modelkiln.workers.forks import map_in_forks
+        from modelkiln.workers.process.forks import map_in_forks
         def work(item, parent=os.getpid()):
             if os.getpid() != parent:
                 open({str(tmp_path / "helped")!r}, "w").close()
@@ -187,6 +215,8 @@ def test_a_job_spreads_its_work_over_idle_cores_within_the_job_limit(tmp_path, j
         value = [result.decode().split() for result in map_in_forks(work, range(12), lambda done: None)]
     """
     with session_with("off", jobs) as session:
-        job = Job(toy_runtime(toy_tree(tmp_path / "tree"), session), "tinygrad:evaluate", {"code": code}, timeout=120)
+        job = Job(
+            toy_runtime(toy_tree(tmp_path / "tree"), session), Call("tinygrad", "evaluate", {"code": code}), timeout=120
+        )
         items, pids = zip(*session.workers.run(job, tmp_path, lambda status: None).result["value"], strict=True)
     assert items == tuple(map(str, range(12))) and len(set(pids)) == jobs

@@ -52,7 +52,7 @@ def timers(original: Path, hardened: Path) -> dict[str, Callable[[bool], float]]
     import numpy as np
     from tinygrad import Device
 
-    from modelkiln.backends.tinygrad.runner import input_tensors
+    from modelkiln.backends.tinygrad.runtime.runner import input_tensors
 
     specs = artifacts["original"]["input_specs"]
     frame = np.random.default_rng(0).integers(0, 256, specs["input_frame"][0], np.uint8)

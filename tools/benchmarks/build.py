@@ -1,9 +1,10 @@
 """The cost of `scons -j8` with modelkiln beside plain scripts, on four warps and ResNet-18.
 
-    python -m tools.benchmarks.build [--report FILE]
+    python -m tools.benchmarks.build [--runs N] [--report FILE]
 
 Plain scripts are one command an artifact, which depends on every file of the compiler tree, with a CacheDir and with
-tinygrad's own kernel cache. Ours includes verification. Both sides go through the same edits, one after the other.
+tinygrad's own kernel cache. Its commands use relative paths. Ours includes verification. Both sides go through the same
+edits, one after the other, and each row is the run with the median ratio of CPU time.
 """
 
 import argparse
@@ -29,9 +30,9 @@ import glob
 env = Environment(tools=[], ENV={**os.environ, "PYTHONPATH": Dir("tinygrad_repo").abspath})
 tree = [f for f in glob.glob("tinygrad_repo/**", recursive=True) if os.path.isfile(f) and "pycache" not in f]
 def compiled(target, script, arguments, sources=()):
-    command = [sys.executable, File(f"scripts/{script}").abspath, *arguments, File(target).abspath]
+    command = [sys.executable, f"scripts/{script}", *arguments, target]
     env.Command(target, [*tree, *Glob("scripts/*.py"), *sources], Action([command], "$TARGET: compiled in a script"))
-compiled("resnet18.pkl", "compile_onnx.py", ["--out-of-band", File("resnet18.onnx").abspath], ["resnet18.onnx"])
+compiled("resnet18.pkl", "compile_onnx.py", ["--out-of-band", "resnet18.onnx"], ["resnet18.onnx"])
 """
 _OURS = """\
 import modelkiln
@@ -39,7 +40,7 @@ from modelkiln import Nv12
 env = Environment(tools=[modelkiln.generate], MODELKILN_COMPILER_TREE=Dir("tinygrad_repo"))
 env.TinygradModel("resnet18.pkl", "resnet18.onnx", container="frames", tuning=ARGUMENTS.get("tuning"))
 """
-# Short builds are run this often, and the median counts.
+# Within a run, the build with nothing to do is timed this often, and the median counts.
 REPEATS = 5
 
 
@@ -127,20 +128,28 @@ def compare(name: str, peer: Sampled, ours: Sampled) -> Json:
     return row
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--report", type=Path, help="also write the figures here, as JSON")
-    args = parser.parse_args()
-    print("| scenario | plain CPU s | our CPU s | CPU ratio | wall ratio | memory ratio | compiles: plain, ours |")
-    print("|---" * 7 + "|")
+def one_run() -> dict[str, tuple[Sampled, Sampled]]:
+    """The peer's build and ours, for each scenario."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as name:
         subjects.write_resnet18(model := Path(name, "resnet18.onnx"))
         plain, ours = Side(Path(name, "plain"), False, model), Side(Path(name, "ours"), True, model)
         pairs = zip(plain.scenarios(), ours.scenarios(), strict=True)
-        rows = {scenario: compare(scenario, peer, own) for (scenario, peer), (_, own) in pairs}
-        replay = f"tuning={subjects.TUNING / 'resnet18.tuning'}"
-        scenario = "ResNet-18 cold from a tuning file, against ours untuned"
-        rows[scenario] = compare(scenario, _median(ours.model_alone), _median(lambda: ours.model_alone(replay)))
+        found = {scenario: (peer, own) for (scenario, peer), (_, own) in pairs}
+        replayed = ours.model_alone(), ours.model_alone(f"tuning={subjects.TUNING / 'resnet18.tuning'}")
+    return {**found, "ResNet-18 cold from a tuning file, against ours untuned": replayed}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--report", type=Path, help="also write the figures here, as JSON")
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    runs, rows = [one_run() for _ in range(args.runs)], {}
+    print("| scenario | plain CPU s | our CPU s | CPU ratio | wall ratio | memory ratio | compiles: plain, ours |")
+    print("|---" * 7 + "|")
+    for scenario in runs[0]:
+        pairs = sorted((run[scenario] for run in runs), key=lambda pair: pair[1].cpu_seconds / pair[0].cpu_seconds)
+        rows[scenario] = compare(scenario, *pairs[len(pairs) // 2])
     if args.report:
         report = {"version": 1, "provenance": subjects.provenance(), "scenarios": rows}
         args.report.write_text(json.dumps(report, indent=1) + "\n")

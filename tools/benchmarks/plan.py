@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from modelkiln.backends.tensorrt.api import PACKAGES, RTX
+from modelkiln.backends.tensorrt.recipes.settings import PACKAGES, RTX
 from modelkiln.core.job import OWN_CODE
 from tools import fetch
 from tools.benchmarks.subjects import clean_environment, write_resnet18

@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from modelkiln.app.variables import open_session
 from modelkiln.core.receipt import SUFFIX
 from modelkiln.frontends.cli.main import main as modelkiln
-from modelkiln.frontends.variables import open_session
 from tools.benchmarks import subjects
 from tools.benchmarks.sampling import run_sampled
 

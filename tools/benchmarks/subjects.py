@@ -1,5 +1,6 @@
 """The warps and models that the build and run-time benchmarks share."""
 
+import itertools
 import os
 import platform
 import shutil
@@ -10,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from modeld.cameras import CAMERAS, DRIVING_SIZE, MONITORING_SIZE
-from modelkiln.backends.tinygrad.warp.geometry import Nv12, Warp
+from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
 from modelkiln.core.job import Json
 from tools import fetch, resnet18_onnx
 
@@ -18,6 +19,8 @@ HERE = Path(__file__).absolute().parent
 ROOT = HERE.parent.parent
 PLAIN, TUNING = HERE / "plain", HERE / "tuning"
 TOKENS = 128
+# The layers of a Go1 walking policy.
+POLICY_WIDTHS = (48, 512, 256, 128, 12)
 
 
 def warps() -> dict[str, Warp]:
@@ -70,6 +73,22 @@ def write_minilm(path: Path) -> None:
     onnx.save(model, path)
 
 
+def write_policy(path: Path) -> None:
+    import numpy as np
+    import onnx
+
+    random, lines = np.random.default_rng(0), ["h0 = Identity(x)"]
+    weights: dict[str, np.ndarray] = {}
+    for i, shape in enumerate(itertools.pairwise(POLICY_WIDTHS)):
+        weights |= {f"w{i}": random.standard_normal(shape) / shape[0] ** 0.5, f"b{i}": random.standard_normal(shape[1])}
+        lines += [f"z{i} = Gemm(h{i}, w{i}, b{i})", f"s{i} = Sigmoid(z{i})", f"h{i + 1} = Mul(z{i}, s{i})"]
+    ports = f"(float[1,{POLICY_WIDTHS[0]}] x) => (float[1,{POLICY_WIDTHS[-1]}] y)"
+    body = " ".join([*lines[:-2], f"y = Tanh(z{i})"])
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> policy {ports} {{ {body} }}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w.astype("f4"), name) for name, w in weights.items())
+    onnx.save(model, path)
+
+
 def clean_environment() -> dict[str, str]:
     unwanted = ("MODELKILN_", "PYTHONDONTWRITEBYTECODE")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
@@ -78,9 +97,9 @@ def clean_environment() -> dict[str, str]:
 
 def plain_settings(target: str) -> dict[str, str]:
     """What today's SConscripts set, with the compilers that modelkiln finds."""
-    from modelkiln.frontends.variables import open_session
-    from modelkiln.sources.interpreter import find_interpreter
-    from modelkiln.sources.toolchain import find_clang, find_llvm
+    from modelkiln.app.variables import open_session
+    from modelkiln.toolchain.compilers import find_clang, find_llvm
+    from modelkiln.toolchain.interpreter import find_interpreter
 
     if target == "cuda":
         return {"DEV": "CUDA"}

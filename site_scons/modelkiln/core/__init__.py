@@ -1,1 +1,1 @@
-"""The path every artifact takes. Standard library only."""
+"""Recipes, keys, receipts and the pipeline that every artifact goes through. Standard library only."""

@@ -1,39 +1,66 @@
-"""A hash of what Python source does, blind to its comments and layout."""
+"""A hash of Python source that ignores comments and layout."""
 
 import ast
+import contextlib
+import gc
 import threading
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
-from modelkiln.core.files import sha256_bytes
-from modelkiln.core.shelf import Shelf
+from modelkiln.base.blob_cache import BlobCache
+from modelkiln.base.files import sha256_bytes
 
 VERSION = 3
 # CPython 3.11's parser keeps its recursion depth in state that threads share.
 _parser = threading.Lock()
 
 
-def code_digest(source: bytes, shelf: Shelf) -> str:
+def code_digest(source: bytes, blob_cache: BlobCache) -> str:
     raw = sha256_bytes(source)
     with _parser:
-        if (known := shelf.get("code", f"{VERSION} {raw}")) is not None:
-            return known.decode()
+        if known := known_digest(raw, blob_cache):
+            return known
         try:
-            with warnings.catch_warnings(action="ignore"):
-                digest = sha256_bytes(_spell(ast.parse(source)).encode())
+            with warnings.catch_warnings(action="ignore"), _no_collection():
+                digest = sha256_bytes(_serialize(ast.parse(source)).encode())
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return raw  # perhaps written for a newer Python than this one
-        shelf.put("code", f"{VERSION} {raw}", digest.encode())
+        blob_cache.put("code", f"{VERSION} {raw}", digest.encode())
         return digest
 
 
-def _spell(node: object) -> str:
+def known_digest(sha256: str, blob_cache: BlobCache) -> str | None:
+    """The digest of the source with these bytes, if a build has worked it out."""
+    known = blob_cache.get("code", f"{VERSION} {sha256}")
+    return None if known is None else known.decode()
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A syntax tree has no cycles, and searching it for them takes longer than parsing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _serialize(node: Any) -> str:
     """Like `ast.dump`, less the empty fields, which Python versions keep adding."""
-    if isinstance(node, ast.Constant):
+    kind = type(node)
+    if kind is ast.Constant:
         return f"Constant({node.value!a})"
-    if isinstance(node, ast.AST):
-        values = ((name, getattr(node, name, None)) for name in node._fields)
-        fields = [f"{name}={_spell(value)}" for name, value in values if value is not None and value != []]
-        return f"{type(node).__name__}({','.join(fields)})"
-    if isinstance(node, list):
-        return f"[{','.join([_spell(item) for item in node])}]"
-    return ascii(node)
+    if kind is ast.Name:  # the commonest node, spelled out for speed
+        return f"Name(id={node.id!a},ctx={type(node.ctx).__name__}())"
+    if kind is list:
+        return f"[{','.join(map(_serialize, node))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = []
+    for name in node._fields:
+        if (value := getattr(node, name, None)) is not None and value != []:
+            fields.append(f"{name}={_serialize(value)}")
+    return f"{kind.__name__}({','.join(fields)})"

@@ -1,27 +1,29 @@
 """Decide whether an artifact is up to date, and record why not."""
 
+import inspect
 import json
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from modelkiln.core import chunks
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import LFS_POINTER
+from modelkiln.base.paths import display_path
+from modelkiln.core import probes
 from modelkiln.core.code_digest import code_digest
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
 from modelkiln.core.job import OWN_CODE
 from modelkiln.core.key import ABSENT, UNREAD, Key
 from modelkiln.core.receipt import Receipt, read_receipt
-from modelkiln.core.recipe import Plan, Recipe
-from modelkiln.core.recipe_json import encode_recipe
+from modelkiln.core.recipe import Recipe, Resolved, encode_recipe
 from modelkiln.core.session import Session
 
 
 @dataclass(frozen=True)
 class Assessment:
-    plan: Plan
+    resolved: Resolved
     # The facts known before compiling.
     base: Key
     receipt: Receipt | None
@@ -29,84 +31,133 @@ class Assessment:
     reasons: list[str]
 
 
-def assess(recipe: Recipe, session: Session) -> Assessment:
-    plan = recipe.plan(session)
-    base = base_key(recipe, plan, session)
+def assess(recipe: Recipe[Any], session: Session) -> Assessment:
+    resolved = recipe.resolve(session)
+    for source in resolved.sources.values():
+        if is_hidden(source, session):  # only the user knows which is meant
+            raise KilnError(
+                f"this chunk manifest hides {source.name}, which differs from the chunks",
+                f"Delete the manifest and its chunks, or {source.name} if the chunks are newer.",
+                chunks.manifest_path(source),
+            )
+    base = base_key(recipe, resolved, session)
     try:
         receipt = read_receipt(recipe.output)
     except KilnError:
-        return Assessment(plan, base, None, ["no valid receipt" if chunks.exists(recipe.output) else "new"])
-    reasons = changes_since(receipt, base, plan, session)
+        return Assessment(resolved, base, None, ["no valid receipt" if chunks.exists(recipe.output) else "new"])
+    reasons = changes_since(receipt, base, resolved, session)
     if fault := fault_in_files(recipe.output, receipt, session):
         reasons.append(fault)
     elif receipt.chunk_size != recipe.chunk_size:
         reasons.append("the chunk size changed")
+    reasons += _faults_in_others(recipe, receipt, session)
     if any(check.status == "failed" for check in receipt.checks):
         reasons.append("it failed a later check")
-    return Assessment(plan, base, receipt, reasons)
+    return Assessment(resolved, base, receipt, reasons)
 
 
-def base_key(recipe: Recipe, plan: Plan, session: Session) -> Key:
-    sources = {f"source {role}": session.sha256(path) for role, path in plan.sources.items()}
-    return Key({"recipe kind": recipe.kind, **plan.facts, **sources})
+def _faults_in_others(recipe: Recipe[Any], receipt: Receipt, session: Session) -> list[str]:
+    """The other outputs must be the very files that were made with the first."""
+    faults = []
+    for path, sha256 in zip(recipe.other_outputs, receipt.details.get("other_outputs", ()), strict=False):
+        try:
+            other = read_receipt(path)
+            is_same_run = (other.artifact.sha256, other.base_key) == (sha256, receipt.base_key)
+            fault = fault_in_files(path, other, session) if is_same_run else "it comes from another run"
+        except KilnError:
+            fault = "no valid receipt"
+        faults += [f"{path.name}: {fault}"] if fault else []
+    return faults
 
 
-def located(receipt: Receipt, recipe: Recipe, session: Session) -> Receipt:
-    """The key is blind to where sources and tools lie, but `why` and `verify` look for them where the receipt says."""
+def is_hidden(source: Path, session: Session) -> bool:
+    """Whether a source lies beside chunks of something else."""
+    if not (chunks.manifest_path(source).is_file() and source.is_file()):
+        return False
+    with open(source, "rb") as file:
+        is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
+    return not is_pointer and session.memo.sha256(source) != session.sha256(source)
+
+
+def base_key(recipe: Recipe[Any], resolved: Resolved, session: Session) -> Key:
+    sources = {f"source {role}": session.sha256(path) for role, path in resolved.sources.items()}
+    return Key({"recipe kind": recipe.kind, **resolved.facts, **sources})
+
+
+def with_locations(receipt: Receipt, recipe: Recipe[Any], session: Session) -> Receipt:
+    """The receipt with today's paths. The key ignores them, but `why` and `verify` need them."""
     return replace(receipt, recipe=encode_recipe(recipe), variables=session.chosen)
 
 
-def has_moved(recipe: Recipe, receipt: Receipt, session: Session) -> bool:
+def has_moved(recipe: Recipe[Any], receipt: Receipt, session: Session) -> bool:
     return receipt.variables != session.chosen or json.dumps(receipt.recipe) != json.dumps(encode_recipe(recipe))
 
 
-def installed(plan: Plan) -> dict[str, str]:
-    """The facts about what a warm worker loads once, and that no record of its reads would show to have changed."""
-    tools = {name: value for name, value in plan.facts.items() if name.startswith(("toolchain ", "library "))}
-    names = [name for name, value in plan.facts.items() if value == UNREAD]
+def installed(resolved: Resolved) -> dict[str, str]:
+    """Toolchain and library versions. A worker restarts when one changes, as file tracing misses them."""
+    tools = {name: value for name, value in resolved.facts.items() if name.startswith(("toolchain ", "library "))}
+    names = [name for name, value in resolved.facts.items() if value == UNREAD]
     return {**tools, "names": "\n".join(names)} if names else tools
 
 
-def changes_since(receipt: Receipt, base: Key, plan: Plan, session: Session) -> list[str]:
-    """A compile that starts from the same facts and reads the same code is the same compile."""
-    now = full_key(base, plan, receipt.reads, session, known=receipt)
+def changes_since(receipt: Receipt, base: Key, resolved: Resolved, session: Session) -> list[str]:
+    """How the present key differs from the receipt's. With no difference, the compile would be the same."""
+    now = full_key(base, resolved, receipt.reads, session, known=receipt)
     if now.facts == receipt.key.facts:
         return []
-    return receipt.key.changes_to(now, {f"source {role}": shown(path) for role, path in plan.sources.items()})
+    return receipt.key.changes_to(
+        now, {f"source {role}": display_path(path) for role, path in resolved.sources.items()}
+    )
 
 
 def full_key(
-    base: Key, plan: Plan, reads: Mapping[str, str | None], session: Session, known: Receipt | None = None
+    base: Key, resolved: Resolved, reads: Mapping[str, str | None], session: Session, known: Receipt | None = None
 ) -> Key:
     """The base facts, and the present contents of the files in `reads`."""
     facts = dict(base.facts)
     for name, then in reads.items():
-        path = locate(name, plan)
-        now = session.memo.sha256(path) if path else None
+        path = locate(name, resolved)
+        now = session.memo.sha256(path) if path else present(name, resolved, session)
         if path is None or now is None:
-            facts[name] = ABSENT
+            facts[name] = now or ABSENT
         elif known is not None and now == then:
             facts[name] = known.key.facts.get(name, now)  # spares parsing the file
         else:
-            facts[name] = code_digest(Path(path).read_bytes(), session.shelf) if name.endswith(".py") else now
+            facts[name] = code_digest(Path(path).read_bytes(), session.blob_cache) if name.endswith(".py") else now
     return Key(facts)
 
 
-def locate(read: str, plan: Plan) -> str | None:
+def present(read: str, resolved: Resolved, session: Session) -> str | None:
+    """What a worker would record for this read now: a file's hash, a probe's answer, or None."""
+    probe, _, rest = read.partition(" ")
+    if probe in probes.PROBES:
+        tag, _, relative = rest.partition(" ")
+        return None if (root := _root(tag, resolved)) is None else probes.observe(probe, os.fspath(root), relative)
+    return None if (path := locate(read, resolved)) is None else session.memo.sha256(path)
+
+
+def locate(read: str, resolved: Resolved) -> str | None:
+    """The file that a read names. None for a probe."""
     tag, _, relative = read.partition(" ")
-    root = OWN_CODE if tag == "modelkiln" else plan.roots.get(tag)
-    return None if root is None else f"{root}/{relative}"
+    if (root := _root(tag, resolved)) is None:
+        return None
+    # Workers work out ".." from the text, where the system would first follow a link.
+    return os.path.normpath(f"{root}/{relative}") if relative.startswith("..") else f"{root}/{relative}"
 
 
-def recipe_code(recipe: Recipe, session: Session) -> dict[str, str | None]:
-    """Our code that shapes the jobs from this side, as reads. Workers report their own."""
-    files = {Path(sys.modules[cls.__module__].__file__ or "") for cls in type(recipe).__mro__[:-2]}
+def _root(tag: str, resolved: Resolved) -> Path | str | None:
+    return OWN_CODE if tag == "modelkiln" else os.sep if tag == probes.SYSTEM else resolved.roots.get(tag)
+
+
+def recipe_code(recipe: Recipe[Any], session: Session) -> dict[str, str | None]:
+    """The recipe's own source files, as reads. Workers report theirs."""
+    files = {Path(inspect.getfile(cls)) for cls in type(recipe).__mro__[:-1]}
     own = [file.absolute() for file in files if file.absolute().is_relative_to(OWN_CODE)]
     return {f"modelkiln {os.path.relpath(file, OWN_CODE)}": session.memo.sha256(file) for file in own}
 
 
 def fault_in_files(output: Path, receipt: Receipt, session: Session) -> str | None:
-    """How the files on disk differ from what the receipt vouches for."""
+    """How the files on disk differ from the receipt, or None."""
     if not chunks.exists(output):
         return "the file is missing"
     if receipt.chunk_size is None and chunks.manifest_path(output).exists():
@@ -124,3 +175,8 @@ def fault_in_files(output: Path, receipt: Receipt, session: Session) -> str | No
     if receipt.chunk_size is not None and set(chunks.chunks_beside(output)) != set(chunks.parts(output)):
         return "stale chunks lie beside it"
     return None
+
+
+def require_intact(output: Path, receipt: Receipt, session: Session) -> None:
+    if fault := fault_in_files(output, receipt, session):
+        raise KilnError(f"does not match its receipt: {fault}", "Build or copy it again.", output)

@@ -3,18 +3,23 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from modelkiln.core import chunks, freshness
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import replacing, sha256_file, shown, stamp, start_writing_back
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import replacing, sha256_file, stamp, start_writing_back
+from modelkiln.base.paths import display_path
+from modelkiln.core import budget, failures, freshness, requirements
 from modelkiln.core.freshness import Assessment
-from modelkiln.core.publish import publish
-from modelkiln.core.receipt import Blob, Receipt, receipt_path
-from modelkiln.core.recipe import Plan, Recipe
+from modelkiln.core.outputs import publish_all, refresh_others
+from modelkiln.core.overwriting import refuse_to_destroy
+from modelkiln.core.receipt import Blob, Receipt, receipt_path, weaknesses
+from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import SourcesChanged, Workspace, workspace
 
@@ -32,10 +37,16 @@ class Outcome:
 
     def __str__(self) -> str:
         """The build's one line for this target."""
+        return f"{display_path(self.output)}: {self.status}"
+
+    @property
+    def status(self) -> str:
         skipped = [check for check in self.receipt.checks if check.status != "passed"]
-        line = f"{shown(self.output)}: {self.how}" + ("" if self.seconds is None else f" in {self.seconds:.1f} s")
+        line = self.how + ("" if self.seconds is None else f" in {self.seconds:.1f} s")
         if skipped:
-            line += f", NOT verified: {skipped[0].note or skipped[0].name}"
+            line += f", NOT verified: {'; '.join(dict.fromkeys(check.note or check.name for check in skipped))}"
+        elif weak := weaknesses(self.receipt.checks):
+            line += f", weakly verified: {weak}"
         elif self.seconds is not None and self.receipt.checks:
             line += ", verified"
         return f"{line} ({summary(self.reasons)})" if self.reasons else line
@@ -45,11 +56,11 @@ def summary(reasons: tuple[str, ...]) -> str:
     return "; ".join(reasons[:2]) + (f"; {len(reasons) - 2} more" if len(reasons) > 2 else "")
 
 
-def build(recipe: Recipe, session: Session) -> Outcome:
+def build(recipe: Recipe[Any], session: Session) -> Outcome:
     """Bring an artifact up to date. On any failure the previous one stays as it was."""
     with naming(recipe.output):
-        if recipe.output.is_dir():
-            raise KilnError("is a folder. Name the file to write.")
+        for output in (recipe.output, *recipe.other_outputs):
+            refuse_to_destroy(output)
         with workspace(recipe.output, session) as work:
             for _ in range(ATTEMPTS):
                 try:
@@ -57,36 +68,41 @@ def build(recipe: Recipe, session: Session) -> Outcome:
                 except SourcesChanged:
                     session.workers.retire()
                     work.clear()
-        raise KilnError(f"its sources changed during each of {ATTEMPTS} compiles. Let the edits finish and run again.")
+        raise KilnError(
+            f"its sources changed during each of {ATTEMPTS} compiles", "Let the edits finish and run again."
+        )
 
 
 @contextlib.contextmanager
 def naming(output: Path) -> Iterator[None]:
-    """Make every failure one error that names the artifact, unless it already starts with some file."""
+    """Turn any failure into one error about the artifact, unless it is already about another file."""
     try:
         yield
     except KilnError as error:
-        subject, colon, _ = str(error).partition(": ")
         with contextlib.suppress(OSError, ValueError):
-            if colon and (subject == shown(output) or chunks.exists(Path(subject))):
+            if error.subject and chunks.exists(Path(error.subject)):
                 raise
-        raise KilnError(f"{shown(output)}: {error}") from None
+        raise error.about(output) from None
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        where = f" at {shown(Path(error.filename))}" if isinstance(error.filename, str | Path) and not full else ""
+        where = (
+            f" at {display_path(Path(error.filename))}" if isinstance(error.filename, str | Path) and not full else ""
+        )
         fix = "Free some disk space and run again." if full else "Check the path and its permissions."
-        raise KilnError(f"{shown(output)}: {error.strerror or error}{where}. {fix}") from None
+        raise KilnError(f"{error.strerror or error}{where}", fix, output) from None
 
 
-def _attempt(recipe: Recipe, work: Workspace) -> Outcome:
+def _attempt(recipe: Recipe[Any], work: Workspace) -> Outcome:
     session = work.session
+    required = requirements.required_by(session.variables)
     state = freshness.assess(recipe, session)
     if state.receipt is not None and not state.reasons:
+        requirements.enforce(required, state.receipt, recipe.output)
         return Outcome(recipe.output, _refreshed(recipe, state.receipt, work), "up to date")
-    for source in state.plan.sources.values():
+    for source in state.resolved.sources.values():
         if recipe.output.exists() and source.exists() and source.samefile(recipe.output):
-            raise KilnError("is also one of its own sources. Give the output another name.")
-    recipe.before_obtaining(state.plan, work)
+            raise KilnError("is also one of its own sources", "Give the output another name.")
+    recipe.before_obtaining(state.resolved, work)
     stores = session.stores if recipe.cacheable else ()
     with session.claim(state.base.digest, lambda: work.tick("waiting for the same compile in another build")):
         if found := _from_stores(state, work, len(stores)):
@@ -94,20 +110,36 @@ def _attempt(recipe: Recipe, work: Workspace) -> Outcome:
             how, seconds, lacking = f"from the {stores[index].name}", None, stores[:index]
         else:
             receipt = _compile(recipe, state, work)
+            failures.mark(session, receipt, False)
             how, seconds, lacking = recipe.made, work.seconds, stores
         files = {blob.sha256: work.companion(suffix) for suffix, blob in receipt.files.items()}
         for store in lacking:
             store.put(state.base.digest, receipt, files)
-    receipt = dataclasses.replace(freshness.located(receipt, recipe, session), chunk_size=recipe.chunk_size)
-    publish(work.artifact, recipe.output, receipt)
+    receipt = dataclasses.replace(freshness.with_locations(receipt, recipe, session), chunk_size=recipe.chunk_size)
+    # After the caches have it, so that raising the budget compiles nothing.
+    requirements.enforce(required, receipt, recipe.output)
+    receipt = _within_budget(recipe, work.artifact, receipt, state.receipt, work)
+    receipt = publish_all(recipe, work, receipt)
     return Outcome(recipe.output, receipt, how, tuple(state.reasons), seconds)
 
 
-def _refreshed(recipe: Recipe, receipt: Receipt, work: Workspace) -> Receipt:
-    if freshness.has_moved(recipe, receipt, work.session):
-        receipt = freshness.located(receipt, recipe, work.session)
+def _within_budget(
+    recipe: Recipe[Any], artifact: Path, receipt: Receipt, previous: Receipt | None, work: Workspace
+) -> Receipt:
+    def warn(warning: str) -> None:
+        work.session.report(f"{display_path(recipe.output)}: {warning}.")
+
+    measure = functools.partial(recipe.measure, artifact, receipt, work)
+    return budget.enforce(recipe.budget, receipt, previous, measure, warn, is_copy=not recipe.cacheable)
+
+
+def _refreshed(recipe: Recipe[Any], stored: Receipt, work: Workspace) -> Receipt:
+    receipt = _within_budget(recipe, recipe.output, stored, None, work)
+    if receipt is not stored or freshness.has_moved(recipe, receipt, work.session):
+        receipt = freshness.with_locations(receipt, recipe, work.session)
         with replacing(receipt_path(recipe.output), temporary=receipt_path(work.artifact)) as file:
             file.write(receipt.to_bytes())
+        refresh_others(recipe, receipt)
     return receipt
 
 
@@ -116,7 +148,9 @@ def _from_stores(state: Assessment, work: Workspace, count: int) -> tuple[Receip
         return None  # the caches hold the very bytes that failed
     for index, store in enumerate(work.session.stores[:count]):
         for receipt in store.candidates(state.base.digest):
-            if freshness.changes_since(receipt, state.base, state.plan, work.session):
+            if failures.has_failed(work.session, receipt):
+                continue
+            if freshness.changes_since(receipt, state.base, state.resolved, work.session):
                 continue
             if all(store.fetch(blob.sha256, work.companion(suffix)) for suffix, blob in receipt.files.items()):
                 return receipt, index
@@ -125,36 +159,36 @@ def _from_stores(state: Assessment, work: Workspace, count: int) -> tuple[Receip
     return None
 
 
-def _compile(recipe: Recipe, state: Assessment, work: Workspace) -> Receipt:
-    session, plan = work.session, state.plan
-    before = _stamps(plan)
-    if freshness.base_key(recipe, plan, session) != state.base:
+def _compile(recipe: Recipe[Any], state: Assessment, work: Workspace) -> Receipt:
+    session, resolved = work.session, state.resolved
+    before = _stamps(resolved)
+    if freshness.base_key(recipe, resolved, session) != state.base:
         raise SourcesChanged
     work.reads.update(freshness.recipe_code(recipe, session))
-    work.installed = freshness.installed(plan)
+    work.installed = freshness.installed(resolved)
 
     def disturbed() -> bool:
         # Stamps also expose an edit that was undone before the compile ended.
         return (
-            _stamps(plan) != before
-            or freshness.base_key(recipe, recipe.plan(session), session) != state.base
-            or any(session.memo.sha256(freshness.locate(name, plan) or "") != seen for name, seen in work.reads.items())
+            _stamps(resolved) != before
+            or freshness.base_key(recipe, recipe.resolve(session), session) != state.base
+            or any(freshness.present(name, resolved, session) != seen for name, seen in work.reads.items())
         )
 
     try:
-        details = recipe.compile(plan, work)
+        details = recipe.compile(resolved, work)
         start_writing_back(work.artifact)
-        checks = tuple(recipe.verify(plan, work, details))
+        checks = tuple(recipe.verify(resolved, work, details))
     except KilnError:
         if not work.interrupted and disturbed():
             raise SourcesChanged from None  # the failure may be that of a half-saved file
         raise
     # Sources count by role. By path, they would tie the key to this checkout.
-    sources = {os.fspath(file) for path in plan.sources.values() for file in (path, *chunks.parts(path))}
-    for name in [name for name in work.reads if os.path.normpath(freshness.locate(name, plan) or "") in sources]:
-        if name not in plan.facts and not name.endswith(".py"):
+    sources = {os.fspath(file) for path in resolved.sources.values() for file in (path, *chunks.parts(path))}
+    for name in [name for name in work.reads if os.path.normpath(freshness.locate(name, resolved) or "") in sources]:
+        if name not in resolved.facts and not name.endswith(".py"):
             del work.reads[name]
-    key = freshness.full_key(state.base, plan, work.reads, session)
+    key = freshness.full_key(state.base, resolved, work.reads, session)
     if disturbed():
         raise SourcesChanged
     blobs = {
@@ -180,5 +214,5 @@ def _compile(recipe: Recipe, state: Assessment, work: Workspace) -> Receipt:
     )
 
 
-def _stamps(plan: Plan) -> list[list[int] | None]:
-    return [stamp(part) for path in plan.sources.values() for part in chunks.parts(path)]
+def _stamps(resolved: Resolved) -> list[list[int] | None]:
+    return [stamp(part) for path in resolved.sources.values() for part in chunks.parts(path)]

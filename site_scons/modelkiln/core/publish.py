@@ -4,14 +4,15 @@ import contextlib
 import os
 from pathlib import Path
 
-from modelkiln.core import chunks
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import fsync
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import fsync
 from modelkiln.core.receipt import Receipt, read_receipt, receipt_path
+from modelkiln.core.workspace import staging_folder
 
 
 def publish(staged: Path, output: Path, receipt: Receipt) -> None:
-    """`staged` has the name of `output`, and its companions lie beside it, on the same file system."""
+    """Rename `staged` and its companions into place. It has the name and file system of `output`."""
     # All that takes disk space comes first: a full disk must strike before the first rename.
     new_chunks = chunks.split(staged, receipt.chunk_size) if receipt.chunk_size else []
     receipt_path(staged).write_bytes(receipt.to_bytes())
@@ -45,6 +46,11 @@ def publish(staged: Path, output: Path, receipt: Receipt) -> None:
     # Last, so that a receipt never vouches for a publication that was cut short.
     move(receipt_path(staged))
     fsync(output.parent)
+
+
+def staged_artifact(output: Path) -> Path:
+    """Where a build keeps the artifact, and beside it the receipt, until `publish` has moved them."""
+    return staging_folder(output) / "out" / output.name
 
 
 def published_files(output: Path) -> list[Path]:

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_bytes, shown
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import SHA256, sha256_bytes
+from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.key import HEADER, Key
 
@@ -17,19 +18,20 @@ VERSION = 1
 SUFFIX = ".receipt.json"
 LARGEST = 16 << 20
 
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 _COMPANION = re.compile(r"(?!\.chunk|\.receipt\.json$)\.[\w.-]{1,100}")
 
 
 @dataclass(frozen=True)
 class Check:
-    """A failed check publishes nothing, so only a later `modelkiln verify` can record "failed"."""
+    """The result of one check. A failed build publishes nothing, so only `verify` records "failed"."""
 
     name: str
     status: Literal["passed", "not run", "failed"]
     # The oracle and the inputs, or why the check did not run.
     note: str = ""
     largest_error: float | None = None
+    # For a check that passed: the parts of the outputs in which it could have missed a fault, and why.
+    weak: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Receipt:
             **vars(self.artifact),
             "chunk_size": self.chunk_size,
             "companions": {suffix: vars(blob) for suffix, blob in self.companions.items()},
-            "checks": [vars(check) for check in self.checks],
+            "checks": [{k: v for k, v in vars(c).items() if k != "weak" or v} for c in self.checks],
             "details": self.details,
             "cost": self.cost,
             "recipe": self.recipe,
@@ -92,12 +94,17 @@ class Receipt:
                 raise ValueError(f"it is over {LARGEST >> 20} MiB")
             stored = _typed(json.loads(data, parse_int=_integer), dict)
             if (version := _typed(stored["version"], int)) != VERSION:
-                raise KilnError(f"{name}: receipt version {version} is not {VERSION}. Upgrade modelkiln.")
+                raise KilnError(f"receipt version {version} is not {VERSION}", "Upgrade modelkiln.", name)
             return _from_json(stored)
         except KeyError as missing:
-            raise KilnError(f"{name}: the receipt is damaged (no {missing}). Build the artifact again.") from None
+            raise KilnError(f"the receipt is damaged (no {missing})", "Build the artifact again.", name) from None
         except (ValueError, TypeError, RecursionError) as error:
-            raise KilnError(f"{name}: the receipt is damaged ({error}). Build the artifact again.") from None
+            raise KilnError(f"the receipt is damaged ({error})", "Build the artifact again.", name) from None
+
+
+def weaknesses(checks: Iterable[Check]) -> str:
+    """What the weak checks could have missed, each said once. It is empty if none is weak."""
+    return "; ".join(dict.fromkeys(check.weak for check in checks if check.weak))
 
 
 def receipt_path(artifact: Path) -> Path:
@@ -108,9 +115,9 @@ def read_receipt(artifact: Path) -> Receipt:
     path = receipt_path(artifact)
     try:
         with open(path, "rb") as file:
-            return Receipt.from_bytes(file.read(LARGEST + 1), shown(path))
+            return Receipt.from_bytes(file.read(LARGEST + 1), display_path(path))
     except OSError as error:
-        raise KilnError(f"{shown(path)}: {error.strerror}. Build the artifact with modelkiln.") from None
+        raise KilnError(f"{error.strerror}", "Build the artifact with modelkiln.", path) from None
 
 
 def _from_json(stored: Json) -> Receipt:
@@ -124,8 +131,8 @@ def _from_json(stored: Json) -> Receipt:
         kind=_typed(stored["kind"], str),
         backend=_typed(stored["backend"], str),
         key=Key.parse(text),
-        base_key=_matching(stored["base_key"], _SHA256),
-        reads={name: seen and _matching(seen, _SHA256) for name, seen in _typed(stored["reads"], dict).items()},
+        base_key=_matching(stored["base_key"], SHA256),
+        reads={name: seen and _matching(seen, SHA256) for name, seen in _typed(stored["reads"], dict).items()},
         artifact=_blob(stored),
         checks=tuple(_check(check) for check in _typed(stored["checks"], list)),
         details=_typed(stored["details"], dict),
@@ -146,14 +153,15 @@ def _integer(text: str) -> int:
 def _blob(stored: Json) -> Blob:
     if _typed(stored["size"], int) < 0:
         raise ValueError("a size is negative")
-    return Blob(_matching(stored["sha256"], _SHA256), stored["size"])
+    return Blob(_matching(stored["sha256"], SHA256), stored["size"])
 
 
 def _check(stored: Json) -> Check:
     if stored["status"] not in ("passed", "not run", "failed"):
         raise ValueError("a check has an unknown status")
     error = _typed(stored["largest_error"], float, int, type(None))
-    return Check(_typed(stored["name"], str), stored["status"], _typed(stored["note"], str), error)
+    weak = _typed(stored.get("weak", ""), str)
+    return Check(_typed(stored["name"], str), stored["status"], _typed(stored["note"], str), error, weak)
 
 
 def _typed(value: Any, *types: type) -> Any:

@@ -3,24 +3,26 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from modelkiln.core import chunks
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import replacing, sha256_stream
-from modelkiln.core.freshness import fault_in_files
+from modelkiln.base import chunks
+from modelkiln.base.errors import CheckFailed, Crashed, KilnError
+from modelkiln.base.files import replacing
+from modelkiln.core import failures
+from modelkiln.core.freshness import require_intact
 from modelkiln.core.pipeline import naming
-from modelkiln.core.receipt import Check, read_receipt, receipt_path
+from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
 from modelkiln.core.recipe import Recipe
-from modelkiln.core.recipe_json import decode_recipe
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import workspace
 
+# The name under which a receipt keeps a failure that stopped the checks.
+LATER_CHECK = "verify"
 
-def recheck(
-    artifact: Path, session: Session, adjust: Callable[[Recipe], Recipe] = lambda same: same
-) -> Sequence[Check]:
+
+def recheck(artifact: Path, session: Session, recipe_in: Callable[[Receipt], Recipe[Any]]) -> Sequence[Check]:
     chunks.parts(artifact)
     receipt = read_receipt(artifact)
     # Not beside the artifact: a deployed tree is often read-only.
@@ -29,19 +31,37 @@ def recheck(
         tempfile.TemporaryDirectory(prefix="modelkiln-") as folder,
         workspace(artifact, session, Path(folder, "work")) as work,
     ):
-        if fault := fault_in_files(artifact, receipt, session):
-            raise KilnError(f"does not match its receipt: {fault}. Build or copy it again.")
+        require_intact(artifact, receipt, session)
         for suffix, blob in receipt.files.items():
-            published = artifact.with_name(artifact.name + suffix)
-            with chunks.open_joined(published) as source, open(work.companion(suffix), "wb") as copy:
-                if sha256_stream(source, copy) != blob.sha256:
-                    raise KilnError("changed while it was read. Run the command again.")
-        checks = tuple(adjust(decode_recipe(receipt.recipe, artifact)).recheck(receipt, work))
+            if chunks.joined_sha256(artifact.with_name(artifact.name + suffix), work.companion(suffix)) != blob.sha256:
+                raise KilnError("changed while it was read", "Run the command again.")
+        try:
+            checks = tuple(recipe_in(receipt).recheck(receipt, work))
+        except (CheckFailed, Crashed) as error:
+            is_recorded = _record(artifact, receipt, [Check(LATER_CHECK, "failed", error.problem)], session)
+            where = "Its receipt now says so" if is_recorded else "Its receipt could NOT be changed to say so"
+            raise KilnError(error.cause, f"{where}. Build it again.", error.subject) from None
+    _record(artifact, receipt, checks, session)
+    return checks
+
+
+def _record(artifact: Path, receipt: Receipt, checks: Sequence[Check], session: Session) -> bool:
+    """Merge `checks` into the receipt, and say whether it holds them."""
     # A check that this machine cannot run takes nothing from one that passed elsewhere.
     earlier = {check.name: check for check in receipt.checks}
     merged = {**earlier, **{c.name: c for c in checks if c.status != "not run" or c.name not in earlier}}
-    changed = {name: c.status for name, c in merged.items()} != {name: c.status for name, c in earlier.items()}
-    if changed and read_receipt(artifact) == receipt:
-        with contextlib.suppress(OSError), replacing(receipt_path(artifact)) as file:
-            file.write(dataclasses.replace(receipt, checks=tuple(merged.values())).to_bytes())
-    return checks
+    if checks and all(check.status == "passed" for check in checks):
+        merged.pop(LATER_CHECK, None)
+    if _verdicts(merged.values()) == _verdicts(receipt.checks):
+        return True
+    failures.mark(session, receipt, any(check.status == "failed" for check in merged.values()))
+    with contextlib.suppress(OSError, KilnError):
+        if read_receipt(artifact) == receipt:
+            with replacing(receipt_path(artifact)) as file:
+                file.write(dataclasses.replace(receipt, checks=tuple(merged.values())).to_bytes())
+            return True
+    return False
+
+
+def _verdicts(checks: Iterable[Check]) -> dict[str, tuple[str, str]]:
+    return {check.name: (check.status, check.weak) for check in checks}

@@ -1,4 +1,4 @@
-"""What the builds of one process share."""
+"""The state that the builds of one process share."""
 
 import os
 import sys
@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, TypeVar
 
-from modelkiln.core import chunks
-from modelkiln.core.files import sha256_stream
-from modelkiln.core.job import Workers
+from modelkiln.base import chunks
+from modelkiln.base.blob_cache import BlobCache
+from modelkiln.core.job import Job, Result, Workers
 from modelkiln.core.memo import Memo, Watch
 from modelkiln.core.receipt import Receipt
-from modelkiln.core.shelf import Shelf
 
 T = TypeVar("T")
 
@@ -36,6 +35,10 @@ class Store(Protocol):
 
 
 def print_line(line: str) -> None:
+    try:
+        line.encode(getattr(sys.stdout, "encoding", None) or "utf-8")
+    except UnicodeEncodeError:  # a file's name that is in another encoding
+        line = line.encode("ascii", "backslashreplace").decode()
     sys.stdout.write(line + "\n")  # one write, so that threads do not mix their lines
     sys.stdout.flush()
 
@@ -45,7 +48,7 @@ class Session:
     # The host's environment variables and every MODELKILN_ setting. Workers never inherit it.
     variables: Mapping[str, str]
     workers: Workers
-    shelf: Shelf
+    blob_cache: BlobCache
     memo: Memo
     # Nearest first.
     stores: Sequence[Store]
@@ -60,6 +63,13 @@ class Session:
     def remember(self, name: str, compute: Callable[[Watch], T]) -> T:
         return self.memo.remember(name, compute)
 
+    def run(self, job: Job[Result]) -> Result:
+        """Run a job that belongs to no artifact."""
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
+            return self.workers.run(job, Path(scratch), lambda status: None).result
+
     def sha256(self, path: Path) -> str:
         """The hash of a source or an artifact, chunked or not."""
         files = chunks.parts(path)
@@ -67,8 +77,7 @@ class Session:
         def compute(watch: Watch) -> str:
             for file in files:
                 watch(file)
-            with chunks.open_joined(path) as joined:
-                return sha256_stream(joined)
+            return chunks.joined_sha256(path)
 
         return self.remember(f"joined {len(files)} {os.fspath(files[0].absolute())}", compute)
 
@@ -78,7 +87,7 @@ class Session:
         for store in self.stores:
             store.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Session":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -6,16 +6,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import locked, shown
-from modelkiln.core.job import Job, Json
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import locked
+from modelkiln.base.paths import display_path
+from modelkiln.core.job import Job, Json, Result
 from modelkiln.core.session import Session
 
 PROGRESS_SECONDS = 20
 
 
 class SourcesChanged(Exception):
-    """Two jobs of one build saw different bytes in one file."""
+    """A source changed during the build, so it must start again."""
 
 
 class Workspace:
@@ -37,7 +38,7 @@ class Workspace:
         """Where to write a file that is published, and cached, as `<artifact><suffix>`."""
         return self.artifact.with_name(self.artifact.name + suffix)
 
-    def run(self, job: Job) -> Json:
+    def run(self, job: Job[Result]) -> Result:
         finished = self.session.workers.run(job, self.scratch, self.tick, self.installed)
         self.cpu_seconds += finished.cpu_seconds
         self.peak_memory = max(self.peak_memory, finished.peak_memory)
@@ -48,10 +49,10 @@ class Workspace:
     def tick(self, status: str) -> None:
         """Call this often while waiting: it gives progress on long steps, and stops on Ctrl-C."""
         if self.interrupted:
-            raise KilnError("interrupted. Run the build again to finish it.")
+            raise KilnError("interrupted", "Run the build again to finish it.")
         if time.monotonic() - self._reported >= PROGRESS_SECONDS:
             self._reported = time.monotonic()
-            self.session.report(f"{shown(self.output)}: {status} ({self.seconds:.0f} s)")
+            self.session.report(f"{display_path(self.output)}: {status} ({self.seconds:.0f} s)")
 
     @property
     def interrupted(self) -> bool:
@@ -75,7 +76,7 @@ def staging_folder(output: Path) -> Path:
 
 @contextlib.contextmanager
 def workspace(output: Path, session: Session, folder: Path | None = None) -> Iterator[Workspace]:
-    """The folder's name is fixed and it is locked, so builds of one target take turns and clear up after a kill."""
+    """Lock and clear an artifact's staging folder. Its name is fixed, so builds of one target take turns."""
     work = Workspace(output, folder or staging_folder(output), session)
     with locked(work.folder, folder=True, waiting=lambda: work.tick("waiting for another build of this file")):
         try:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.sources.onnx.arrays import is_float, read_array
-from modelkiln.sources.onnx.graph import Model, Node, Port, StoredTensor
+from modelkiln.onnx.arrays import is_float, read_array
+from modelkiln.onnx.graph import Model, Node, Port, StoredTensor
 
 # Operators that hand their first input's values on, rearranged.
 _CARRIERS = {
@@ -51,7 +51,7 @@ class Roles:
         self._shapes = {name: tensor.shape for name, tensor in self._stored.items()} | dict(shapes)
 
     def of(self, port: Port) -> Role | None:
-        """None when nothing restricts the input."""
+        """An input's role, or None when nothing restricts it."""
         uses = self._final_uses(port.name)
         if re.search("mask", port.name, re.IGNORECASE):
             return Role(0, 1, mask=True)
@@ -63,6 +63,11 @@ class Roles:
         if port.dtype in ("int32", "int64") and any(self._is_inverted(node, position) for node, position in uses):
             return Role(0, 1, mask=True)
         return None
+
+    def is_free(self, port: Port) -> bool:
+        """Whether any values of its role will do: it is a mask, or only looks rows up."""
+        role = self.of(port)
+        return bool(role and (role.mask or all(node.op == "Gather" for node, _ in self._final_uses(port.name))))
 
     def compared_with(self, name: str) -> list[int]:
         """The constants that an integer input is tested against: the values that switch its branches."""
@@ -81,6 +86,8 @@ class Roles:
         return found
 
     def _limit(self, node: Node, position: int) -> Role | None:
+        if node.op in ("Div", "Mod") and position == 1 and node.inputs[1] in self._shapes:
+            return Role(1, 9)
         table = _TABLES.get((node.kind, position))
         shape = self._shape(node.inputs[table or 0])
         if not shape:

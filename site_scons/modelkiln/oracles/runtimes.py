@@ -1,4 +1,4 @@
-"""The two programs that can say what an ONNX model computes: onnxruntime, and onnx's reference evaluator."""
+"""The programs that can say what an ONNX model computes: onnxruntime, and onnx's reference evaluator."""
 
 import shutil
 import tempfile
@@ -9,24 +9,34 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from modelkiln.core.chunks import parts
-from modelkiln.sources.onnx.arrays import Array, blocks, numpy_dtype
-from modelkiln.sources.onnx.graph import Model
+from modelkiln.base.chunks import parts
+from modelkiln.onnx.arrays import Array, blocks, in_whole_bytes, numpy_dtype
+from modelkiln.onnx.graph import Model
+from modelkiln.oracles.legacy import unsqueeze_operands
 
 Edit = Callable[[Any], None]
 
+_FLOAT, _HALF = 1, 10
+# A weight this large is left in its file when the graph is edited.
+_LEFT_IN_PLACE = 1 << 16
+
 
 class Runtime(Protocol):
-    """Making one raises if it cannot load the model. `edit` changes its ModelProto first."""
+    """An oracle with a model loaded. `edit` changes the ModelProto first."""
 
     name: str
 
     def __init__(self, model: Model, path: Path, edit: Edit | None = None) -> None: ...
 
+    @staticmethod
+    def suits(model: Model) -> bool:
+        """Whether it is worth trying on the model."""
+        return True
+
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]: ...
 
 
-class OnnxRuntime:
+class OnnxRuntime(Runtime):
     def __init__(self, model: Model, path: Path, edit: Edit | None = None) -> None:
         import onnxruntime
 
@@ -43,7 +53,13 @@ class OnnxRuntime:
         # Without this, 8-bit products saturate on processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
         source: str | bytes = str(path)
-        if edit or parts(path) != [path] or not _plainly_stored(model, path):
+        if (
+            edit
+            or model.is_rewritten
+            or _has_markers(model)
+            or parts(path) != [path]
+            or not _plainly_stored(model, path)
+        ):
             self._folder = tempfile.TemporaryDirectory(prefix="oracle")
             source = _relocated(model, path, edit, Path(self._folder.name))
             root = path.resolve().anchor
@@ -55,8 +71,38 @@ class OnnxRuntime:
         results = dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
         return results | {port.name: results[port.name].view(numpy_dtype(port.dtype)) for port in self._as_bytes}
 
+    def output_types(self) -> dict[str, str]:
+        types = {output.name: output.type.removeprefix("tensor(")[:-1] for output in self._session.get_outputs()}
+        return {name: {"float": "float32", "double": "float64"}.get(kind, kind) for name, kind in types.items()}
 
-class ReferenceEvaluator:
+
+class Float32Copy(OnnxRuntime):
+    """onnxruntime on a copy of the model in which each float16 is a float32, for a graph that it refuses as it is."""
+
+    def __init__(self, model: Model, path: Path, edit: Edit | None = None) -> None:
+        def widen(proto: Any) -> None:
+            for body in (proto.graph, *proto.functions):
+                _widen_halves(body)
+            if edit:
+                edit(proto)
+
+        super().__init__(model, path, widen)
+        self.name += " on a float32 copy"
+        self._halves = [port.name for port in model.graph.outputs if port.dtype == "float16"]
+
+    @staticmethod
+    def suits(model: Model) -> bool:
+        stored = (*model.graph.inputs, *model.graph.outputs, *model.tensors)
+        casts = (node.attributes.get("to") for node in model.walk())
+        return any(getattr(each, "dtype", "") == "float16" for each in stored) or _HALF in casts
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        results = super().run({n: a.astype(np.float32) if a.dtype == np.float16 else a for n, a in inputs.items()})
+        with np.errstate(over="ignore"):
+            return results | {name: results[name].astype(np.float16) for name in self._halves}
+
+
+class ReferenceEvaluator(Runtime):
     def __init__(self, model: Model, path: Path, edit: Edit | None = None) -> None:
         import onnx
         import onnx.reference
@@ -75,37 +121,104 @@ class ReferenceEvaluator:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             results = self._evaluator.run(None, {name: array.copy() for name, array in inputs.items()})
+        results = [in_whole_bytes(each) if isinstance(each, np.ndarray) else each for each in results]
         return dict(zip(self._evaluator.output_names, results, strict=True))
 
 
-RUNTIMES: tuple[type[Runtime], ...] = (OnnxRuntime, ReferenceEvaluator)
+RUNTIMES: tuple[type[Runtime], ...] = (OnnxRuntime, Float32Copy, ReferenceEvaluator)
 
 
 def _proto(model: Model, edit: Edit | None) -> Any:
     import onnx
 
     proto = onnx.ModelProto.FromString(model.data[0 : len(model.data)])
+    if _has_markers(model):
+        for body in (proto.graph, *proto.functions):
+            _markers_to_identities(body)
+    if any({"axis", "broadcast"} <= node.attributes.keys() for node in model.graph.nodes):
+        unsqueeze_operands(proto)
     if edit:
         edit(proto)
     return proto
 
 
+def _widen_halves(body: Any) -> None:
+    """Make a graph or a function compute in float32. Stored halves stay, each with a Cast after it."""
+    from onnx import helper
+
+    def cast(name: str) -> Any:
+        return helper.make_node("Cast", [f"{name} half"], [name], to=_FLOAT)
+
+    nodes = []
+    if hasattr(body, "initializer"):
+        halves = {tensor.name: tensor for tensor in body.initializer if tensor.data_type == _HALF}
+        for port in [port for port in body.input if port.name in halves]:
+            body.input.remove(port)
+        for name, tensor in halves.items():
+            nodes.append(cast(name))
+            tensor.name = f"{name} half"
+        for port in (*body.input, *body.output):
+            if port.type.tensor_type.elem_type == _HALF:
+                port.type.tensor_type.elem_type = _FLOAT
+    del body.value_info[:]
+    for node in body.node:
+        is_half = False
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _widen_halves(attribute.g)
+            elif attribute.name in ("to", "dtype", "output_dtype") and attribute.i == _HALF:
+                attribute.i = _FLOAT
+            is_half |= attribute.t.data_type == _HALF
+        nodes.append(copy := type(node).FromString(node.SerializeToString()))
+        if is_half:
+            nodes.append(cast(node.output[0]))
+            copy.output[0] += " half"
+    del body.node[:]
+    body.node.extend(nodes)
+
+
+def _has_markers(model: Model) -> bool:
+    return any(node.kind == "org.tinygrad.Contiguous" for node in model.walk())
+
+
+def _markers_to_identities(body: Any) -> None:
+    """Replace `org.tinygrad.Contiguous`, which only says where tinygrad stores a value."""
+    for node in body.node:
+        if (node.domain, node.op_type) == ("org.tinygrad", "Contiguous"):
+            node.domain, node.op_type = "", "Identity"
+        for attribute in node.attribute:
+            _markers_to_identities(attribute.g)
+
+
 def _plainly_stored(model: Model, path: Path) -> bool:
-    """onnxruntime reads no chunks, and refuses external data whose symlink leaves the model's folder."""
+    """Whether onnxruntime can read the external data: no chunks, and no symlink out of the folder."""
     files = [path.parent / location for location in model.external_files]
     return all(parts(file) == [file] and file.resolve().is_relative_to(path.parent.resolve()) for file in files)
 
 
 def _relocated(model: Model, path: Path, edit: Edit | None, scratch: Path) -> bytes:
-    """The model, naming its data by real paths from the root. A hard link would count as a change to the source."""
+    """The model with its external data named by real paths. A hard link would look like a changed source."""
     import onnx
 
     files = {name: _whole(path.parent / name, scratch / str(i)) for i, name in enumerate(model.external_files)}
-    proto = _proto(model, edit)
+    places = {
+        name: str(file.resolve().relative_to(path.resolve().anchor)) for name, file in {**files, "": path}.items()
+    }
+    proto = _proto(model, None)
     for tensor in onnx.external_data_helper._get_all_tensors(proto):
         for entry in tensor.external_data:
             if entry.key == "location" and entry.value in files:
-                entry.value = str(files[entry.value].resolve().relative_to(path.resolve().anchor))
+                entry.value = places[entry.value]
+    if parts(path) == [path] and not model.is_rewritten:
+        for tensor in proto.graph.initializer:
+            span = getattr(model.graph.weights.get(tensor.name), "raw", None)
+            if span and span[1] - span[0] >= _LEFT_IN_PLACE:
+                tensor.ClearField("raw_data")
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in (("location", places[""]), ("offset", span[0]), ("length", span[1] - span[0])):
+                    tensor.external_data.add(key=key, value=str(value))
+    if edit:
+        edit(proto)
     encoded: bytes = proto.SerializeToString()
     return encoded
 

@@ -1,1 +1,1 @@
-"""Packages, signatures and release bundles."""
+"""Packages and release bundles."""

@@ -6,15 +6,17 @@ make a wrong entry: at worst a corrupt one, which is a miss and is removed. A fi
 
 import contextlib
 import os
+import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import locked, remove_unlocked, sha256_bytes, sha256_stream
+from modelkiln.base.blob_cache import UNFINISHED, writing
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import BLOCK, locked, remove_unlocked, sha256_bytes, sha256_stream
 from modelkiln.core.receipt import Receipt
-from modelkiln.core.shelf import UNFINISHED, writing
 
 # All that we keep lies under this, so pruning never touches anything else in a folder that the user named.
 LAYOUT = "modelkiln-1"
@@ -33,7 +35,7 @@ class LocalStore:
 
     def __init__(self, folder: Path, capacity: int, writable: bool = True) -> None:
         self.root, self.capacity, self._writable = folder / LAYOUT, capacity, writable
-        self._grown = False
+        self._grown = self._has_warned = False
 
     def candidates(self, base_key: str) -> Iterator[Receipt]:
         with contextlib.suppress(OSError):
@@ -62,14 +64,25 @@ class LocalStore:
         self._grown = True
         if sum(blob.size for blob in receipt.files.values()) > self.capacity:
             return
-        with contextlib.suppress(OSError):
+        try:
             for sha256, path in files.items():
                 with open(path, "rb") as source, writing(self.root / "artifacts", sha256) as copy:
-                    sha256_stream(source, copy)
+                    shutil.copyfileobj(source, copy, BLOCK)
             data = receipt.to_bytes()
             (self.root / "receipts" / base_key).mkdir(parents=True, exist_ok=True)
             with writing(self.root / "receipts", f"{base_key}/{sha256_bytes(data)}") as copy:
                 copy.write(data)
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            shared = " Users who share a cache need a common group, a setgid folder and umask 002."
+            sys.stderr.write(
+                f"modelkiln: warning: the cache {self.root.parent} cannot be written ({error.strerror}), so this "
+                f"build is not stored.{shared if isinstance(error, PermissionError) else ''}\n"
+            )
 
     @contextlib.contextmanager
     def claim(self, base_key: str, waiting: Callable[[], None]) -> Iterator[None]:

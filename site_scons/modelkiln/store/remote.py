@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_bytes, sha256_file
+from modelkiln.base.errors import KilnError, printable
+from modelkiln.base.files import sha256_bytes, sha256_file
 from modelkiln.core.receipt import Receipt
-from modelkiln.formats.diagnose import printable
 from modelkiln.store.remote_entry import EntryCodec
 from modelkiln.store.remote_protocol import Digest, Unavailable, WrongContent, decode_outputs, encode_outputs
 from modelkiln.store.remote_settings import read_settings
@@ -34,7 +33,7 @@ class RemoteStore:
     name = "remote cache"
 
     def __init__(self, url: str, variables: Mapping[str, str], warn: Callable[[str], None]) -> None:
-        """`variables` holds the MODELKILN_ settings, HOME and NETRC. A wrong setting raises; nothing is contacted."""
+        """Read the settings from `variables`. A wrong one raises, and nothing is contacted."""
         self._settings = read_settings(url, variables)
         self._codec = EntryCodec(self._settings)
         self._warn = warn
@@ -43,7 +42,7 @@ class RemoteStore:
         self._sizes: dict[str, int] = {}
 
     def candidates(self, base_key: str) -> Iterator[Receipt]:
-        """Raises only for a key file that cannot be used, which no amount of building locally would mend."""
+        """The receipts under a base key. It raises only for a key file that cannot be used."""
         self._codec.load_keys()
         if not self._readable:
             return
@@ -92,7 +91,7 @@ class RemoteStore:
             self._warn_once(f"cannot be written: {error}. Nothing more is uploaded in this build.")
 
     def close(self) -> None:
-        """No connection is kept."""
+        """Do nothing, as no connection is kept."""
 
     def _exchange(self) -> "Exchange":
         from modelkiln.store.remote_http import Exchange  # A build with nothing to do is spared urllib and ssl.
@@ -116,7 +115,7 @@ class RemoteStore:
         try:
             return self._codec.decode(bytes(data), base_key, path)
         except KilnError as error:
-            raise WrongContent(str(error).partition(". ")[0]) from None
+            raise WrongContent(error.problem) from None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -134,5 +133,5 @@ class RemoteStore:
 
 
 def index_path(base_key: str) -> str:
-    """Hashed again under our own prefix, so that it cannot meet the digest of a Bazel action."""
+    """The path of a key's index. It is hashed under our own prefix, to stay apart from Bazel's actions."""
     return "ac/" + sha256_bytes(f"modelkiln remote index 1 {base_key}".encode())

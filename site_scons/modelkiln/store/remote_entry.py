@@ -6,10 +6,10 @@ The receipt holds the key and the hash of each file, so its signature covers the
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from modelkiln.core.errors import KilnError
+from modelkiln.base import signing
+from modelkiln.base.documents import canonical, parse_object
+from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Receipt
-from modelkiln.formats.documents import canonical, parse_object
-from modelkiln.shipping import signing
 from modelkiln.store.remote_settings import RemoteSettings
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class EntryCodec:
         _ = self._signing_key, self._trusted
 
     def encode(self, receipt: Receipt) -> bytes | None:
-        """None if this build would refuse its own entry: uploading it could only push out signed ones."""
+        """The entry to upload, or None if it would be unsigned where signatures are required."""
         if self._trusted and not self._signing_key:
             return None
         text = receipt.to_bytes()
@@ -48,15 +48,15 @@ class EntryCodec:
     def decode(self, data: bytes, base_key: str, name: str) -> Receipt:
         entry = parse_object(data, name)
         if entry.get("version") != VERSION or not isinstance(entry.get("receipt"), str):
-            raise KilnError(f"{name}: not a cache entry of version {VERSION}. Upgrade modelkiln.")
+            raise KilnError(f"not a cache entry of version {VERSION}", "Upgrade modelkiln.", name)
         text = entry["receipt"].encode(errors="replace")
         if self._trusted:
             signing.verify(text, entry.get("signature"), self._trusted, PURPOSE, name)
         receipt = Receipt.from_bytes(text, name)
         if receipt.base_key != base_key:
-            raise KilnError(f"{name}: is the receipt of another build. Remove it from the server.")
+            raise KilnError("is the receipt of another build", "Remove it from the server.", name)
         if not all(read.isprintable() for read in receipt.reads):
-            raise KilnError(f"{name}: names a file that cannot exist. Remove it from the server.")
+            raise KilnError("names a file that cannot exist", "Remove it from the server.", name)
         if any(check.status == "failed" for check in receipt.checks):
-            raise KilnError(f"{name}: records a failed check. Remove it from the server.")
+            raise KilnError("records a failed check", "Remove it from the server.", name)
         return receipt

@@ -2,11 +2,12 @@
 
 import contextlib
 import http.client
+import random
 import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 from modelkiln.store.remote_protocol import Unavailable, WrongContent
@@ -15,6 +16,9 @@ from modelkiln.store.remote_settings import RemoteSettings
 BLOCK = 1 << 18
 SLOWEST_RATE = 256 << 10  # Bytes a second. Each byte moved earns time at this rate.
 MOST_REDIRECTS = 5
+RETRIED = (429, 500, 502, 503, 504)
+MOST_RETRIES = 5
+FIRST_PAUSE = 0.1  # Seconds. It doubles with each retry.
 T = TypeVar("T")
 
 
@@ -57,14 +61,14 @@ class Exchange:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Time that the caller spends on other things is not the server's."""
+        """Stop the clock while the caller does other work."""
         started = time.monotonic()
         yield
         self._progress = time.monotonic()
         self._deadline += self._progress - started
 
     def _bounded(self, request: Callable[[], T]) -> T:
-        """Socket timeouts bound neither name look-ups nor a server that trickles, so the request gets a thread."""
+        """Run a request in a thread with a deadline. Socket timeouts cover neither DNS nor a slow trickle."""
         results: list[T] = []
         errors: list[Exception] = []
 
@@ -79,8 +83,7 @@ class Exchange:
         thread = threading.Thread(target=attempt, daemon=True)
         thread.start()
         while thread.is_alive():
-            left = min(self._deadline, self._progress + self._settings.timeout) - time.monotonic()
-            if left <= 0:
+            if (left := self._time_left()) <= 0:
                 with self._lock:
                     self._abandoned = True
                 raise Unavailable("it is too slow")
@@ -102,17 +105,35 @@ class Exchange:
             yield block
 
     def _open(self, method: str, path: str, body: BinaryIO | None, size: int) -> http.client.HTTPResponse:
-        url, authorization = f"{self._settings.url}/{path}", self._settings.authorization
+        """Send a request, and again while the server is busy and there is time. Return the last answer."""
+        for retry in range(MOST_RETRIES):
+            response = self._follow(method, path, body, size)
+            if response.status not in RETRIED:
+                return response
+            asked = response.headers.get("Retry-After", "").strip()
+            pause = max(FIRST_PAUSE * 2**retry * random.uniform(0.9, 1.1), float(asked) if asked.isdecimal() else 0)
+            # Leave time for the answer, so that the warning gives the status and not "too slow".
+            if pause + FIRST_PAUSE >= self._time_left():
+                return response
+            response.close()
+            time.sleep(pause)
+        return self._follow(method, path, body, size)
+
+    def _time_left(self) -> float:
+        return min(self._deadline, self._progress + self._settings.timeout) - time.monotonic()
+
+    def _follow(self, method: str, path: str, body: BinaryIO | None, size: int) -> http.client.HTTPResponse:
+        url, private = f"{self._settings.url}/{path}", self._settings.headers
         opener = urllib.request.OpenerDirector()  # No redirect, file or FTP handler: redirects are followed below.
         opener.add_handler(urllib.request.ProxyHandler())
         for _ in range(MOST_REDIRECTS + 1):
             scheme = urlsplit(url).scheme
             if scheme not in ("http", "https"):
                 raise Unavailable("it redirects to something other than HTTP")
-            opener.add_handler(urllib.request.HTTPSHandler() if scheme == "https" else urllib.request.HTTPHandler())
+            opener.add_handler(_HttpsHandler() if scheme == "https" else _HttpHandler())
             if _origin(url) != _origin(self._settings.url):
-                authorization = None
-            headers = {"User-Agent": "modelkiln"} | ({"Authorization": authorization} if authorization else {})
+                private = {}
+            headers = {"User-Agent": "modelkiln", **private}
             if body:
                 headers |= {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
             request = urllib.request.Request(url, body and self._blocks(body), headers, method=method)
@@ -122,6 +143,36 @@ class Exchange:
             response.close()
             url = urljoin(url, response.headers.get("Location", ""))
         raise Unavailable("it redirects too often")
+
+
+class _Connection(http.client.HTTPConnection):
+    _is_connected = False
+
+    def request(self, *arguments: Any, **options: Any) -> None:
+        """Go on to read the answer when a server refuses an upload and hangs up before its end."""
+        try:
+            super().request(*arguments, **options)
+        except OSError as error:
+            if isinstance(error, TimeoutError) or not self._is_connected:
+                raise
+
+    def connect(self) -> None:
+        super().connect()
+        self._is_connected = True
+
+
+class _SecureConnection(_Connection, http.client.HTTPSConnection):
+    pass
+
+
+class _HttpHandler(urllib.request.HTTPHandler):
+    def http_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(_Connection, req)
+
+
+class _HttpsHandler(urllib.request.HTTPSHandler):
+    def https_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(_SecureConnection, req)
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:
@@ -136,7 +187,7 @@ def _expect_success(response: http.client.HTTPResponse) -> None:
 
 
 def _cause(error: Exception) -> str:
-    """Never the server's own words, which could echo a credential."""
+    """Describe a failure without the server's own words, which could echo a credential."""
     reason = getattr(error, "reason", error)
     if isinstance(reason, TimeoutError):
         return "it is too slow"

@@ -3,16 +3,15 @@
 Cache servers may insist that every value under /ac/ is such a message. Four fields do not justify needing protobuf.
 """
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from modelkiln.base import wire
+from modelkiln.base.files import SHA256
 
 OUTPUT_FILES = 2  # ActionResult.output_files
 PATH, DIGEST = 1, 2  # OutputFile.path, OutputFile.digest
 HASH, SIZE_BYTES = 1, 2  # Digest.hash, Digest.size_bytes
-VARINT, DELIMITED = 0, 2
-FIXED_WIDTHS = {1: 8, 5: 4}
-SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class Unavailable(Exception):
@@ -31,7 +30,7 @@ class Digest(NamedTuple):
 def encode_outputs(digests: list[Digest]) -> bytes:
     message = b""
     for number, (sha256, size) in enumerate(digests):
-        digest = _delimited(HASH, sha256.encode()) + _varint(SIZE_BYTES << 3 | VARINT) + _varint(size)
+        digest = _delimited(HASH, sha256.encode()) + _varint(SIZE_BYTES << 3 | wire.VARINT) + _varint(size)
         message += _delimited(OUTPUT_FILES, _delimited(PATH, b"entry%d.json" % number) + _delimited(DIGEST, digest))
     return message
 
@@ -43,7 +42,9 @@ def decode_outputs(message: bytes) -> list[Digest]:
         if number == OUTPUT_FILES:
             digest = dict(_fields(dict(_fields(output)).get(DIGEST, b"")))
             sha256, size = digest.get(HASH), digest.get(SIZE_BYTES, 0)
-            if not (isinstance(sha256, bytes) and SHA256.fullmatch(sha256.decode()) and isinstance(size, int)):
+            if not (
+                isinstance(sha256, bytes) and SHA256.fullmatch(sha256.decode()) and isinstance(size, int) and size >= 0
+            ):
                 raise ValueError("an output has no SHA-256 digest")
             digests.append(Digest(sha256.decode(), size))
     return digests
@@ -54,30 +55,14 @@ def _varint(value: int) -> bytes:
 
 
 def _delimited(number: int, payload: bytes) -> bytes:
-    return _varint(number << 3 | DELIMITED) + _varint(len(payload)) + payload
-
-
-def _read_varint(message: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(message[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, at + count + 1
-    raise ValueError("a number does not end")
+    return _varint(number << 3 | wire.BYTES) + _varint(len(payload)) + payload
 
 
 def _fields(message: bytes | int) -> Iterator[tuple[int, bytes | int]]:
     if isinstance(message, int):
         raise ValueError("a number stands in place of a message")
-    at = 0
-    while at < len(message):
-        tag, at = _read_varint(message, at)
-        if tag & 7 == VARINT:
-            value, at = _read_varint(message, at)
-            yield tag >> 3, value
-            continue
-        length, at = _read_varint(message, at) if tag & 7 == DELIMITED else (FIXED_WIDTHS.get(tag & 7, -1), at)
-        if not 0 <= length <= len(message) - at:
-            raise ValueError("a field is malformed")
-        yield tag >> 3, message[at : at + length]
-        at += length
+    try:
+        for number, value in wire.fields(message, (0, len(message))):
+            yield number, value if isinstance(value, int) else message[value[0] : value[1]]
+    except (wire.CutShortError, wire.MalformedError):
+        raise ValueError("a field is malformed") from None

@@ -10,17 +10,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from modelkiln.core.errors import KilnError
-from modelkiln.formats.documents import read_text
-from modelkiln.shipping.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
+from modelkiln.base.documents import read_text
+from modelkiln.base.errors import KilnError
+from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
 
 URL_VARIABLE = "MODELKILN_REMOTE_CACHE"
 MODE_VARIABLE = f"{URL_VARIABLE}_MODE"
 TIMEOUT_VARIABLE = f"{URL_VARIABLE}_TIMEOUT"
 TOKEN_VARIABLE = f"{URL_VARIABLE}_TOKEN"
+HEADERS_VARIABLE = f"{URL_VARIABLE}_HEADERS"
 MODES = ("read-write", "read-only")
 DEFAULT_TIMEOUT = 5.0
 LONGEST_TIMEOUT = 3600.0
+# These frame a request, so only the client may set them.
+_OWN_HEADERS = ("Connection", "Content-Length", "Host", "Transfer-Encoding")
 
 
 @dataclass(frozen=True)
@@ -30,22 +33,24 @@ class RemoteSettings:
     timeout: float = DEFAULT_TIMEOUT
     signing_key: Path | None = None
     trusted_keys: Path | None = None
-    authorization: str | None = field(default=None, repr=False)
+    # Authorization and the custom headers, all of which may be secret.
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 def read_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
     parts = _split(url.strip())
     mode = variables.get(MODE_VARIABLE, "").strip().lower().replace("_", "-") or MODES[0]
     if mode not in MODES:
-        raise KilnError(f'{MODE_VARIABLE}: "{mode}" is no mode. Use {" or ".join(MODES)}.')
+        raise KilnError(f'"{mode}" is no mode', f"Use {' or '.join(MODES)}.", MODE_VARIABLE)
     signing_key, trusted_keys = (variables.get(name) for name in (SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE))
+    authorization = _authorization(parts, variables)
     return RemoteSettings(
         url=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}",
         read_only=mode == "read-only",
         timeout=_timeout(variables.get(TIMEOUT_VARIABLE)),
         signing_key=Path(signing_key).expanduser() if signing_key else None,
         trusted_keys=Path(trusted_keys).expanduser() if trusted_keys else None,
-        authorization=_authorization(parts, variables),
+        headers=({"Authorization": authorization} if authorization else {}) | _headers(variables),
     )
 
 
@@ -59,8 +64,9 @@ def _split(url: str) -> SplitResult:
     except ValueError:
         pass
     raise KilnError(
-        f"{URL_VARIABLE}: not a cache URL. Give http://HOST[:PORT][/PATH] or https://..., "
-        "with special characters percent-encoded."
+        "not a cache URL",
+        "Give http://HOST[:PORT][/PATH] or https://..., with special characters percent-encoded.",
+        URL_VARIABLE,
     )
 
 
@@ -74,14 +80,27 @@ def _timeout(text: str | None) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds <= LONGEST_TIMEOUT:
-        raise KilnError(f'{TIMEOUT_VARIABLE}: "{text}" is no timeout. Give seconds, up to {LONGEST_TIMEOUT:g}.')
+        raise KilnError(f'"{text}" is no timeout', f"Give seconds, up to {LONGEST_TIMEOUT:g}.", TIMEOUT_VARIABLE)
     return seconds
+
+
+def _headers(variables: Mapping[str, str]) -> dict[str, str]:
+    """Read NAME=VALUE or NAME: VALUE entries. A line break ends one, and so does a comma before the next."""
+    headers = {}
+    entries = re.split(r"[\r\n]+|,(?=\s*[\w-]+[=:])", variables.get(HEADERS_VARIABLE, ""))
+    for number, entry in enumerate(filter(str.strip, entries), 1):
+        if not (match := re.fullmatch(r"([\w-]+) *[=:] *([ -~]+)", entry.strip(), re.ASCII)):
+            raise KilnError(f"entry {number} is no header", "Write NAME=VALUE,NAME=VALUE in ASCII.", HEADERS_VARIABLE)
+        if (name := match[1].title()) in _OWN_HEADERS:
+            raise KilnError(f"{name} is set by modelkiln", "Leave it out.", HEADERS_VARIABLE)
+        headers[name] = match[2]
+    return headers
 
 
 def _authorization(parts: SplitResult, variables: Mapping[str, str]) -> str | None:
     if token := variables.get(TOKEN_VARIABLE, "").strip():
         if not _is_visible_ascii(token):
-            raise KilnError(f"{TOKEN_VARIABLE}: holds a space or a character that no token has. Set the bare token.")
+            raise KilnError("holds a space or a character that no token has", "Set the bare token.", TOKEN_VARIABLE)
         return f"Bearer {token}"
     login: tuple[str, str] | None
     if parts.username is not None:
@@ -92,7 +111,7 @@ def _authorization(parts: SplitResult, variables: Mapping[str, str]) -> str | No
 
 
 class _Netrc(netrc.netrc):
-    """The standard class opens the file itself, and stumbles on a byte order mark."""
+    """A .netrc parser that accepts a byte order mark."""
 
     def __init__(self, text: str) -> None:
         self.hosts, self.macros = {}, {}
@@ -109,8 +128,9 @@ def _netrc_login(host: str, variables: Mapping[str, str]) -> tuple[str, str] | N
     except netrc.NetrcParseError:
         # The parser's own message quotes the file, which may be the password.
         raise KilnError(
-            f'{path}: cannot be read as netrc. Write it as "machine HOST login USER password SECRET" lines, '
-            f"or set {TOKEN_VARIABLE}."
+            "cannot be read as netrc",
+            f'Write it as "machine HOST login USER password SECRET" lines, or set {TOKEN_VARIABLE}.',
+            path,
         ) from None
     # The "default" entry is for other services: it is not offered to a cache.
     entry = next((entry for machine, entry in machines.items() if machine.lower() == host), None)

@@ -8,23 +8,28 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from modelkiln.core.files import locked, remove_unlocked
+from modelkiln.base.files import locked, remove_unlocked
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def available_memory() -> int:
-    """Bytes that can be taken now without swapping, within the container's limit if there is one."""
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
-    with contextlib.suppress(OSError):
-        if match := re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text()):
-            available = int(match[1]) * 1024
+def total_memory() -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
-            available = min(available, int(Path(limit).read_text()))
-    return available
+            total = min(total, int(Path(limit).read_text()))
+    return total
+
+
+def available_memory() -> int:
+    """Bytes that can be taken now without swapping."""
+    with contextlib.suppress(OSError):
+        if match := re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text()):
+            return min(int(match[1]) * 1024, total_memory())
+    return total_memory() * 2 // 3
 
 
 class Limits:
@@ -34,8 +39,10 @@ class Limits:
         self._change = threading.Condition()
 
     @contextlib.contextmanager
-    def admit(self, memory: int, device: str | None, tick: Callable[[str], None]) -> Iterator[None]:
-        with _turn(device, tick):
+    def admit(
+        self, memory: int, device: str | None, tick: Callable[[str], None], shares_device: bool = False
+    ) -> Iterator[None]:
+        with _turn(device, tick, shares_device):
             with self._change:
                 # A job too large for the budget still runs, but alone.
                 while self._memory_taken and self._memory_taken + memory > self._memory:
@@ -63,16 +70,17 @@ class Limits:
 
 
 @contextlib.contextmanager
-def _turn(device: str | None, tick: Callable[[str], None]) -> Iterator[None]:
-    """Across all builds of this user: one job a GPU, and a job on "CPU", which times things, alone on the machine."""
+def _turn(device: str | None, tick: Callable[[str], None], shares_device: bool) -> Iterator[None]:
+    """Wait for the device, across all builds of this user. A job on "CPU" gets the whole machine."""
     with contextlib.ExitStack() as held:
+        # Whoever waits holds a gate, so that later jobs which share cannot keep it waiting for ever.
         if device not in (None, "CPU"):
-            held.enter_context(_lock(f"device-{device}", lambda: tick(f"waiting for {device}")))
+            with _lock(f"gate-{device}", for_device := lambda: tick(f"waiting for {device}")):
+                held.enter_context(_lock(f"device-{device}", for_device, shared=shares_device))
 
         def waiting() -> None:
             tick("waiting for other jobs to end" if device == "CPU" else "waiting for a job that times kernels")
 
-        # Whoever waits for the machine holds the gate, so that later jobs cannot keep it waiting for ever.
         with _lock("gate", waiting):
             held.enter_context(_lock("machine", waiting, shared=device != "CPU"))
         yield

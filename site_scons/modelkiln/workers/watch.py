@@ -1,4 +1,4 @@
-"""Follow one job to its end, and name the cause when that end is bad."""
+"""Follow one job to its end, and explain a failure."""
 
 import contextlib
 import json
@@ -10,10 +10,11 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.job import Finished, Job, Json
+from modelkiln.base.errors import CheckFailed, Crashed, KilnError, error_text
+from modelkiln.core.job import Finished, Job, Json, from_message, to_message
+from modelkiln.workers.exits import kill_group
 from modelkiln.workers.limits import Limits
 
 _SIGNALS = {each.value: each.name for each in signal.Signals}
@@ -21,49 +22,59 @@ _SIGNALS = {each.value: each.name for each in signal.Signals}
 
 class Watcher:
     def __init__(
-        self, job: Job, channel: socket.socket, lifeline: socket.socket, log: IO[bytes], limits: Limits, debug: bool
+        self,
+        job: Job[Any],
+        channel: socket.socket,
+        lifeline: socket.socket,
+        log: IO[bytes],
+        limits: Limits,
+        debug: bool,
     ) -> None:
         self._job, self._channel, self._lifeline, self._log = job, channel, lifeline, log
         self._limits, self._debug = limits, debug
         # The messages of the child and of its server, merged.
-        self._told: Json = {}
+        self._messages: Json = {}
         self._borrowed = 0
 
     @property
     def started(self) -> bool:
-        return "pid" in self._told
+        return "pid" in self._messages
 
     @property
-    def answered_well(self) -> bool:
-        """The job gave a result, or an error of ours about its input."""
-        return "result" in self._told or self._told.get("refusal", False)
+    def has_answer(self) -> bool:
+        """Whether the job gave a result, or an error about its input."""
+        return "result" in self._messages or self._messages.get("refusal", False)
 
     def follow(
         self, scratch: Path, timeout: float, tick: Callable[[str], None], server: "subprocess.Popen[bytes]"
-    ) -> Finished:
+    ) -> Finished[Any]:
         request = {
-            "function": self._job.function,
-            "arguments": self._job.arguments,
+            "task": to_message(self._job.task),
             "import_roots": {tag: os.fspath(folder) for tag, folder in self._job.import_roots.items()},
             "scratch": os.fspath(scratch),
             "cwd": os.getcwd(),
         }
         try:
-            self._converse(json.dumps(request).encode() + b"\n", timeout, tick)
+            self._exchange_messages(json.dumps(request).encode() + b"\n", timeout, tick)
         finally:
             self._limits.repay(self._borrowed)
-            if self.started and "exit" not in self._told:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._told["pid"], signal.SIGKILL)
-        if "result" in self._told:
-            told = self._told
-            return Finished(told["result"], told["reads"], told.get("cpu_seconds", 0), told.get("peak_memory", 0))
-        if "error" in self._told:
-            more = f"\n{self._output()}{self._told['traceback']}" if self._debug else ""
-            raise KilnError(self._told["error"] + more)
-        raise KilnError(self._death(self._told["exit"] if "exit" in self._told else server.wait()))
+            if self.started and "exit" not in self._messages:
+                kill_group(self._messages["pid"])
+        if "result" in self._messages:
+            told = self._messages
+            return Finished(
+                from_message(told["result"]), told["reads"], told.get("cpu_seconds", 0), told.get("peak_memory", 0)
+            )
+        if "error" in self._messages:
+            error = (CheckFailed if self._messages["failed_check"] else KilnError)(**self._messages["error"])
+            if self._debug:
+                error = type(error)(
+                    error.cause, f"{error.fix}\n{self._output()}{self._messages['traceback']}", error.subject
+                )
+            raise error
+        raise self._exit_error(self._messages["exit"] if "exit" in self._messages else server.wait())
 
-    def _converse(self, request: bytes, timeout: float, tick: Callable[[str], None]) -> None:
+    def _exchange_messages(self, request: bytes, timeout: float, tick: Callable[[str], None]) -> None:
         deadline = time.monotonic() + timeout
         pending = {self._channel: b"", self._lifeline: b""}
         with selectors.DefaultSelector() as selector:
@@ -80,15 +91,15 @@ class Watcher:
                     else:
                         selector.unregister(connection)
                         del pending[connection]
-                tick(", ".join(filter(None, (self._job.doing, self._told.get("progress")))))
+                tick(", ".join(filter(None, (self._job.task.doing, self._messages.get("progress")))))
                 if time.monotonic() > deadline:
                     raise KilnError(
-                        f"timed out after {timeout:g} s while {self._job.doing}, and was stopped. "
-                        "If it is only slow, raise MODELKILN_TIMEOUT."
+                        f"timed out after {timeout:g} s while {self._job.task.doing}, and was stopped",
+                        "If it is only slow, raise MODELKILN_TIMEOUT.",
                     )
 
     def _handle(self, message: Json, request: bytes) -> None:
-        self._told.update(message)
+        self._messages.update(message)
         with contextlib.suppress(OSError):  # a child that has died is reported by its exit
             if "pid" in message:
                 self._channel.sendall(request)
@@ -99,17 +110,18 @@ class Watcher:
                 self._limits.repay(self._borrowed)
                 self._borrowed = 0
 
-    def _death(self, code: int) -> str:
-        doing = self._job.doing
+    def _exit_error(self, code: int) -> KilnError:
+        doing = self._job.task.doing
         if code == -signal.SIGKILL:
-            return (
-                f"the worker was killed (SIGKILL) while {doing}, most likely for lack of memory. "
-                "Close other programs, or lower MODELKILN_MEMORY so that fewer jobs run at once."
+            return KilnError(
+                f"the worker was killed (SIGKILL) while {doing}, most likely for lack of memory",
+                "Close other programs, or lower MODELKILN_MEMORY so that fewer jobs run at once.",
             )
         how = f"crashed ({_SIGNALS.get(-code, f'signal {-code}')})" if code < 0 else f"exited with status {code}"
         output = self._output().strip()
-        said = f": {output if self._debug else output.splitlines()[-1][:300]}" if output else ""
-        return f"the worker {how} while {doing}{said}. `modelkiln doctor` checks the toolchain."
+        said = f": {output if self._debug else error_text(output)}" if output else ""
+        kind = Crashed if -code in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE) else KilnError
+        return kind(f"the worker {how} while {doing}{said}", "`modelkiln doctor` checks the toolchain.")
 
     def _output(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))

@@ -54,9 +54,10 @@ class Machine:
         need(is_rtx or (BINDINGS / version).is_dir(), "run .ci/setup.d/tensorrt.sh for TensorRT's bindings")
         (self.site / "fakes.pth").write_text(f"{FAKES}\n{BINDINGS / version}\n" + "\n".join(site.getsitepackages()))
         alias = "import sys, fake_tensorrt\nsys.modules[__name__] = fake_tensorrt\n"
-        (self.site / ("tensorrt_rtx.py" if is_rtx else "tensorrt.py")).write_text(alias)
+        module = f"tensorrt_{version}" if version in ("rtx", "lean") else "tensorrt"
+        (self.site / f"{module}.py").write_text(alias)
         (self.site / "gpu").symlink_to(libraries)
-        (folder / "bindings").write_text("tensorrt_rtx_bindings" if is_rtx else "tensorrt_bindings")
+        (folder / "bindings").write_text(f"{module}_bindings")
         (folder / "gpu").write_text(gpu)
         self.faults()
         self.flags = ("--python", self.python, "--library-overlay", "gpu/lib")
@@ -76,7 +77,7 @@ def machine(tmp_path_factory, shared_library):
     libraries, made = tmp_path_factory.mktemp("gpu"), {}
     shared_library(libraries / "lib" / "libcuda.so.1", (FAKES / "cuda.c").read_text())
     stub = shared_library(libraries / "stub.so", STUB)
-    for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+    for name in ("nvinfer", "nvinfer_lean", "nvinfer_plugin", "nvonnxparser"):
         for major in (10, 11):
             shutil.copy(stub, libraries / "lib" / f"lib{name}.so.{major}")
 

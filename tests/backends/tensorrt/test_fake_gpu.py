@@ -63,6 +63,7 @@ def test_each_version_names_the_node_that_it_cannot_parse(cli, machine, tmp_path
     assert 'node "t" (MatMul): Assertion failed: no such luck' in error
 
 
+@pytest.mark.slow
 def test_fp16_is_a_flag_in_10_and_a_converted_graph_in_11(cli, machine, tmp_path):
     import onnx
 
@@ -100,6 +101,7 @@ def test_shape_inputs_data_dependent_outputs_and_a_sample(cli, machine, tmp_path
     assert list(statuses("m.plan").items())[-2:] == [("profile 0 max", "passed"), ("sample", "passed")]
 
 
+@pytest.mark.slow
 def test_another_gpu_or_version_neither_reuses_nor_loads_the_plan(cli, machine, tmp_path):
     cli("plan", models.dense(tmp_path / "m.onnx", seed=21), "m.plan", *machine().flags)
     turing, newer = machine(gpu="7 5 16 Fake T4"), machine("11.4.0.106")
@@ -112,6 +114,7 @@ def test_another_gpu_or_version_neither_reuses_nor_loads_the_plan(cli, machine, 
     assert "no GPU is usable" in cli("plan", "m.onnx", "m.plan", *machine(gpu="").flags, fails=True).err
 
 
+@pytest.mark.slow
 def test_verify_finishes_the_checks_on_the_deployment_machine(cli, machine, tmp_path):
     onnx = models.dense(tmp_path / "m.onnx", batch="n", seed=22)
     assert "NOT verified" in cli("plan", onnx, "out/m.plan", *machine("rtx", gpu="").flags, *PROFILE).out
@@ -128,6 +131,7 @@ def test_verify_finishes_the_checks_on_the_deployment_machine(cli, machine, tmp_
     assert set(statuses("robot/models/m.plan").values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_timings_are_kept_for_each_gpu_and_damaged_ones_are_dropped(cli, machine, session, tmp_path):
     def known(operator, here):
         onnx = models.write(tmp_path / "m.onnx", f"g (float[4] x) => (float[4] y) {{ y = {operator}(x) }}")
@@ -138,7 +142,7 @@ def test_timings_are_kept_for_each_gpu_and_damaged_ones_are_dropped(cli, machine
     assert known("Sin", here) == []
     assert known("Cos", machine(gpu="7 5 16 Fake T4")) == []
     assert known("Abs", here) == ["Sin"] and receipt("m.plan")["cost"]["timings_reused"]
-    for entry in filter(Path.is_file, (session.shelf.folder / "timings").iterdir()):
+    for entry in filter(Path.is_file, (session.blob_cache.folder / "timings").iterdir()):
         entry.write_bytes(entry.read_bytes()[:-1])
     assert known("Neg", here) == []
     here.faults(refuses_timings=True)
@@ -149,14 +153,14 @@ def test_builds_that_overlap_merge_their_timings(machine, project):
     script = """
         import sys, threading
         from pathlib import Path
-        from modelkiln.backends.tensorrt.api import Api
-        from modelkiln.backends.tensorrt.timing import TimingCache
-        from modelkiln.core.shelf import Shelf
+        from modelkiln.backends.tensorrt.runtime.api import Api
+        from modelkiln.backends.tensorrt.worker.timing import TimingCache
+        from modelkiln.base.blob_cache import BlobCache
 
         api, gpu = Api("tensorrt"), {"name": "L4", "capability": "8.9", "cuda": "12.8"}
 
         def start():
-            return TimingCache(api, api.trt.Builder(api.logger).create_builder_config(), gpu, Shelf(Path("shelf")))
+            return TimingCache(api, api.trt.Builder(api.logger).create_builder_config(), gpu, BlobCache(Path("shelf")))
 
         caches = [start() for _ in range(8)]
         for number, cache in enumerate(caches):

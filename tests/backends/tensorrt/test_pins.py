@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln.core.files import sha256_file
+from modelkiln.backends.tensorrt.recipes.export_manifest import stated_hashes
+from modelkiln.base.files import sha256_file
 from tests.backends.tensorrt import models
 from tests.backends.tensorrt.models import receipt
 
@@ -61,6 +62,47 @@ def test_a_mismatch_stops_before_the_compile(plan, pinned, flag, value, error):
     assert not Path("compiled").exists() and not Path("m.plan").exists()
 
 
+@pytest.mark.parametrize(
+    ("form", "encoding"),
+    [
+        ('{{"onnx_sha256": "{}", "Checkpoint_SHA256": "sha256:{}"}}', "utf-8-sig"),
+        ("onnx_sha256: {}\r\ncheckpoint_sha256 = '{}'\r\n", "utf-16"),
+    ],
+)
+def test_the_export_manifest_must_be_that_of_these_files(plan, pinned, form, encoding):
+    def build(onnx, checkpoint, **options):
+        Path("export").write_text(form.format(onnx, checkpoint), encoding)
+        return plan("m.onnx", "m.plan", "--checkpoint=last.ckpt", "--export-manifest=export", **options)
+
+    onnx, checkpoint = pinned["--onnx-sha256"], pinned["--checkpoint-sha256"]
+    assert f"export gives {OTHER} as onnx_sha256" in build(OTHER, checkpoint, fails=True).err
+    assert "last.ckpt: its SHA-256 is" in build(onnx, OTHER, fails=True).err
+    build(onnx, checkpoint)
+    assert receipt("m.plan")["details"]["compared_with_manifest"] == ["checkpoint", "onnx"]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        '"onnx_sha256" = "{}"',
+        "models:\n  - onnx_sha256: {}",
+        "onnx_sha256:\n  {}",
+        "onnx_sha256: >-\n  {}",
+        "onnx_sha256:\xa0{}",
+        "checkpoint_sha256: ~\nonnx_sha256: {}",
+    ],
+)
+def test_a_manifest_hash_is_found_however_it_is_spelled(form, tmp_path):
+    (path := tmp_path / "export").write_text(form.format(OTHER), "utf-8")
+    assert stated_hashes(path) == [("onnx", OTHER)]
+
+
+def test_a_manifest_that_vouches_for_nothing_is_reported(plan, tmp_path):
+    Path("export.json").write_text('{"opset": 17}')
+    ran = plan(models.dense(tmp_path / "m.onnx", seed=41), "m.plan", "--export-manifest=export.json")
+    assert "export.json: copied but not compared" in ran.text
+
+
 def test_a_plan_with_no_matching_receipt_is_replaced_unless_strict(plan, tmp_path):
     onnx = models.dense(tmp_path / "m.onnx")
     Path("m.plan").write_bytes(b"someone's plan")
@@ -83,11 +125,13 @@ def test_preflight_checks_run_first_each_in_its_own_environment(plan, shared_lib
     good = ["--preflight-library", shlex.join([f"LD_LIBRARY_PATH={tmp_path / 'lib'}", "libmine.so"])]
     good += ["--preflight-command", "ONE=1 sh -c 'echo $ONE$TWO >> ran'"]
     good += ["--preflight-command", "TWO=2 sh -c 'echo $ONE$TWO >> ran'"]
+    good += ["--preflight-library", shlex.join([f"library_overlay=numpy:{tmp_path / 'lib'}", "libmine.so"])]
     bad = ["--preflight-library", "libmine.so", "--preflight-command", "sh -c 'echo too old; exit 3'"]
     failures = plan(onnx, "m.plan", *good, *bad, fails=True).err.splitlines()[1:]
     assert len(failures) == 2 and "cannot open shared object" in failures[0] and failures[1].endswith(": too old")
     assert Path("ran").read_text() == "1\n2\n" and not Path("m.plan").exists()
-    assert plan(onnx, "m.plan", *good).compiled
+    assert plan(onnx, "m.plan", *good, *bad[:2], "--library-overlay", tmp_path / "lib").compiled
+    assert str(tmp_path) not in receipt("m.plan")["key_text"]
 
 
 def test_workers_are_offline_and_get_no_token(rtx, project):
@@ -103,4 +147,5 @@ def test_workers_are_offline_and_get_no_token(rtx, project):
     ran = project.modelkiln("plan", "m.onnx", "m.plan", "--plugin", "spy.py", env=variables)
     seen = (project / "seen").read_text()
     assert token not in seen + ran.text + (project / "m.plan.receipt.json").read_text()
-    assert json.loads(seen).items() >= {"HF_HUB_OFFLINE": "1", "NVIDIA_TF32_OVERRIDE": "0", "found": None}.items()
+    assert json.loads(seen).items() >= {"HF_HUB_OFFLINE": "1", "found": None}.items()
+    assert "NVIDIA_TF32_OVERRIDE" not in seen

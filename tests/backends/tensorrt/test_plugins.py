@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln.core.files import sha256_file
+from modelkiln.base.files import sha256_file
 from tests.backends.tensorrt import models
 from tests.backends.tensorrt.models import receipt, statuses
 from tests.support import edit_in_place

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from modelkiln.backends.tensorrt.binding import NetworkInput, bind
-from modelkiln.backends.tensorrt.pins import Pins
-from modelkiln.backends.tensorrt.preflight import Preflight
-from modelkiln.backends.tensorrt.profiles import Range, from_arguments, read_profiles
-from modelkiln.backends.tensorrt.settings import Settings
-from modelkiln.core.errors import KilnError
+from modelkiln.backends.tensorrt.recipes.pins import Pins
+from modelkiln.backends.tensorrt.recipes.preflight import Preflight
+from modelkiln.backends.tensorrt.recipes.profiles import Range, from_arguments, read_profiles
+from modelkiln.backends.tensorrt.recipes.settings import Settings
+from modelkiln.backends.tensorrt.worker.binding import NetworkInput, bind
+from modelkiln.base.errors import KilnError
 
 IDS = Range((1, 8), (1, 128), (8, 512))
 INPUTS = [NetworkInput("ids", (-1, -1)), NetworkInput("mask", (-1, -1)), NetworkInput("bias", (3,))]
@@ -103,3 +103,16 @@ def test_settings_have_one_spelling():
 def test_a_bad_option_is_refused(kind, options, error):
     with pytest.raises(KilnError, match=error):
         kind(**options)
+
+
+def test_a_range_can_be_given_by_dimension_name():
+    inputs = [
+        NetworkInput("ids", (-1, -1), False, ("batch", "length")),
+        NetworkInput("x", (-1, 3), False, ("batch", 3)),
+    ]
+    for given in ({"batch": (1, 1, 8), "length": "8:128:512"}, "batch=1:1:8,length=8:128:512"):
+        assert bind(read_profiles(given), inputs) == [{"ids": IDS, "x": Range((1, 3), (1, 3), (8, 3))}]
+    with pytest.raises(KilnError, match=r"no range for dimension 1 \(length\)"):
+        bind(read_profiles({"batch": 4}), inputs)
+    with pytest.raises(KilnError, match="min <= opt <= max"):
+        bind(read_profiles({"batch": (8, 4, 1), "length": 1}), inputs)

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modelkiln.backends.tensorrt.cuda import present_gpu
-from modelkiln.core.files import sha256_file
+from modelkiln.backends.tensorrt.runtime.cuda import present_gpu
+from modelkiln.base.files import sha256_file
 from tests.backends.tensorrt import models
 from tests.backends.tensorrt.models import PROFILE, receipt, statuses
+from tests.support import ROOT, need
 
 without_gpu = pytest.mark.skipif(present_gpu()[0] is not None, reason="this machine has a GPU")
 
@@ -99,6 +100,30 @@ def test_parser_errors_name_each_node(plan, tmp_path):
     assert 'node "first" (Sharpen): no such operator' in error and 'node "y" (Blur)' in error
 
 
+def test_an_operator_with_no_kernel_is_named_and_the_log_is_kept(plan, tmp_path):
+    graph = "g (float[1,4,4] b, float[1,1,4] s) => (int64[n,3] y) { t = Relu(b)  y = NonMaxSuppression(t, s) }"
+    error = plan(models.write(tmp_path / "m.onnx", graph), "m.plan", "--log-level", "error", fails=True).err
+    assert 'no kernel for node "y" (NonMaxSuppression). Export the model without' in error
+    assert Path("m.plan.failed.log").read_text().startswith("[ERROR] ")
+
+
+def test_the_builder_takes_the_other_options_under_python_3_10(plan, cli, tmp_path):
+    need((python := ROOT / "third_party/python-3.10/bin/python").exists(), "run .ci/setup.d/python310.sh")
+    Path("hook.py").write_text("def tune(builder, network, config):\n    network.get_output(0).name = 'renamed'\n")
+    options = ["--profile=n=1:2:8", "--sparsity", "--io-format=fp32:chw", "--config-hook=hook.py:tune"]
+    options += ["--python", python, "--log-level=info", "--tactic-sources=-edge_mask_convolutions"]
+    plan(models.dense(tmp_path / "m.onnx", batch="n"), "m.plan", *options, "--no-verify")
+    details = receipt("m.plan")["details"]
+    assert details["profiles"] == [{"x": {"min": [1, 4], "opt": [2, 4], "max": [8, 4]}}]
+    assert details["outputs"][0]["name"] == "renamed" and "Python: 3.10." in receipt("m.plan")["key_text"]
+    assert {check["note"] for check in receipt("m.plan")["checks"]} == {"verify=False"}
+    assert "[INFO]" in (log := Path("m.plan.log").read_text()) and "[VERBOSE]" not in log
+    Path("hook.py").write_text("def tune(builder, network, config):\n    pass\n")
+    assert "hook.py changed" in cli("why", "m.plan").out
+    plan("m.onnx", "m.plan", *options, "--fp16", "--plugin=hook.py")
+    assert statuses("m.plan")["fp16 conversion"] == statuses("m.plan")["plugins"] == "passed"
+
+
 def test_fp16_halves_the_weights_in_the_plan(plan, tmp_path):
     onnx = models.dense(tmp_path / "m.onnx", seed=5, width=1 << 16, external=True)
     plan(onnx, "full.plan")
@@ -115,8 +140,8 @@ def test_fp16_that_overflows_is_refused_until_the_nodes_are_kept(plan, tmp_path)
         "g (float[64] x) => (float[64] y) { a = Mul(x, k)  b = Mul(a, k)  c = Div(b, k)  d = Div(c, k) y = Tanh(d) }"
     )
     onnx = models.write(tmp_path / "m.onnx", graph, {"k": np.float32([1000])})
-    assert "keep_fp32" in plan(onnx, "m.plan", "--fp16", fails=True).err
-    plan(onnx, "m.plan", "--fp16", "--keep-fp32", "Mul", "--keep-fp32", "Div")
+    assert 'node "b" (Mul) overflows' in plan(onnx, "m.plan", "--fp16", fails=True).err
+    plan(onnx, "m.plan", "--fp16", "--keep-fp32", "b", "--keep-fp32", "Div")
     assert statuses("m.plan")["fp16 conversion"] == "passed"
 
 
@@ -130,6 +155,7 @@ def test_fp16_never_yields_fp32_in_silence(plan, tmp_path):
     ("options", "error"),
     [
         (["--compute-capability", "9.0"], "cannot build for compute capability 9.0. Choose from: 7.5, 8.0"),
+        (["--weak-typing"], "has no weak typing"),
         (["--version-compatible"], "has no version or hardware compatibility"),
         pytest.param(["--strip-weights"], "needs a GPU to build", marks=without_gpu),
         pytest.param(["--compute-capability", "current"], "builds for the GPU that is present", marks=without_gpu),

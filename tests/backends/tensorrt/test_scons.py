@@ -3,13 +3,16 @@
 import json
 import shutil
 
-from modelkiln.core.files import sha256_file
+import pytest
+
+from modelkiln.base.files import sha256_file
 from tests.backends.tensorrt import models
 from tests.backends.tensorrt.models import receipt, statuses
 from tests.support import ROOT, SITE_SCONS
 from tools import fetch
 
 
+@pytest.mark.slow
 def test_the_builder_and_the_command_make_the_same_recipe(project, machine):
     here = machine()
     onnx = models.dense(project / "net" / "m.onnx", batch="n")
@@ -73,6 +76,7 @@ def test_the_example_builds_once_and_then_works_offline(rtx, project):
     assert (again.compiled, again.cached) == ([], ["build/minilm.plan"])
 
 
+@pytest.mark.slow
 def test_minilm_converts_to_fp16(plan):
     onnx = fetch.fetch("minilm") / "model.onnx"
     plan(onnx, "m.plan", "--fp16", "--compute-capability", "8.9", "--profile", "*=1x8:1x128:8x512")

@@ -1,4 +1,4 @@
-from modelkiln.backends.tinygrad.nvrtc import kept_rolled
+from modelkiln.backends.tinygrad.internals.nvrtc import kept_rolled
 
 SUM = "  for (int i = 0; i < 8; i++) {\n    total += shared[i];\n  }\n"
 BARRIER = "  __syncthreads();\n  total = 0;\n"

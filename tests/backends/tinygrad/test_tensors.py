@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tinygrad import dtypes
 
-from modelkiln.backends.tinygrad.tensors import pickled_buffer
+from modelkiln.backends.tinygrad.internals.buffers import pickled_buffer
 
 COUNT = 9_000_001
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from modelkiln import KilnError, Target
-from modelkiln.backends.tinygrad.fused.recipe import CaptureRecipe
+from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
+from modelkiln.base.signing import generate_key
 from modelkiln.core.pipeline import build
 from modelkiln.shipping.packages.imported import import_of
-from modelkiln.shipping.signing import generate_key
 from tests.adreno_support import (
     ARTIFACTS,
     RUNTIME,
@@ -42,6 +42,7 @@ def attested(device, session, tmp_path_factory):
     return top
 
 
+@pytest.mark.slow
 def test_evidence_admits_its_own_edit_and_no_other(attested, cli, refusal):
     linked_copy(attested, Path())
     assert "imported in" in cli(*IMPORT, "--trusted-keys", "key.pub").out
@@ -79,6 +80,7 @@ def test_evidence_that_shows_nothing_is_refused(attested, refusal, cause):
     assert cause in refusal("package", "verify", "package")
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_an_output_gets_no_evidence(on_device, device, cli, refusal):
     cli("package", "record", "package", "models/warp.pkl")
     rewrite(Path(TREE, RUNTIME), lambda data: data.replace(b"FAULTY = False", b"FAULTY = True"))
@@ -96,6 +98,7 @@ def build(model):
 """
 
 
+@pytest.mark.slow
 def test_a_fused_file_is_attested_and_imported_until_its_script_changes(on_device, device, cli, session):
     (script := Path("fused.py").absolute()).write_text(FUSED)
     top, target = script.parent, Target("qcom-ir3", compiler_tree=Path(TREE).absolute())

@@ -8,9 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from modelkiln.backends.tinygrad import host
 from modelkiln.shipping.packages import check, imported
-from modelkiln.sources.gpus import Gpu
 from tests.adreno_support import (
     RUNTIME,
     TREE,
@@ -22,6 +20,7 @@ from tests.adreno_support import (
     warp_command,
     write_model,
 )
+from tests.support import opencl_variables
 
 WARP, MODEL = ([*command(), "--package", "package"] for command in (warp_command, model_command))
 TENSOR = Path(TREE, "tinygrad/tensor.py")
@@ -42,15 +41,14 @@ def test_an_import_is_the_devices_bytes_and_says_what_was_not_run(on_laptop, dev
     assert Path("models/net.pkl").read_bytes() == (device / "models/net.pkl").read_bytes()
 
 
-def test_the_qcom_target_imports_on_a_machine_with_no_gpu(on_laptop, cli, monkeypatch):
-    command = [*warp_command(target="qcom"), "--flags", "DEV=QCOM:IR3 NOLOCALS=0"]  # what the fake GPU can run
-    with monkeypatch.context() as device:
-        device.setitem(host.GPUS, "qcom", lambda *_: Gpu({"hardware GPU": "a fake"}))
-        assert ", verified" in cli(*command).out
+@pytest.mark.slow
+def test_the_qcom_target_imports_on_a_machine_with_no_gpu(on_laptop, cli, project):
+    command = [*warp_command(target="qcom"), "--flags", "DEV=CL"]
+    assert ", verified" in project.modelkiln(*command, cwd=Path.cwd(), env=opencl_variables()).out
     cli("package", "record", "qcom.zip", "models/warp.pkl")
     built = Path("models/warp.pkl").read_bytes()
     shutil.rmtree("models")
-    assert "COMMA_LAPTOP_CROSS_BUILD=1" in cli(*command, fails=True).err
+    assert "COMMA_LAPTOP_CROSS_BUILD=1" in cli(*warp_command(target="qcom"), fails=True).err
     assert "imported in" in cli(*command, "--package", "qcom.zip").out
     assert Path("models/warp.pkl").read_bytes() == built
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln.shipping.signing import generate_key
+from modelkiln.base.signing import generate_key
 from tests.adreno_support import ARTIFACTS, append, edit_json, model_command, rewrite, warp_command
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -43,6 +43,7 @@ def test_chunks_are_joined_in_a_package_and_may_be_cut_again_on_import(on_device
     assert b"".join(path.read_bytes() for path in sorted(Path("models").glob("warp.pkl.chunk*of*"))) == whole
 
 
+@pytest.mark.slow
 def test_a_refused_recording_leaves_all_as_it_was(on_device, cli):
     cli(*warp_command(), "--target", "cpu", "--output", "cpu.pkl")
     shutil.copytree("models", "other")

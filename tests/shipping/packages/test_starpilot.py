@@ -82,6 +82,14 @@ def test_it_imports_under_the_qcom_target(v1, device, cli):
     assert "version 1, signature not checked, matches" in cli("package", "verify", "v1", "--checkout", ".").out
 
 
+def test_of_two_trees_the_devices_is_compared(v1, cli):
+    (legacy := Path("tinygrad_model_runtime/legacy9d")).mkdir(parents=True)
+    Path(TREE).rename(legacy / "tinygrad_repo")
+    Path(TREE, "tinygrad").mkdir(parents=True)
+    Path(TREE, "tinygrad/__init__.py").touch()
+    assert "matches the checkout" in cli("package", "verify", "v1", "--checkout", ".").out
+
+
 def test_we_write_what_starpilot_would(on_device, cli):
     add_starpilots_files()
     cli("package", "record", "v1", *ARTIFACTS, "--version", 1)

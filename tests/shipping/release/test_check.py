@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from modelkiln.core import chunks
+from modelkiln.base import chunks
 from tests.formats.samples import STORED, edit, with_device
 from tests.formats.test_diagnose import BREAKS
 from tests.support import INSTALLED_TREE, copy_tree

@@ -22,7 +22,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.requests, self.downloads = {}, [], []
-        self.token, self.corrupts = None, False
+        self.token, self.corrupts, self.is_dataset = None, False, False
+        self.lists = threading.Event()
+        self.lists.set()
 
     def push(self, files):
         self.main = hashlib.sha1(repr(files).encode()).hexdigest()
@@ -34,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        match = re.fullmatch(rf"(?:/api/models)?/{REPO}/(revision|tree|resolve)/([^/]+)/?(.*)", path)
+        prefix = "(?:/api)?/datasets" if hub.is_dataset else "(?:/api/models)?"
+        match = re.fullmatch(rf"{prefix}/{REPO}/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not match or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         action, revision, name = match.groups()
@@ -44,6 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         if action == "revision":
             return self.answer(200, {}, json.dumps({"id": REPO, "sha": commit}).encode())
         if action == "tree":
+            hub.lists.wait()
             return self.answer(200, {}, json.dumps([self.listed(*file) for file in files.items()]).encode())
         if name not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
@@ -89,4 +93,5 @@ def hub(project, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield server
+        server.lists.set()
         server.shutdown()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln.core.errors import KilnError
-from modelkiln.sources.hub import resolve_input
-from modelkiln.sources.hub.request import Request, read_address
+from modelkiln.base.errors import KilnError
+from modelkiln.hub import resolve_input
+from modelkiln.hub.request import Request, read_address
 from tests.backends.tensorrt import models
 from tests.support import need
 
@@ -149,6 +149,7 @@ def test_code_runs_only_when_pinned(cli, hub, snapshot):
     assert cli(*command, pinned).compiled and Path("helper ran").exists()
 
 
+@pytest.mark.slow
 def test_hub_files_feed_every_builder(project, hub, snapshot):
     need(importlib.util.find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
     hub.push(files := snapshot())
@@ -178,3 +179,27 @@ def test_hub_files_feed_every_builder(project, hub, snapshot):
     hub.push(snapshot(seed=1))
     (project / "hub.lock.json").unlink()
     assert project.scons("m.plan").compiled == ["m.plan"]
+
+
+def test_a_data_set_is_read_from_its_own_repository(hub, session, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hub.push({"val/a.npz": b"samples"})
+    hub.is_dataset = True
+    assert resolve_input(f"hf://datasets/{REPO}/val/a.npz", session).read_bytes() == b"samples"
+    assert list(json.loads(Path("hub.lock.json").read_bytes())["repositories"]) == [f"datasets/{REPO}@main"]
+
+
+def test_a_silent_listing_times_out(cli, hub, snapshot, monkeypatch):
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "2")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 2)  # read when it is imported
+    hub.push(snapshot())
+    hub.lists.clear()
+    assert "no answer in 2 s" in cli("hub", REPO, MODEL, fails=True).err
+
+
+def test_locked_builds_ask_the_hub_for_no_new_pin(cli, project, hub):
+    for command in ("model", "plan", "expect"):
+        assert "does not pin" in cli(command, f"hf://{REPO}/{MODEL}", "out.npz", "--locked", fails=True).err
+    project.sconstruct(f'env.HubFiles("{REPO}", "{MODEL}")')
+    assert "does not pin" in project.scons("MODELKILN_HUB_LOCKED=1", fails=True).err
+    assert not hub.requests

@@ -9,10 +9,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from modelkiln import KilnError
-from modelkiln.sources.onnx.arrays import read_array
-from modelkiln.sources.onnx.parse import MAX_NESTING, MAX_NODES
-from modelkiln.sources.onnx.preflight import scan
-from modelkiln.sources.onnx.slices import decode_output_slices
+from modelkiln.onnx.arrays import read_array
+from modelkiln.onnx.parse import MAX_NESTING, MAX_NODES
+from modelkiln.onnx.preflight import scan
+from modelkiln.onnx.slices import decode_output_slices
 from tests.onnx_models import DRIVING_SLICES, floats, linear, model, pickled_slices, save, write_chunks
 
 IN_A_BRANCH = """(bool c) => (float[2] y) {

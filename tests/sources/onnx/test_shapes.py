@@ -1,8 +1,8 @@
 import pytest
 
 from modelkiln import KilnError
-from modelkiln.sources.onnx.graph import Port
-from modelkiln.sources.onnx.shapes import bind_shapes
+from modelkiln.onnx.graph import Port
+from modelkiln.onnx.shapes import bind_shapes
 
 INPUTS = [Port("ids", "int64", ("batch", "sequence")), Port("mask", "int64", ("batch", "sequence"))]
 

@@ -1,6 +1,7 @@
 """Runs one `modelkiln` command as an action. The rules translate attributes and decide nothing."""
 
-load(":toolchain.bzl", "ModelkilnToolchainInfo")
+load(":platform.bzl", "PLATFORM_ATTRS", "wanted_platform")
+load(":toolchain.bzl", "ModelkilnToolchainInfo", "TOOLCHAIN_TYPE", "site_packages", "toolchain_of")
 
 ModelkilnInfo = provider(
     doc = "A checked artifact.",
@@ -13,11 +14,12 @@ ModelkilnInfo = provider(
     },
 )
 
-ACTION_ATTRS = {
+ACTION_ATTRS = PLATFORM_ATTRS | {
     "chunks": attr.string(doc = "True for 45 MiB chunks, or their size."),
     "out": attr.string(doc = "The file's name. The default is the target's, with the usual extension."),
+    "require": attr.string(doc = "`verified`, `bounded` or both: fail if that check was weak or not run."),
     "toolchain": attr.label(
-        doc = "A `modelkiln_toolchain`. The default is the flag `@modelkiln//tools/bazel:toolchain`: this host's.",
+        doc = "A `modelkiln_toolchain`. The default is the flag of this name, else a registered one, else this host's.",
         default = Label("//tools/bazel:toolchain"),
         providers = [ModelkilnToolchainInfo],
     ),
@@ -26,17 +28,20 @@ ACTION_ATTRS = {
 
 CHECK_ATTRS = {
     "atol": attr.string(doc = "The check's absolute tolerance."),
+    "metric": attr.string_list(doc = "Thresholds of accuracy on the samples. A function's file goes in `data`."),
+    "reference": attr.label(doc = "The original model, against which accuracy is measured.", allow_single_file = True),
     "rtol": attr.string(doc = "The check's relative tolerance."),
-    "sample": attr.label(doc = "An .npz file of real inputs for the check.", allow_single_file = True),
+    "sample": attr.label(doc = "Real inputs for the check: an .npz file, or a filegroup of them.", allow_files = True),
 }
 
 ARTIFACT_ATTRS = ACTION_ATTRS | {
+    "budget": attr.string_dict(doc = "Limits by name. An artifact that is over one fails the build."),
     "data": attr.label_list(doc = "Other files that it reads, such as external weights.", allow_files = True),
     "in_folder": attr.bool(doc = "Put its files in the directory `<out>.files`. Chunks always are."),
 }
 
 # Settings that change no byte, taken from --action_env=NAME=VALUE.
-_SESSION_VARIABLES = ["MODELKILN_" + name for name in ["CACHE", "CACHE_SIZE", "DEBUG", "MEMORY", "TIMEOUT"]]
+_SESSION_VARIABLES = ["MODELKILN_" + name for name in ["CACHE", "CACHE_SIZE", "DEBUG", "MEMORY", "TIMEOUT", "WORKERS"]]
 
 def place_of(file):
     """Where a command finds a file: at its path in the workspace, be it generated or not."""
@@ -67,7 +72,9 @@ def _word(value):
 
 def attribute_flags(ctx, *names):
     """The flags of attributes that are named like them."""
-    return flags(**{name: getattr(ctx.file, name, getattr(ctx.attr, name)) for name in names})
+    values = {name: getattr(ctx.file, name, getattr(ctx.attr, name)) for name in names}
+    lists = {name: list(ctx.files.sample if name == "sample" else ctx.attr.metric) for name in names if name in ["metric", "sample"]}
+    return flags(**(values | lists))
 
 def chunk_flags(ctx):
     size = ctx.attr.chunks
@@ -85,8 +92,15 @@ def declare_artifact(ctx, extension, companions = [], in_folder = False):
     info = ModelkilnInfo(artifact = files[0], receipt = files[1], folder = None, files = depset(files), runfiles_path = files[0].short_path)
     return info, place_of(files[0])
 
-def providers(ctx, info):
-    return [info, DefaultInfo(files = info.files, runfiles = ctx.runfiles(transitive_files = info.files))]
+def providers(ctx, info, sources, plugins = []):
+    """`sources` is what `modelkiln verify` needs, and `plugins` what a loader does."""
+    groups = OutputGroupInfo(
+        artifact = depset([info.artifact or info.folder]),
+        plugins = depset(plugins),
+        receipt = depset([info.receipt or info.folder]),
+        sources = depset([file for file in sources if file]),
+    )
+    return [info, groups, DefaultInfo(files = info.files, runfiles = ctx.runfiles(plugins, transitive_files = info.files))]
 
 def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], copies = [], tree = [], requirements = {}):
     """Declares the action.
@@ -103,7 +117,7 @@ def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], co
       tree: the compiler tree. A worker keeps it loaded, so it is a tool: Bazel restarts the worker when it changes.
       requirements: more execution requirements.
     """
-    toolchain = ctx.attr.toolchain[ModelkilnToolchainInfo]
+    toolchain = toolchain_of(ctx)
     inputs = [file for file in inputs if file]
     tree_files = [file.path for file in tree]
     request = ctx.actions.args().use_param_file("@%s", use_always = True).set_param_file_format("multiline")
@@ -113,18 +127,21 @@ def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], co
         "links": {place_of(file): file.path for file in inputs},
         "output_folder": outputs[0].path if outputs[0].is_directory else None,
         "outputs": {place_of(file): file.path for file in outputs},
+        "platform": wanted_platform(ctx),
         "product": product,
         "tree": folder_of(tree_files, "tinygrad/__init__.py", "compiler_tree") if tree else None,
         "tree_files": tree_files,
-        "words": words,
+        "words": words + flags(require = getattr(ctx.attr, "require", "")),
     }))
     sources = folder_of([file.path for file in ctx.files._sources], "modelkiln/__init__.py", "modelkiln")
     given = ctx.configuration.default_shell_env
     env = toolchain.env | {name: given[name] for name in _SESSION_VARIABLES if name in given}
+    python_path = [sources] + [site_packages(file.path) for file in toolchain.libraries] + [env.get("PYTHONPATH")]
     ctx.actions.run(
-        executable = toolchain.python,
+        executable = toolchain.executable,
+        toolchain = TOOLCHAIN_TYPE,
         arguments = ["-P", "-B", "-X", "utf8", "-m", "modelkiln.frontends.bazel.worker", request],
-        env = env | {"PYTHONPATH": ":".join([path for path in [sources, env.get("PYTHONPATH")] if path])},
+        env = env | {"PYTHONPATH": ":".join([path for path in python_path if path])},
         inputs = inputs + copies,
         tools = depset(ctx.files._sources + tree, transitive = [toolchain.files]),
         outputs = outputs,

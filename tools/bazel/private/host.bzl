@@ -28,6 +28,7 @@ PYTHON_ATTR = attr.string(
 _OTHER_PYTHON = "Name a Python 3.11+ with modelkiln's requirements: --repo_env=MODELKILN_PYTHON=/path/to/python"
 
 def _find_python(ctx):
+    """The host's Python, or None and why."""
     name = ctx.attr.python or ctx.getenv("MODELKILN_PYTHON") or "python3"
     ctx.getenv("PATH")
     if "/" in name:
@@ -35,10 +36,10 @@ def _find_python(ctx):
     else:
         python = ctx.which(name)
     if not python or not python.exists:
-        fail("{}: no such Python. {}".format(name, _OTHER_PYTHON))
+        return None, "{}: no such Python. {}".format(name, _OTHER_PYTHON)
     if ctx.execute([python, "-c", "import sys; sys.exit(sys.version_info < (3, 11))"]).return_code:
-        fail("{}: this Python is too old, or does not run. {}".format(python, _OTHER_PYTHON))
-    return python
+        return None, "{}: this Python is too old, or does not run. {}".format(python, _OTHER_PYTHON)
+    return python, None
 
 def run_on_host(ctx, python, module, arguments):
     """Runs one of modelkiln's modules for a repository rule, and returns what it printed."""
@@ -53,7 +54,12 @@ def run_on_host(ctx, python, module, arguments):
     return done.stdout
 
 def _modelkiln_host_impl(ctx):
-    host = json.decode(run_on_host(ctx, _find_python(ctx), "modelkiln.frontends.bazel.host", []))
+    python, problem = _find_python(ctx)
+    if python:
+        host = json.decode(run_on_host(ctx, python, "modelkiln.frontends.bazel.host", []))
+    else:  # A workspace that registers a toolchain needs no Python here, so only a rule that uses this one fails.
+        host = {"env": {}, "facts": {"problem": problem, "software": {}}, "python": "absent", "target": "cpu", "tinygrad": None}
+        host |= {"files": [], "folders": [], "variables": []}
     for name in host["variables"]:
         ctx.getenv(name)
     for path in host["files"]:
@@ -63,6 +69,7 @@ def _modelkiln_host_impl(ctx):
     if host["tinygrad"]:
         ctx.symlink(host["tinygrad"], "tinygrad")
     ctx.file("python.txt", host["python"], executable = False)
+    ctx.file("problem.txt", problem or "", executable = False)
     ctx.file("software.json", json.encode_indent(host["facts"]["software"]), executable = False)
     ctx.file("BUILD.bazel", _BUILD.format(
         env = repr(host["env"]),

@@ -15,6 +15,9 @@ def _hub_files_impl(ctx):
     lock = ctx.path(ctx.attr.lock)
     ctx.watch(lock)
     options = flags(locked = True, lock = lock, folder = ".", revision = ctx.attr.revision, sha256 = ctx.attr.sha256)
+    problem = ctx.read(Label("@modelkiln_host//:problem.txt"))
+    if problem:
+        fail(problem)
     python = ctx.read(Label("@modelkiln_host//:python.txt"))
     run_on_host(ctx, python, "modelkiln", ["hub"] + options + ["--", ctx.attr.repo] + ctx.attr.patterns)
     ctx.file("BUILD.bazel", _BUILD, executable = False)

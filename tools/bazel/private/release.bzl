@@ -1,6 +1,7 @@
 """`release_bundle`."""
 
 load(":action.bzl", "ACTION_ATTRS", "ModelkilnInfo", "chunk_flags", "flags", "place_of", "run_modelkiln")
+load(":toolchain.bzl", "TOOLCHAINS")
 load(":values.bzl", "each_item", "spelled", "text")
 
 def _release_bundle_impl(ctx):
@@ -9,17 +10,20 @@ def _release_bundle_impl(ctx):
     hub_folder = ctx.actions.declare_directory(ctx.attr.hub_folder) if ctx.attr.hub_folder else None
     infos = [artifact[ModelkilnInfo] for artifact in ctx.attr.artifacts]
     paths = [place_of(info.artifact) if info.artifact else place_of(info.folder).removesuffix(".files") for info in infos]
+    receipts = [place_of(file) for info in infos for file in info.files.to_list() if file.path.endswith(".receipt.json")]
+    paths = {path: None for path in paths + [path.removesuffix(".receipt.json") for path in receipts]}.keys()
 
     # Bazel has just brought the artifacts up to date, and their sources are not here.
     words = ["release", "build", place_of(bundle)] + paths + ["--assume-fresh"] + chunk_flags(ctx)
-    words += flags(hub_folder = hub_folder, sign = ctx.file.signing_key, target = list(ctx.attr.targets))
+    words += flags(file = ctx.files.files, hub_folder = hub_folder, sign = ctx.file.signing_key, target = list(ctx.attr.targets))
+    plugins = [artifact[OutputGroupInfo].plugins for artifact in ctx.attr.artifacts if OutputGroupInfo in artifact and "plugins" in artifact[OutputGroupInfo]]
     outputs = [file for file in [bundle, hub_folder] if file]
     run_modelkiln(
         ctx,
         "ReleaseBundle",
         words,
         place_of(bundle),
-        inputs = depset(transitive = [info.files for info in infos]).to_list() + [ctx.file.signing_key],
+        inputs = depset(transitive = [info.files for info in infos] + plugins).to_list() + [ctx.file.signing_key] + ctx.files.files,
         outputs = outputs,
         requirements = {"no-remote": "1"} if ctx.file.signing_key else {},  # the key stays on this machine
     )
@@ -27,8 +31,11 @@ def _release_bundle_impl(ctx):
 
 _release_bundle = rule(
     implementation = _release_bundle_impl,
+    fragments = ["platform"],
+    toolchains = TOOLCHAINS,
     attrs = ACTION_ATTRS | {
         "artifacts": attr.label_list(doc = "What it holds.", providers = [ModelkilnInfo], mandatory = True, allow_empty = False),
+        "files": attr.label_list(doc = "Other files to hold.", allow_files = True),
         "hub_folder": attr.string(doc = "The name of a directory to write as well, ready for the Hub."),
         "signing_key": attr.label(doc = "A private key. The action then never runs remotely.", allow_single_file = True),
         "targets": attr.string_list(doc = "If any, artifacts for other devices are refused."),

@@ -21,3 +21,12 @@ def spelled(given, converters):
         name: converters[name](value) if name in converters and value != None else value
         for name, value in given.items()
     }
+
+def artifact_label(name, extension, attributes):
+    """Gives the artifact alone a label, its file's name. Its runfiles are the whole target's."""
+    out = attributes.get("out")
+    label = out if out and type(out) == "string" else name.removesuffix(extension) + extension
+    common = ["compatible_with", "tags", "target_compatible_with", "testonly", "visibility"]
+    if label != name:
+        shared = {key: attributes[key] for key in common if key in attributes}
+        native.filegroup(name = label, srcs = [":" + name], data = [":" + name], output_group = "artifact", **shared)

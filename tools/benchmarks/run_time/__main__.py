@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from modelkiln.core.files import replacing
+from modelkiln.base.files import replacing
 from modelkiln.core.job import Json
 from tools.benchmarks import subjects
 from tools.benchmarks.run_time.cases import Cases

@@ -12,6 +12,8 @@ import numpy as np
 from tools.benchmarks import subjects
 from tools.benchmarks.sampling import Failed
 
+_LEAVING = "_leaving"
+
 
 @dataclass
 class Entrant:
@@ -25,6 +27,8 @@ class Entrant:
 class Case:
     inputs: dict[str, Any]
     entrants: dict[str, Entrant]
+    # How closely their outputs must agree.
+    tolerance: float = 1e-3
 
 
 class Cases:
@@ -33,10 +37,12 @@ class Cases:
         self._plain_settings = {**subjects.plain_settings(target), "NUM_CPU_THREADS": "1"}
 
     def makers(self) -> dict[str, Callable[[str], Case]]:
-        return {**dict.fromkeys(subjects.warps(), self._warp), "resnet18": self._resnet18, "minilm": self._minilm}
+        warps = [name + suffix for suffix in ("", _LEAVING) for name in subjects.warps()]
+        models = {"resnet18": self._resnet18, "minilm": self._minilm, "policy": self._policy}
+        return {**dict.fromkeys(warps, self._warp), **models}
 
-    def _warp(self, name: str) -> Case:
-        warp = subjects.warps()[name]
+    def _warp(self, case: str) -> Case:
+        warp = subjects.warps()[name := case.removesuffix(_LEAVING)]
         arguments = [*subjects.warp_arguments(warp), "--output"]
         entrants = {"modelkiln": self._ours(name, "warp", *arguments)}
         entrants["plain script"] = self._plain(name, "compile_warp.py", *arguments)
@@ -45,6 +51,8 @@ class Cases:
         # The whole picture, a little turned and tilted, as a camera's calibration leaves it.
         fitted = np.diag([warp.frame.width / warp.size[0], warp.frame.height / warp.size[1], 1])
         matrix = fitted @ np.array([[0.98, 0.02, 3], [-0.02, 0.98, 5], [1e-5, 1e-5, 1]])
+        if case != name:  # from a fifth further away, so that both ends of every line are outside
+            matrix = matrix @ np.array([[1.2, 0, -0.1 * warp.size[0]], [0, 1.2, -0.1 * warp.size[1]], [0, 0, 1]])
         frames = self._random.integers(0, 256, (*warp.batch, warp.frame.size), np.uint8)
         return Case({"input_frame": frames, "M_inv": np.tile(matrix, (*warp.batch, 1, 1)).astype("f4")}, entrants)
 
@@ -59,6 +67,12 @@ class Cases:
         tokens = self._random.integers(1000, 30000, (1, subjects.TOKENS))
         inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
         return Case(inputs, self._model(name, subjects.write_minilm))
+
+    def _policy(self, name: str) -> Case:
+        subjects.write_policy(source := self._folder / f"{name}.onnx")
+        ours = self._ours(name, "model", source)
+        entrants = {"modelkiln": ours, "one kernel": Entrant("one-kernel", ours.subject, ours.settings)}
+        return Case({"x": self._random.standard_normal((1, subjects.POLICY_WIDTHS[0]), np.float32)}, entrants)
 
     def _model(self, name: str, write: Callable[[Path], None]) -> dict[str, Entrant]:
         write(source := self._folder / f"{name}.onnx")
@@ -75,7 +89,8 @@ class Cases:
 
     def _plain(self, name: str, script: str, *arguments: str | Path) -> Entrant:
         output = self._folder / f"{name}_plain.pkl"
-        self._run(self._plain_settings, subjects.PLAIN / script, *arguments, output)
+        if not output.exists():
+            self._run(self._plain_settings, subjects.PLAIN / script, *arguments, output)
         return Entrant("pickle", output, self._plain_settings)
 
     def _run(self, settings: dict[str, str], *arguments: str | Path) -> None:

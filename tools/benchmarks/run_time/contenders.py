@@ -1,8 +1,11 @@
 """One contender, given KIND SUBJECT INPUTS.npz OUTPUT.npy. It answers each line of its input with a turn's times.
 
+The first answer is empty, and comes once it has imported its libraries. It opens no device before the second line.
+
 Inputs are already on the device, outputs stay there, and each call waits for it. One CPU thread, float32.
 """
 
+import importlib
 import json
 import sys
 import time
@@ -11,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.backends.tinygrad.latency import WARM_CALLS
+from modelkiln.backends.tinygrad.worker.latency import WARM_CALLS
 
 TURN_SECONDS = 0.05
 
@@ -23,7 +26,7 @@ def pickled(path: str, arrays: dict[str, Any]) -> Contender:
     from tinygrad import Device
 
     import modelkiln
-    from modelkiln.backends.tinygrad.timing import keywords_for
+    from modelkiln.backends.tinygrad.worker.timing import keywords_for
 
     artifact, device = modelkiln.load(path), Device[Device.DEFAULT]
     run, keywords = artifact["run"], keywords_for(artifact, arrays)
@@ -33,6 +36,29 @@ def pickled(path: str, arrays: dict[str, Any]) -> Contender:
         return (next(iter(keywords["output_buffers"].values())) if result is None else result).numpy()
 
     return lambda: (run(**keywords), device.synchronize()), output
+
+
+def session(path: str, arrays: dict[str, Any]) -> Contender:
+    """From arrays to arrays, as onnxruntime is called."""
+    import modelkiln
+
+    run = modelkiln.Session(path).run
+    return lambda: run(**arrays), lambda: next(iter(run(**arrays).values()))
+
+
+def one_kernel(path: str, arrays: dict[str, Any]) -> Contender:
+    """The least that a TinyJit with a model's arguments can cost. Its result is the model's own."""
+    from tinygrad import Device, TinyJit
+
+    import modelkiln
+    from modelkiln.backends.tinygrad.worker.timing import keywords_for
+
+    def function(output_buffers: dict[str, Any], **inputs: Any) -> None:
+        (output,), (x,) = output_buffers.values(), inputs.values()
+        output.assign(x.flatten()[: output.numel()].reshape(output.shape) + 1).realize()
+
+    jit, keywords, device = TinyJit(function), keywords_for(modelkiln.load(path), arrays), Device[Device.DEFAULT]
+    return lambda: (jit(**keywords), device.synchronize()), pickled(path, arrays)[1]
 
 
 def onnx_runtime(path: str, arrays: dict[str, Any]) -> Contender:
@@ -88,19 +114,42 @@ def torch_eager(weights: str, arrays: dict[str, Any], as_graph: bool = False) ->
     model, image = model.cuda().eval(), torch.from_numpy(arrays["image"]).cuda()
     if not as_graph:
         return lambda: (model(image), torch.cuda.synchronize()), lambda: model(image).cpu().numpy()
+    return _graph(model, image)
+
+
+def family_graph(name: str, arrays: dict[str, Any]) -> Contender:
+    """A model as a CUDA graph. cuDNN prefers images channels-last in float16, and in planes in float32."""
+    import torch
+
+    from tools.benchmarks.families.models import make
+
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    model, x = make(name, arrays["x"].dtype.name, "cuda")[0], torch.from_numpy(arrays["x"]).cuda()
+    if x.ndim == 4 and x.dtype == torch.float16:
+        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
+    return _graph(model, x)
+
+
+def _graph(model: Any, image: Any) -> Contender:
+    import torch
+
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             model(image)
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         logits = model(image)
+    graph.operands = model, image  # the graph holds only their addresses
     return lambda: (graph.replay(), torch.cuda.synchronize()), lambda: logits.cpu().numpy()
 
 
 KINDS: dict[str, Callable[[str, dict[str, Any]], Contender]] = {
     "pickle": pickled,
+    "session": session,
+    "one-kernel": one_kernel,
     "onnxruntime": onnx_runtime,
     "opencv": opencv,
+    "family-graph": family_graph,
     "torch": torch_eager,
     "torch-graph": lambda weights, arrays: torch_eager(weights, arrays, as_graph=True),
 }
@@ -119,10 +168,17 @@ def turn(call: Callable[[], Any]) -> list[float]:
 
 def main() -> None:
     kind, subject, inputs, result = sys.argv[1:]
+    if kind == "family-graph":
+        importlib.import_module("tools.benchmarks.families.models")
+    sys.stdin.readline()
+    print([], flush=True)
+    if not sys.stdin.readline():
+        return
     call, output = KINDS[kind](subject, dict(np.load(inputs)))
     for _ in range(WARM_CALLS):
         call()
     np.save(result, output())
+    print(json.dumps(turn(call)), flush=True)
     for _ in sys.stdin:
         print(json.dumps(turn(call)), flush=True)
 

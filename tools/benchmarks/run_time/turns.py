@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from modelkiln.backends.tinygrad.latency import summary
+from modelkiln.backends.tinygrad.worker.latency import summary
 from modelkiln.core.job import Json
 from tools.benchmarks import subjects
 from tools.benchmarks.run_time.cases import Case, Entrant
@@ -55,22 +55,42 @@ def _started(name: str, entrant: Entrant, inputs: Path, result: Path) -> Iterato
             process.wait()
 
 
-def measure(case: Case, rounds: int, on_gpu: bool, folder: Path) -> Json:
-    np.savez(inputs := folder / "inputs.npz", **case.inputs)
-    contenders, expected = {}, None
-    with contextlib.ExitStack() as running:
-        for name, entrant in case.entrants.items():
+class Contest(contextlib.ExitStack):
+    """A case's contenders. They start at once, so that the imports of several cases can overlap."""
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        super().__init__()
+        own = Path(self.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+        self._tolerance, self._result = case.tolerance, own / "result.npy"
+        np.savez(inputs := own / "inputs.npz", **case.inputs)
+        self._contenders = {
+            name: self.enter_context(_started(name, entrant, inputs, self._result))
+            for name, entrant in case.entrants.items()
+        }
+
+    def wait_for_imports(self) -> None:
+        for contender in self._contenders.values():
+            contender.take_turn()
+
+    def measure(self, rounds: int, on_gpu: bool) -> Json:
+        expected = None
+        for name, contender in self._contenders.items():
             before = gpu_bytes() if on_gpu else None
-            contender = running.enter_context(_started(name, entrant, inputs, result := folder / "result.npy"))
             contender.take_turn()
             if before is not None:
                 contender.figures["gpu_bytes"] = (gpu_bytes() or 0) - before
-            output = np.load(result).ravel()
+            output = np.load(self._result).ravel()
             expected = output if expected is None else expected
-            contender.figures["agreement"] = agreement = float(np.isclose(output, expected, 1e-3, 1e-3).mean())
+            agreement = float(np.isclose(output, expected, self._tolerance, self._tolerance).mean())
+            contender.figures["agreement"] = agreement
             if agreement < LEAST_AGREEMENT:
                 raise Failed(f"{name} agrees with modelkiln in only {agreement:.1%} of its output")
-            contenders[name] = contender
-        for contender in [*contenders.values()] * rounds:
+        for contender in [*self._contenders.values()] * rounds:
             contender.times += contender.take_turn()
-    return {name: summary(each.times) | each.figures for name, each in contenders.items()}
+        return {name: summary(each.times) | each.figures for name, each in self._contenders.items()}
+
+
+def measure(case: Case, rounds: int, on_gpu: bool, folder: Path) -> Json:
+    with Contest(case, folder) as contest:
+        contest.wait_for_imports()
+        return contest.measure(rounds, on_gpu)

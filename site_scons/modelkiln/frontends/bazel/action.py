@@ -11,17 +11,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
+from modelkiln.base.errors import KilnError
 from modelkiln.core.publish import published_files
 from modelkiln.core.receipt import read_receipt
 from modelkiln.core.session import Session
 from modelkiln.frontends.bazel import facts
+from modelkiln.frontends.bazel.platform import flags_for
 from modelkiln.frontends.cli.main import main
 
 
 @dataclass(frozen=True)
 class Action:
-    """As action.bzl writes it. Each mapping goes from a path in the workspace to Bazel's path."""
+    """A request from action.bzl. Each mapping goes from a path in the workspace to Bazel's path."""
 
     words: list[str]
     # What the command writes, in the workspace.
@@ -35,13 +36,17 @@ class Action:
     tree: str | None
     tree_files: list[str]
     facts: dict[str, dict[str, str]]
+    # None for the host platform.
+    platform: dict[str, str] | None = None
 
 
 def run(action: Action, session: Session) -> int:
     facts.require(action.facts, session)
     top = Path.cwd()
-    words = [*action.words, *([f"--compiler-tree={top / action.tree}"] if action.tree else [])]
-    with _staged(action) as stage:
+    # Right after the command, since a script's own arguments end the line.
+    words = [action.words[0], *([f"--compiler-tree={top / action.tree}"] if action.tree else []), *action.words[1:]]
+    words[1:1] = flags_for(action.platform, action.words)
+    with staged(action) as stage:
         with contextlib.chdir(stage):
             if status := main(words, session):
                 return status
@@ -52,7 +57,7 @@ def run(action: Action, session: Session) -> int:
 
 
 @contextlib.contextmanager
-def _staged(action: Action) -> Iterator[Path]:
+def staged(action: Action) -> Iterator[Path]:
     stage = Path(f"{action.output_folder or action.outputs[action.product]}.kiln-stage").absolute()
     shutil.rmtree(stage, ignore_errors=True)  # left by a killed worker
     try:
@@ -73,12 +78,12 @@ def _staged(action: Action) -> Iterator[Path]:
 
 
 def _require_declared_tree(action: Action, artifact: Path) -> None:
-    """The tree stays where it is, for warm workers, so outside a sandbox all of its folder can be read."""
+    """Refuse an artifact that read undeclared files of the compiler tree, as it can with no sandbox."""
     declared = {os.path.relpath(file, action.tree) for file in action.tree_files}
     for read, seen in read_receipt(artifact).reads.items():
         tag, _, file = read.partition(" ")
         if seen and tag == "compiler" and file.endswith(".py") and "kiln-stage/" not in file and file not in declared:
-            raise KilnError(f"{action.product}: was built from {file}, which compiler_tree lacks. Add it to the glob.")
+            raise KilnError(f"was built from {file}, which compiler_tree lacks", "Add it to the glob.", action.product)
 
 
 def _collect(action: Action, stage: Path) -> None:
@@ -86,8 +91,9 @@ def _collect(action: Action, stage: Path) -> None:
     moves = {stage / name: Path(real) for name, real in action.outputs.items()}
     if action.output_folder:
         os.makedirs(action.output_folder, exist_ok=True)
-        moves = {path: Path(action.output_folder, path.name) for path in written}
+        moves = {path: real for path, real in moves.items() if real != Path(action.output_folder)}
+        moves |= {path: Path(action.output_folder, path.name) for path in written}
     for path in set(written) - moves.keys():
-        raise KilnError(f"{action.product}: comes with {path.name}, which is no declared output. Set in_folder = True.")
+        raise KilnError(f"comes with {path.name}, which is no declared output", "Set in_folder = True.", action.product)
     for path, real in moves.items():
         os.replace(path, real)

@@ -1,23 +1,26 @@
-"""What an artifact depends on that is no input file. Bazel keys an action on these, and the action checks them."""
+"""Toolchain and hardware facts. Bazel keys an action on these, and the action checks them."""
 
 import contextlib
 import os
 from collections.abc import Callable, Mapping
 
-from modelkiln.core.errors import KilnError
+from modelkiln.base.errors import KilnError
 from modelkiln.core.key import Key
 from modelkiln.core.session import Session
-from modelkiln.sources import gpus
-from modelkiln.sources.cpu import choose_cpu
-from modelkiln.sources.interpreter import find_interpreter
-from modelkiln.sources.toolchain import find_clang, find_llvm
+from modelkiln.toolchain import gpus
+from modelkiln.toolchain.compilers import find_clang, find_llvm
+from modelkiln.toolchain.cpu import choose_cpu
+from modelkiln.toolchain.interpreter import find_interpreter
+from modelkiln.toolchain.opencl import find_opencl
 
 Facts = dict[str, str]
 
 
 def own_variables() -> dict[str, str]:
-    """The rules put modelkiln first on PYTHONPATH. That entry is theirs, and no part of the toolchain."""
-    return {**os.environ, "PYTHONPATH": os.environ.get("PYTHONPATH", "").partition(os.pathsep)[2]}
+    """The environment, less the PYTHONPATH entry that the rules add for modelkiln."""
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)[1:])
+    # Absolute, since commands run in another folder than the action starts in.
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))}
 
 
 def _software(session: Session) -> Facts:
@@ -32,23 +35,24 @@ def _software(session: Session) -> Facts:
 
 def _gpu(session: Session) -> Facts:
     facts: Facts = {}
-    for find in (gpus.find_cuda, gpus.find_metal, gpus.find_qcom):
+    for find in (gpus.find_cuda, gpus.find_metal, gpus.find_qcom, find_opencl):
         with contextlib.suppress(KilnError):
-            facts |= find(find_interpreter(None, session), session).facts
+            for name, value in find(find_interpreter(None, session), session).facts.items():
+                facts.setdefault(name, value)
     return facts
 
 
 def _tensorrt(session: Session) -> Facts:
-    from modelkiln.backends.tensorrt.host import Host
+    from modelkiln.backends.tensorrt.recipes.host import Host
 
-    host = Host(None, (), False, session)
+    host = Host(None, (), None, session)
     facts = host.interpreter.facts(
         *(name for name in host.interpreter.versions if name.startswith(("tensorrt", "nvidia")))
     )
     with contextlib.suppress(KilnError):
         found = host.tensorrt(None)
-        facts[f"toolchain {found['package']}"] = found["version"]
-        facts |= {f"toolchain {os.path.basename(path)}": f"{size} bytes" for path, size in found["libraries"].items()}
+        facts[f"toolchain {found.package}"] = found.version
+        facts |= {f"toolchain {os.path.basename(path)}": f"{size} bytes" for path, size in found.libraries.items()}
         if gpu := host.gpu()["gpu"]:
             facts["hardware GPU"] = f"{gpu['name']} {gpu['capability']}"
     return facts
@@ -65,10 +69,10 @@ GROUPS: dict[str, Callable[[Session], Facts]] = {
 
 
 def require(expected: Mapping[str, Facts], session: Session) -> None:
-    """Otherwise Bazel would cache what one machine built under the key of another."""
+    """Refuse to run with other facts than the action's key has, which would poison Bazel's cache."""
     for group, facts in expected.items():
         if changes := Key(facts).changes_to(Key(GROUPS[group](session))):
             raise KilnError(
-                f"this action runs with another toolchain than Bazel found on the host: {'; '.join(changes)}. "
-                "Run `bazel shutdown` to look again. For remote executors, declare a modelkiln_toolchain."
+                f"this action runs with another toolchain than Bazel found on the host: {'; '.join(changes)}",
+                "Run `bazel shutdown` to look again. For remote executors, declare a modelkiln_toolchain.",
             )

@@ -8,18 +8,20 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from modelkiln.backends.tinygrad.targets import platform_target
-from modelkiln.core.errors import KilnError
+from modelkiln.app.variables import open_session
+from modelkiln.backends.tinygrad.recipes.target import platform_target
+from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 from modelkiln.core.memo import Memo, T, Watch
 from modelkiln.core.session import Session
 from modelkiln.frontends.bazel.facts import GROUPS, own_variables
-from modelkiln.frontends.variables import open_session
-from modelkiln.sources.interpreter import find_interpreter
-from modelkiln.sources.toolchain import find_clang, find_llvm
+from modelkiln.toolchain.compilers import find_clang, find_llvm
+from modelkiln.toolchain.gpus import CUDA_VARIABLES
+from modelkiln.toolchain.interpreter import find_interpreter
+from modelkiln.toolchain.opencl import OPENCL_VARIABLES
 
 SEARCH_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUSERBASE")
-PASSED_ON = (*SEARCH_PATHS, "NVRTC_PATH", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+PASSED_ON = (*SEARCH_PATHS, *CUDA_VARIABLES, *OPENCL_VARIABLES, "NVRTC_PATH")
 CHOOSING = ("CC", "MODELKILN_CC", "LLVM_PATH", "MODELKILN_LLVM")
 
 
@@ -38,7 +40,7 @@ class _Watching(Memo):
 
 
 def describe(session: Session) -> Json:
-    session.memo = memo = _Watching(session.shelf, "")
+    session.memo = memo = _Watching(session.blob_cache, "")
     memo.watched = set()
     facts = {group: find(session) for group, find in GROUPS.items()}
     # A new modelkiln may spell the facts differently.
@@ -56,7 +58,7 @@ def describe(session: Session) -> Json:
 
 
 def _environment(session: Session) -> dict[str, str]:
-    """Not the user's PATH, which would keep any two users from sharing an action."""
+    """The actions' environment. It leaves out the user's PATH, so that users can share actions."""
     interpreter = find_interpreter(None, session)
     llvm, brew = find_llvm(interpreter, session), shutil.which("brew")
     environment = {name: value for name in PASSED_ON if (value := session.variables.get(name))}

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
+from modelkiln.app.variables import open_session
+from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 from modelkiln.core.memo import Memo
 from modelkiln.core.session import Session
 from modelkiln.frontends.bazel.action import Action, run
 from modelkiln.frontends.bazel.facts import own_variables
-from modelkiln.frontends.variables import open_session
 
 # It outlives a worker, so kernels and comment-only edits are not compiled again. `bazel clean` removes it.
 DEFAULT_CACHE = "bazel-out/modelkiln-cache"
@@ -29,7 +29,7 @@ def answer(request: str, session: Session) -> int:
     finally:
         # What holds "for this run", such as which GPU there is, must not outlive a request.
         session.memo.save()
-        session.memo = Memo(session.shelf, os.getcwd())
+        session.memo = Memo(session.blob_cache, os.getcwd())
         for store in session.stores:
             store.close()
 
@@ -46,7 +46,7 @@ def serve(session: Session) -> None:
 
 
 def _requests() -> Iterator[Json]:
-    """Some versions of Bazel end a request with no newline."""
+    """Read the work requests. Some versions of Bazel end one with no newline."""
     pending, decoder = b"", json.JSONDecoder()
     while block := os.read(sys.stdin.fileno(), 1 << 20):
         pending += block

@@ -3,28 +3,33 @@
 import argparse
 import json
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.quantities import format_size, parse_size
-from modelkiln.frontends.variables import local_store
+from modelkiln.app.variables import local_store
+from modelkiln.base.errors import KilnError
+from modelkiln.base.quantities import format_size, parse_size
+from modelkiln.frontends.cli import common
 from modelkiln.store.local import LocalStore
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     stats = actions.add_parser("stats", help="show what the cache holds")
-    stats.add_argument("--json", action="store_true")
+    stats.add_argument("--json", action="store_true", help="print the result as JSON")
     prune = actions.add_parser("prune", help="evict the least recently used entries")
     prune.add_argument("--max-size", metavar="SIZE", help="what to leave, such as 2G or 0; by default the cache's cap")
+    common.add_json_argument(prune)
 
 
 def run(args: argparse.Namespace) -> int:
     if (store := local_store(args.session.variables)) is None:
-        raise KilnError("MODELKILN_CACHE: the cache is off. Set it to a folder.")
+        raise KilnError("MODELKILN_CACHE: the cache is off", "Set it to a folder.")
     if args.action == "stats":
         _print_stats(store, args.json)
     else:
         removed = store.prune(store.capacity if args.max_size is None else parse_size(args.max_size, "--max-size"))
-        print(f"removed {len(removed)} files, {format_size(sum(entry.size for entry in removed))}")
+        size = sum(entry.size for entry in removed)
+        common.show(
+            args, {"removed": len(removed), "size": size}, [f"removed {len(removed)} files, {format_size(size)}"]
+        )
     return 0
 
 

@@ -2,31 +2,37 @@
 
 import argparse
 import dataclasses
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.tinygrad.targets import DRIVERS, SETTINGS, Target
-from modelkiln.core.chunks import CHUNK_SIZE
-from modelkiln.core.errors import KilnError
-from modelkiln.core.pipeline import build
-from modelkiln.core.quantities import parse_size
-from modelkiln.core.receipt import SUFFIX
+from modelkiln.app.options import CHUNKS, Convert, Option
+from modelkiln.app.variables import choose_python, choose_target, obtained_here, with_package
+from modelkiln.backends.tinygrad.recipes.target import DRIVERS, SETTINGS, Target
+from modelkiln.base.chunks import CHUNK_SIZE
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.base.quantities import parse_size
+from modelkiln.core.job import Json
+from modelkiln.core.pipeline import Outcome, build, naming
+from modelkiln.core.receipt import SUFFIX, Receipt
 from modelkiln.core.recipe import Recipe
-from modelkiln.frontends.variables import CROSS_BUILD, choose_python, choose_target, is_imported, obtained_here
+from modelkiln.hub import resolve_input
 
+JSON_VERSION = 1
 _TARGET_FLAGS = ("target", "compiler_tree", "python", "cpu", "driver", "flags", "bounded_wait")
 
 
 def absolute(path: str | Path) -> Path:
-    """Symbolic links stay as they are: sandboxes and the Hub's cache are made of them."""
+    """An absolute path with symbolic links kept, as sandboxes and the Hub's cache need."""
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def artifact_path(text: str) -> Path:
-    """Shell completion often lands on an artifact's receipt or chunk manifest."""
+    """The artifact for a path, which may name its receipt or chunk manifest."""
     return absolute(text.removesuffix(SUFFIX).removesuffix(".chunkmanifest"))
 
 
@@ -48,48 +54,118 @@ def target_from(args: argparse.Namespace) -> Target:
     return choose_target(lambda name: given.get(name) or args.session.variables.get(name), absolute)
 
 
+def python_from(args: argparse.Namespace) -> Path | str | None:
+    return choose_python(args.python or args.session.variables.get("MODELKILN_PYTHON"), absolute)
+
+
+def file_from(given: str | None, variable: str, args: argparse.Namespace) -> Path | None:
+    named = given or args.session.variables.get(variable)
+    return absolute(named) if named else None
+
+
 def add_chunk_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--chunks", action="store_const", const=CHUNK_SIZE, dest="chunk_size", help="write 45 MiB chunks"
-    )
-    parser.add_argument(
-        "--chunk-size", type=lambda text: parse_size(text, "--chunk-size"), metavar="SIZE", help="chunks of this size"
-    )
+    parser.add_argument("--chunks", action="store_const", const=CHUNK_SIZE, help="write 45 MiB chunks")
+
+    def size(text: str) -> int:
+        if not (count := parse_size(text, "--chunk-size")):
+            raise KilnError("the chunk size is 0", "Give a number of bytes, 1024 or more.", "--chunk-size")
+        return count
+
+    parser.add_argument("--chunk-size", dest="chunks", type=size, metavar="SIZE", help="write chunks of this size")
 
 
-def build_and_report(recipe: Recipe, args: argparse.Namespace) -> int:
-    variables = dict(args.session.variables)
-    if package := getattr(args, "package", None):
-        variables |= {CROSS_BUILD: "1", "MODELKILN_PACKAGE": package}
-        if not is_imported(recipe, variables):
-            raise KilnError(f"{package}: a package holds QCOM artifacts. Give --target qcom, or leave out --package.")
-    if trusted_keys := getattr(args, "trusted_keys", None):
-        variables["MODELKILN_TRUSTED_KEYS"] = trusted_keys
-    args.session.report(str(build(obtained_here(recipe, variables, Path.cwd()), args.session)))
+def add_source_and_output(parser: argparse.ArgumentParser, output: str) -> None:
+    parser.add_argument("source", metavar="IN.onnx", help="a file, or hf://OWNER/REPO[@REVISION]/PATH")
+    parser.add_argument("output", type=absolute, metavar=output)
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def show(args: argparse.Namespace, document: Json, lines: Iterable[str]) -> None:
+    """Print a command's result: the document with --json, and otherwise the lines."""
+    print(json.dumps({"version": JSON_VERSION, **document}, indent=1) if args.json else "\n".join(lines), flush=True)
+
+
+def add_require_argument(parser: argparse.ArgumentParser) -> None:
+    help = "fail if that check was weak or not run (default: MODELKILN_REQUIRE)"
+    parser.add_argument("--require", action="append", metavar="verified,bounded", help=help)
+
+
+def add_options(parser: argparse.ArgumentParser, options: Iterable[Option]) -> None:
+    add_require_argument(parser)
+    add_json_argument(parser)
+    parser.add_argument("--locked", action="store_true", help="fail rather than pin a new hf:// file")
+    for option in options:
+        if option is CHUNKS:
+            add_chunk_argument(parser)
+        elif option.flag != "":
+            switch = {"action": "store_const", "const": not option.default}
+            settings = {"default": option.default, **({"metavar": option.metavar} if option.metavar else switch)}
+            flag = option.flag or f"--{option.name.replace('_', '-')}"
+            parser.add_argument(flag, dest=option.name, help=option.help, **{**settings, **option.parser})
+
+
+def build_and_report(
+    args: argparse.Namespace, options: Iterable[Option], make: Callable[..., Recipe[Any]], **readers: Convert
+) -> int:
+    """Build the recipe that `make` returns for the options. Each of `readers` gets one more argument from `args`."""
+
+    def file(text: str) -> Path:
+        return resolve_input(text.removesuffix(".chunkmanifest"), args.session, getattr(args, "locked", False))
+
+    with naming(args.output):
+        values = {option.name: option.with_files(file, option.read(getattr(args, option.name))) for option in options}
+        values |= {name: read(args) for name, read in readers.items()}
+        recipe = make(output=args.output, **values, **({"source": file(args.source)} if "source" in args else {}))
+    package, keys = getattr(args, "package", None), getattr(args, "trusted_keys", None)
+    recipe = obtained_here(recipe, with_package(recipe, args.session.variables, package, keys), Path.cwd())
+    outcome = build(recipe, args.session)
+    show_outcome(args, outcome, str(outcome))
     return 0
 
 
-def with_given_tools(recipe: Recipe, args: argparse.Namespace) -> Recipe:
+def show_outcome(args: argparse.Namespace, outcome: Outcome, line: str) -> None:
+    if not args.json:
+        args.session.report("\n  ".join([line, *(outcome.reasons[2:] if args.verbose else ())]))
+        return
+    receipt = outcome.receipt
+    about = {"artifact": display_path(outcome.output), "how": outcome.how, "reasons": outcome.reasons}
+    facts = {**vars(receipt.artifact), "key": receipt.key.digest, "checks": [*map(vars, receipt.checks)]}
+    show(args, {**about, "seconds": outcome.seconds, **facts, "details": receipt.details}, [])
+
+
+def recipe_in(receipt: Receipt, artifact: Path, args: argparse.Namespace) -> Recipe[Any]:
     """A stored recipe, under the --compiler-tree and --python of this command."""
-    changes: dict[str, Any] = {}
-    if args.compiler_tree:
-        changes["compiler_tree"] = absolute(args.compiler_tree)
-    if args.python:
-        changes["python"] = choose_python(args.python, absolute)
+    from modelkiln.shipping.packages.stored_recipes import decode_recipe
+
+    tools: dict[str, Any] = {"compiler_tree": args.compiler_tree and absolute(args.compiler_tree)}
+    tools["python"] = choose_python(args.python, absolute)
+    recipe, changes = decode_recipe(receipt.recipe, artifact), {name: tool for name, tool in tools.items() if tool}
     if isinstance(target := getattr(recipe, "target", None), Target):
         changes = {"target": dataclasses.replace(target, **changes)}
     return dataclasses.replace(recipe, **{name: value for name, value in changes.items() if hasattr(recipe, name)})
 
 
-def for_each_artifact(artifacts: Iterable[Path], is_fine: Callable[[Path], bool]) -> int:
-    """The exit status. One artifact's error hides nothing about the others."""
-    status = 0
-    for artifact in dict.fromkeys(artifacts):
+def for_each_artifact(args: argparse.Namespace, examine: Callable[[Path], tuple[bool, Json, list[str]]]) -> int:
+    """Report on each artifact, going on after an error, and return the exit status.
+
+    `examine` gives whether all is well, the JSON and the lines.
+    """
+    status, found = 0, list[Json]()
+    for artifact in dict.fromkeys(args.artifacts):
         try:
-            status |= not is_fine(artifact)
+            is_fine, document, lines = examine(artifact)
         except KilnError as error:
             print(error, file=sys.stderr)
-            status = 1
+            is_fine, document, lines = False, {"error": str(error)}, []
+        status |= not is_fine
+        found.append({"artifact": display_path(artifact), **document})
+        if lines and not args.json:
+            print("\n".join(lines), flush=True)
+    if args.json:
+        show(args, {"artifacts": found}, [])
     return status
 
 

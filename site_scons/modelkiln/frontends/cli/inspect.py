@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelkiln.core import chunks
-from modelkiln.core.files import shown
+from modelkiln.base import chunks
+from modelkiln.base.paths import display_path
+from modelkiln.base.quantities import format_size
 from modelkiln.core.freshness import fault_in_files
-from modelkiln.core.quantities import format_size
 from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
 from modelkiln.frontends.cli.common import artifact_path
 
@@ -65,8 +65,8 @@ def _short(value: str) -> str:
 
 
 def _inspect_bare(artifact: Path, as_json: bool) -> int:
-    """A pickle from another tool."""
-    from modelkiln.formats.scan import scan_file
+    """Describe a pickle that has no receipt."""
+    from modelkiln.pickles.scan import scan_file
 
     scan = scan_file(artifact)
     found = {"container": scan.layout.container, "devices": sorted(scan.devices), "keys": [*map(str, scan.keys or ())]}
@@ -79,6 +79,6 @@ def _inspect_bare(artifact: Path, as_json: bool) -> int:
 
 
 def _print_table(artifact: Path, rows: list[tuple[str, str]]) -> None:
-    print(shown(artifact))
+    print(display_path(artifact))
     for name, value in rows:
         print(f"  {name:<10} {value}")

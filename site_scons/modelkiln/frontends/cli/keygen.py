@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from modelkiln.shipping import signing
+from modelkiln.base import signing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,12 @@
 """`modelkiln package record|verify|attest`."""
 
 import argparse
+import json
 from pathlib import Path
 
-from modelkiln.core.files import shown
+from modelkiln.base.paths import display_path
+from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
+from modelkiln.core import requirements
 from modelkiln.frontends.cli import common
 from modelkiln.shipping.packages.attest import attest
 from modelkiln.shipping.packages.check import check_package
@@ -11,7 +14,6 @@ from modelkiln.shipping.packages.checkout import require_current
 from modelkiln.shipping.packages.manifest import OWN, STARPILOT, manifest_from
 from modelkiln.shipping.packages.record import record
 from modelkiln.shipping.packages.refusal import refusing
-from modelkiln.shipping.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     attester.add_argument(
         "--before", required=True, type=common.absolute, metavar="DIR", help="the compiler tree that built the package"
     )
+    for each in (recorder, verifier):
+        common.add_require_argument(each)
     for each in (recorder, attester):
         each.add_argument("--sign", metavar="KEY", help=f"a private key (default: {SIGNING_KEY_VARIABLE})")
     for each in (verifier, attester):
@@ -38,21 +42,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
             "--trusted-keys", metavar="FILE", help=f"refuse other signers (default: {TRUSTED_KEYS_VARIABLE})"
         )
         common.add_tool_arguments(each)
+    common.add_json_argument(verifier)
 
 
 def run(args: argparse.Namespace) -> int:
-    args.session.report(args.action(args))
+    (print if args.json else args.session.report)(args.action(args))
     return 0
 
 
 def _record(args: argparse.Namespace) -> str:
-    key = _file(args.sign, SIGNING_KEY_VARIABLE, args)
+    key = common.file_from(args.sign, SIGNING_KEY_VARIABLE, args)
     return record(args.package, args.artifacts, args.checkout, args.session, args.version, key)
 
 
 def _verify(args: argparse.Namespace) -> str:
-    checked = check_package(args.package, _file(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args))
+    checked = check_package(args.package, common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args))
     manifest = manifest_from(checked.manifest)
+    for name in manifest.artifacts:
+        required, subject = requirements.required_by(args.session.variables), f"{display_path(args.package)}: {name}"
+        requirements.enforce(required, manifest.receipts.get(name), subject)
     findings = [
         f"version {manifest.version}",
         f"signed by {checked.signer}" if checked.signer else "signature not checked",
@@ -61,19 +69,32 @@ def _verify(args: argparse.Namespace) -> str:
         with refusing(args.package, manifest.version):
             require_current(checked, checkout, common.target_from(args), args.session)
     findings.append("matches the checkout" if checkout else "not compared with a checkout")
-    lines = [f"{shown(args.package)}: whole, {', '.join(findings)}"]
+    if args.json:
+        artifacts = {
+            name: {**vars(blob), "checks": [*map(vars, manifest.receipts[name].checks if manifest.receipts else ())]}
+            for name, blob in manifest.artifacts.items()
+        }
+        about = {
+            "package_version": manifest.version,
+            "signer": checked.signer,
+            "matches_checkout": bool(checkout) or None,
+        }
+        document = {"version": common.JSON_VERSION, **about, "artifacts": artifacts, "attested_edits": [*checked.edits]}
+        return json.dumps(document, indent=1)
+    lines = [f"{display_path(args.package)}: whole, {', '.join(findings)}"]
     for name, blob in manifest.artifacts.items():
         checks = manifest.receipts[name].checks if manifest.receipts else ()
-        states = ", ".join(f"{check.name} {check.status}" for check in checks) or "no check recorded"
+        states = (
+            ", ".join(f"{check.name} {check.status}{' weakly' * bool(check.weak)}" for check in checks)
+            or "no check recorded"
+        )
         lines.append(f"  {name}: {blob.size} bytes; {states}")
     return "\n".join([*lines, *(f"  evidence covers {path}" for path in checked.edits)])
 
 
 def _attest(args: argparse.Namespace) -> str:
-    trusted, key = _file(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args), _file(args.sign, SIGNING_KEY_VARIABLE, args)
+    trusted, key = (
+        common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args),
+        common.file_from(args.sign, SIGNING_KEY_VARIABLE, args),
+    )
     return attest(args.package, args.before, common.target_from(args), trusted, key, args.session)
-
-
-def _file(given: str | None, variable: str, args: argparse.Namespace) -> Path | None:
-    named = given or args.session.variables.get(variable)
-    return common.absolute(named) if named else None

@@ -2,7 +2,7 @@
 
 import argparse
 
-from modelkiln.backends.tensorrt.report import write_report
+from modelkiln.backends.tensorrt.recipes.report import write_report
 from modelkiln.frontends.cli import common
 
 

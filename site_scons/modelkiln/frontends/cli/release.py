@@ -6,17 +6,20 @@ import json
 import sys
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
-from modelkiln.formats.diagnose import printable
+from modelkiln.app.variables import with_chosen_tools
+from modelkiln.base.errors import KilnError, printable
+from modelkiln.base.paths import display_path
+from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
+from modelkiln.core.job import Json
+from modelkiln.core.requirements import required_by
 from modelkiln.frontends.cli import common
-from modelkiln.frontends.variables import with_chosen_tools
 from modelkiln.shipping.release.bundle import Bundle, describe, write_bundle
 from modelkiln.shipping.release.check import ANY_TARGET, Expectations, Report, check_release
+from modelkiln.shipping.release.extras import is_triton_repository
 from modelkiln.shipping.release.install import check_bundle, install
+from modelkiln.shipping.release.manifest import Manifest
 from modelkiln.shipping.release.provenance import checked_target
 from modelkiln.shipping.release.survey import CHUNK_SUFFIX, survey
-from modelkiln.shipping.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
 
 JSON_VERSION = 1
 
@@ -26,6 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     builder = actions.add_parser("build", help="bundle artifacts that are up to date and passed their checks")
     builder.add_argument("bundle", type=common.absolute, metavar="OUT.tar")
     builder.add_argument("artifacts", nargs="+", type=common.artifact_path, metavar="ARTIFACT", help="or a folder")
+    more = "another file, or a whole folder; repeat for each"
+    builder.add_argument("--file", action="append", default=[], type=common.absolute, metavar="PATH", help=more)
     builder.add_argument("--sign", metavar="KEY", help=f"a private key (default: {SIGNING_KEY_VARIABLE})")
     builder.add_argument("--hub-folder", type=common.absolute, metavar="DIR", help="also write a Hub repository")
     builder.add_argument("--assume-fresh", action="store_true", help="do not compare them with their sources")
@@ -38,10 +43,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     checker = actions.add_parser("check", help="check a shipped tree or a bundle, loading nothing")
     checker.add_argument("tree", type=common.absolute, metavar="TREE")
     checker.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="a path to pass over")
-    checker.add_argument("--json", action="store_true", help="print the report as JSON")
 
     for each, action in ((builder, _build), (installer, _install), (checker, _check)):
         each.set_defaults(action=action)
+        common.add_json_argument(each)
+        common.add_require_argument(each)
         each.add_argument(
             "--target",
             "--device",
@@ -75,22 +81,31 @@ def _build(args: argparse.Namespace) -> int:
         output=args.bundle,
         artifacts=tuple(sorted(artifacts)),
         targets=tuple(args.target),
-        chunk_size=args.chunk_size,
-        signing_key=_file(args.sign, SIGNING_KEY_VARIABLE, args),
+        chunk_size=args.chunks,
+        signing_key=common.file_from(args.sign, SIGNING_KEY_VARIABLE, args),
         hub_folder=args.hub_folder,
+        files=(*args.file, *filter(is_triton_repository, args.artifacts)),
+        required=required_by(args.session.variables),
     )
     session_with = None if args.assume_fresh else functools.partial(with_chosen_tools, args.session)
-    print("\n".join(describe(bundle, write_bundle(bundle, session_with))))
+    release = write_bundle(bundle, session_with)
+    common.show(args, _contents(release), describe(bundle, release))
     return 0
 
 
+def _contents(release: Manifest) -> Json:
+    files = {name: vars(blob) for name, blob in release.files.items()}
+    return {"artifacts": [*release.artifacts], "files": files, "not_run": [*map(str, release.not_run)]}
+
+
 def _install(args: argparse.Namespace) -> int:
-    expected = Expectations(args.target, _trees(args), _file(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args))
+    keys = common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args)
+    expected = Expectations(args.target, _trees(args), keys, required=required_by(args.session.variables))
     release = install(args.bundle, args.folder, expected)
     trust = "signature verified" if expected.trusted_keys else "signature not checked"
-    print(f"{shown(args.folder)}: installed {_count(len(release.artifacts), 'artifact')}, {trust}")
-    for skipped in release.not_run:
-        print(printable(str(skipped)))
+    line = f"{display_path(args.folder)}: installed {_count(len(release.artifacts), 'artifact')}, {trust}"
+    document = {**_contents(release), "signature_verified": bool(expected.trusted_keys)}
+    common.show(args, document, [line, *(printable(str(skipped)) for skipped in release.not_run)])
     return 0
 
 
@@ -99,13 +114,14 @@ def _check(args: argparse.Namespace) -> int:
     expected = Expectations(
         targets=args.target or ([checked_target(usual)] if usual else []),
         compiler_trees=_trees(args),
-        trusted_keys=_file(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args),
+        trusted_keys=common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args),
         exclude=args.exclude,
-        fallback_tree=_file(None, "MODELKILN_COMPILER_TREE", args),
+        required=required_by(args.session.variables),
+        fallback_tree=common.file_from(None, "MODELKILN_COMPILER_TREE", args),
     )
     report = (check_bundle if args.tree.is_file() else check_release)(args.tree, expected)
     if args.json:
-        artifacts = [{**vars(finding), "path": shown(finding.path)} for finding in report.artifacts]
+        artifacts = [{**vars(finding), "path": display_path(finding.path)} for finding in report.artifacts]
         document = {"version": JSON_VERSION, "ok": not report.all_faults, "faults": report.all_faults}
         print(json.dumps({**document, "artifacts": artifacts}, indent=1))
     else:
@@ -118,11 +134,14 @@ def _print(tree: Path, report: Report) -> None:
         if not finding.faults:
             devices = f" for {' and '.join(finding.devices)}" if finding.devices else ""
             skipped = "".join(f"; NOT run: {check}" for check in finding.not_run)
-            print(printable(f"{shown(finding.path)}: ok, {finding.kind}{devices}{skipped}"))
+            skipped += f"; weakly verified: {finding.weak}" if finding.weak else ""
+            print(printable(f"{display_path(finding.path)}: ok, {finding.kind}{devices}{skipped}"))
     sys.stdout.flush()
     for fault in report.all_faults:
         print(fault, file=sys.stderr)
-    print(f"{shown(tree)}: {_count(len(report.artifacts), 'artifact')}, {_count(len(report.all_faults), 'fault')}")
+    print(
+        f"{display_path(tree)}: {_count(len(report.artifacts), 'artifact')}, {_count(len(report.all_faults), 'fault')}"
+    )
 
 
 def _trees(args: argparse.Namespace) -> dict[str, Path]:
@@ -131,13 +150,8 @@ def _trees(args: argparse.Namespace) -> dict[str, Path]:
         name, sign, folder = text.partition("=")
         target, folder = (checked_target(name), folder) if sign and not Path(text).is_dir() else (ANY_TARGET, text)
         if trees.setdefault(target, common.absolute(folder)) != common.absolute(folder):
-            raise KilnError("--compiler-tree names two trees for one target. Give each as TARGET=DIR.")
+            raise KilnError("--compiler-tree names two trees for one target", "Give each as TARGET=DIR.")
     return trees
-
-
-def _file(given: str | None, variable: str, args: argparse.Namespace) -> Path | None:
-    named = given or args.session.variables.get(variable)
-    return common.absolute(named) if named else None
 
 
 def _count(number: int, noun: str) -> str:

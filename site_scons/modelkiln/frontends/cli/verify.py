@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
-from modelkiln.core.files import shown
+from modelkiln.base.paths import display_path
+from modelkiln.core.job import Json
+from modelkiln.core.receipt import weaknesses
 from modelkiln.core.recheck import recheck
 from modelkiln.frontends.cli import common
 from modelkiln.frontends.cli.inspect import describe_check
@@ -12,15 +14,20 @@ from modelkiln.frontends.cli.inspect import describe_check
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifacts", nargs="+", type=common.artifact_path, metavar="ARTIFACT")
     common.add_tool_arguments(parser)
+    common.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    def verify(artifact: Path) -> bool:
-        checks = recheck(artifact, args.session, lambda recipe: common.with_given_tools(recipe, args))
+    def verify(artifact: Path) -> tuple[bool, Json, list[str]]:
+        checks = recheck(
+            artifact,
+            args.session,
+            lambda receipt: common.recipe_in(receipt, artifact, args),
+        )
         passed = all(check.status == "passed" for check in checks)
-        print(f"{shown(artifact)}: whole, {'verified' if passed else 'NOT verified'}")
-        for check in checks:
-            print(f"  {describe_check(check)}")
-        return passed
+        weak = weaknesses(checks)
+        state = "NOT verified" if not passed else f"weakly verified: {weak}" if weak else "verified"
+        lines = [f"{display_path(artifact)}: whole, {state}", *(f"  {describe_check(check)}" for check in checks)]
+        return passed, {"verified": passed and not weak, "checks": [*map(vars, checks)]}, lines
 
-    return common.for_each_artifact(args.artifacts, verify)
+    return common.for_each_artifact(args, verify)

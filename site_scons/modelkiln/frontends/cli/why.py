@@ -3,30 +3,34 @@
 import argparse
 from pathlib import Path
 
-from modelkiln.core.files import shown
+from modelkiln.app.variables import with_chosen_tools
+from modelkiln.base.paths import display_path
 from modelkiln.core.freshness import assess
+from modelkiln.core.job import Json
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import read_receipt
-from modelkiln.core.recipe_json import decode_recipe
 from modelkiln.frontends.cli import common
-from modelkiln.frontends.variables import with_chosen_tools
+
+SHOWN_REASONS = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifacts", nargs="+", type=common.artifact_path, metavar="ARTIFACT")
     common.add_tool_arguments(parser)
+    common.add_json_argument(parser)
     parser.add_argument("--exit-code", action="store_true", help="exit with 1 if anything would be rebuilt")
 
 
 def run(args: argparse.Namespace) -> int:
-    def explain(artifact: Path) -> bool:
+    def explain(artifact: Path) -> tuple[bool, Json, list[str]]:
         receipt = read_receipt(artifact)
         with naming(artifact):
-            recipe = common.with_given_tools(decode_recipe(receipt.recipe, artifact), args)
+            recipe = common.recipe_in(receipt, artifact, args)
             reasons = assess(recipe, with_chosen_tools(args.session, receipt.variables)).reasons
-        print(f"{shown(artifact)}: {'would be rebuilt' if reasons else 'up to date'}")
-        for reason in reasons:
-            print(f"  {reason}")
-        return not (reasons and args.exit_code)
+        shown = reasons if args.verbose else reasons[:SHOWN_REASONS]
+        lines = [f"{display_path(artifact)}: {'would be rebuilt' if reasons else 'up to date'}"]
+        lines += [f"  {reason}" for reason in shown]
+        lines += [f"  and {len(reasons) - len(shown)} more; --verbose lists them"] if shown != reasons else []
+        return not (reasons and args.exit_code), {"up_to_date": not reasons, "reasons": reasons}, lines
 
-    return common.for_each_artifact(args.artifacts, explain)
+    return common.for_each_artifact(args, explain)

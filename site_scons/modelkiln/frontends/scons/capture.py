@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelkiln.backends.tinygrad.fused.recipe import CaptureRecipe
+from modelkiln.app.options import LOADER, chunk_size
+from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
+from modelkiln.core.budget import checked_budget
+from modelkiln.core.pipeline import naming
 from modelkiln.frontends.scons import environment
 from modelkiln.frontends.scons.declare import declare
 
@@ -18,13 +21,19 @@ def tinygrad_capture(
     arguments: Mapping[str, Any] | None = None,
     import_paths: Sequence[Any] = (),
     container: str = "plain",
+    retargetable: bool = False,
+    loader: Any = None,
     chunks: bool | int = False,
+    budget: Mapping[str, Any] | None = None,
 ) -> Any:
     output, chosen = environment.output_path(env, target), environment.tinygrad_target(env)
     script = environment.one_file(env, source, "the script")
     nodes = {name: environment.one_file(env, file, f'files["{name}"]') for name, file in (files or {}).items()}
     folders = tuple(environment.any_path(env, folder) for folder in env.Flatten([import_paths]))
     keywords = dict(arguments or {})
+    with naming(output):
+        limits = checked_budget(budget)
+        loading = LOADER.with_files(lambda file: environment.one_file(env, file, "loader"), loader)
 
     def make_recipe() -> CaptureRecipe:
         return CaptureRecipe(
@@ -36,7 +45,10 @@ def tinygrad_capture(
             keywords=keywords,
             import_paths=folders,
             container=container,
-            chunk_size=environment.chunk_size(chunks),
+            retargetable=retargetable,
+            loader=LOADER.with_files(environment.source_path, loading),
+            chunk_size=chunk_size(chunks),
+            budget=limits,
         )
 
-    return declare(env, make_recipe, [script, *nodes.values()])
+    return declare(env, make_recipe, [script, *nodes.values(), *(loading or ())[:1]])

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import signal
 import threading
@@ -11,11 +12,12 @@ from typing import Any
 
 from SCons.Script import ARGUMENTS, GetOption
 
-from modelkiln.backends.tinygrad.targets import Target
-from modelkiln.core.chunks import CHUNK_SIZE, manifest_path
-from modelkiln.core.errors import KilnError
+from modelkiln.app.variables import CROSS_BUILD, choose_python, choose_target, chosen_tools, open_session
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.chunks import manifest_path
+from modelkiln.base.errors import KilnError
+from modelkiln.core import requirements
 from modelkiln.core.session import Session, print_line
-from modelkiln.frontends.variables import CROSS_BUILD, choose_target, chosen_tools, open_session
 
 # These belong to a target, so environments that differ only in them share a session.
 _PER_TARGET = {
@@ -41,11 +43,19 @@ def one_file(env: Any, given: Any, what: str) -> Any:
     """The File node for a name, a Path, a node, or a list of one of those."""
     items = env.Flatten([given])
     if len(items) != 1 or not (isinstance(items[0], str | os.PathLike) or hasattr(items[0], "get_abspath")):
-        raise KilnError(f"{what} is {[str(item) for item in items]}. Give exactly one file.")
+        raise KilnError(f"{what} is {[str(item) for item in items]}", "Give exactly one file.")
     try:
         return env.File(os.fspath(items[0]) if isinstance(items[0], Path) else items[0])
     except TypeError:
-        raise KilnError(f"{items[0]}: is a folder, and {what} must be a file.") from None
+        raise KilnError(f"is a folder, and {what} must be a file.", subject=items[0]) from None
+
+
+def as_folder(env: Any, given: Any) -> Path | None:
+    """The path of a name or a node, if it is a folder."""
+    if not (isinstance(given, str | os.PathLike) or hasattr(given, "srcnode")):
+        return None
+    path = any_path(env, env.subst(given) if isinstance(given, str) else given)
+    return path if path.is_dir() else None
 
 
 def output_path(env: Any, target: Any) -> Path:
@@ -54,6 +64,8 @@ def output_path(env: Any, target: Any) -> Path:
 
 def source_path(node: Any) -> Path:
     """Where a source's bytes lie. Under a VariantDir that is the original, beside its external weights."""
+    if isinstance(node, Path):
+        return node
     return Path((node if node.has_builder() else node.srcnode()).get_abspath())
 
 
@@ -74,7 +86,7 @@ def any_path(env: Any, given: Any) -> Path:
 
 def tinygrad_target(env: Any) -> Target:
     def from_top(name: str) -> Any:
-        """A relative path in a variable means the same folder in every SConscript."""
+        """Look up a variable. A relative path in it starts at the top of the project."""
         value = lookup(env, name)
         is_path = name == "MODELKILN_COMPILER_TREE" or (name == "MODELKILN_PYTHON" and os.sep in str(value))
         return _from_top(env, value) if value and is_path else value
@@ -82,9 +94,11 @@ def tinygrad_target(env: Any) -> Target:
     return choose_target(from_top, lambda given: _from_top(env, given))
 
 
-def chunk_size(chunks: bool | int | None) -> int | None:
-    """The `chunks` argument of a builder: True for the usual size, or a number of bytes."""
-    return CHUNK_SIZE if chunks is True else chunks or None
+def python(env: Any, given: Any = None) -> Path | str | None:
+    """The interpreter. A relative path in `given` starts at the SConscript; one in the variable, at the top."""
+    if given:
+        return choose_python(given, lambda path: any_path(env, path))
+    return choose_python(lookup(env, "MODELKILN_PYTHON"), lambda path: _from_top(env, path))
 
 
 def variables_of(env: Any) -> dict[str, str]:
@@ -96,10 +110,18 @@ def variables_of(env: Any) -> dict[str, str]:
         if (value := lookup(env, name)) is not None:
             is_place = hasattr(value, "srcnode") or (name in _SESSION_PATHS and str(value).startswith("#"))
             variables[name] = str(_from_top(env, value) if is_place else value)
+    if required := lookup(env, requirements.VARIABLE):
+        variables[requirements.VARIABLE] = ",".join(requirements.parse(required))
     return {name: value for name, value in variables.items() if name not in _PER_TARGET}
 
 
 def session_for(variables: Mapping[str, str]) -> Session:
+    """Targets that differ only in what they require share their workers."""
+    session = _shared_session({name: value for name, value in variables.items() if name != requirements.VARIABLE})
+    return dataclasses.replace(session, variables=variables) if requirements.VARIABLE in variables else session
+
+
+def _shared_session(variables: Mapping[str, str]) -> Session:
     with _lock:
         if (name := frozenset(variables.items())) not in _sessions:
             session = open_session(variables, GetOption("num_jobs"), read_only=is_dry_run(), shared=_shared)
@@ -112,7 +134,7 @@ def session_for(variables: Mapping[str, str]) -> Session:
 
 
 def is_dry_run() -> bool:
-    """-n, -q, -c and -h build nothing."""
+    """Whether -n, -q, -c or -h was given, so that nothing is built."""
     return any(GetOption(option) for option in ("no_exec", "question", "clean", "help"))
 
 
@@ -127,7 +149,7 @@ def _joined(value: Any) -> str:
 
 
 class _Interrupts:
-    """SCons keeps Ctrl-C to itself and waits for running actions. Python's wake-up pipe still tells us of it."""
+    """Counts Ctrl-C through Python's wake-up pipe, since SCons handles the signal itself."""
 
     def __init__(self) -> None:
         self._seen = 0

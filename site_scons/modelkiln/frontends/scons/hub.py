@@ -8,16 +8,15 @@ from typing import Any
 
 import SCons.Action
 import SCons.Node
-from SCons.Errors import BuildError
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
-from modelkiln.core.pipeline import naming
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
 from modelkiln.frontends.scons import environment
-from modelkiln.sources.hub.files import HubFiles
-from modelkiln.sources.hub.lock import LOCK_NAME
-from modelkiln.sources.hub.remote import UnreachableError
-from modelkiln.sources.hub.request import Request
+from modelkiln.frontends.scons.steps import Step, add_step
+from modelkiln.hub.files import HubFiles
+from modelkiln.hub.lock import LOCK_NAME, is_frozen
+from modelkiln.hub.remote import UnreachableError
+from modelkiln.hub.request import Request
 
 # The files of one call are pinned together, by whichever of their actions comes first.
 _one_at_a_time = threading.Lock()
@@ -36,6 +35,21 @@ class _Wanted:
         session = environment.session_for(self.variables)
         return [HubFiles(request, lock, session) for request, lock in self.calls]
 
+    def is_stale(self) -> bool:
+        try:
+            return not all(source.is_placed(self.name, self.folder) for source in self.sources())
+        except (KilnError, OSError):
+            return True
+
+    def announce(self) -> str | None:
+        verb = "would be fetched" if environment.is_dry_run() else "fetching"
+        return f"{display_path(self.folder / self.name)}: {verb} from {self.calls[0][0]}" if self.is_stale() else None
+
+    def fetch(self) -> None:
+        with _one_at_a_time:
+            for files in self.sources():
+                files.place(self.name, self.folder)
+
 
 def hub_files(
     env: Any,
@@ -45,30 +59,28 @@ def hub_files(
     revision: str = "main",
     sha256: Mapping[str, str] | None = None,
     lock: Any = None,
+    locked: bool = False,
     folder: Any = None,
 ) -> Any:
     if not isinstance(sha256 or {}, Mapping):
-        raise KilnError(f'{repo}: sha256 is {sha256!r}. Write it as {{"plugin.py": "<sha256>"}}.')
+        raise KilnError(f"sha256 is {sha256!r}", 'Write it as {"plugin.py": "<sha256>"}.', repo)
     pins = {name: str(digest).strip().lower() for name, digest in (sha256 or {}).items()}
     request = Request(str(repo), tuple(map(str, env.Flatten([patterns]))), str(revision), pins)
     named = environment.lookup(env, "MODELKILN_HUB_LOCK") or LOCK_NAME
     lock_path = environment.any_path(env, lock) if lock else Path(env.Dir("#").abspath, str(named).removeprefix("#"))
     place = Path(env.Dir(str(folder) if isinstance(folder, Path) else folder or f"#{request.folder}").abspath)
 
+    if locked or is_frozen(environment.variables_of(env)):
+        HubFiles(request, lock_path).require_locked()
     nodes = []
     for name in _names(HubFiles(request, lock_path)):
         node = env.fs.File(str(place / name))
         if (wanted := getattr(node.attributes, "modelkiln_hub", None)) is None:
             wanted = node.attributes.modelkiln_hub = _Wanted(name, place, [], environment.variables_of(env))
-            env.Builder(action=_ACTION)(env, node, [])
-            verdict = env.Value("the Hub lock file")
-            verdict.Decider(_is_stale)
-            env.Depends(node, verdict)
-            env.Precious(node)
-            env.NoCache(node)
+            add_step(env, [node], [], Step(wanted.fetch, wanted.announce, wanted.is_stale, place / name))
             env.NoClean(node)
         elif (str(wanted.calls[0][0]), wanted.calls[0][1]) != (str(request), lock_path):
-            raise KilnError(f"{shown(place / name)}: two HubFiles calls put different files here. Give each a folder.")
+            raise KilnError("two HubFiles calls put different files here", "Give each a folder.", place / name)
         wanted.calls.append((request, lock_path))
         nodes.append(node)
     return SCons.Node.NodeList(nodes)
@@ -81,33 +93,3 @@ def _names(files: HubFiles) -> list[str]:
         if not environment.is_dry_run():
             raise
         return list(files.request.patterns)  # -c, -h and -n need no network: each pattern stands for its files
-
-
-def _is_stale(dependency: Any, target: Any, *_: Any) -> bool:
-    wanted: _Wanted = target.attributes.modelkiln_hub
-    try:
-        return not all(source.is_placed(wanted.name, wanted.folder) for source in wanted.sources())
-    except (KilnError, OSError):
-        return True  # the action meets the same fault, and reports it
-
-
-def _announce(target: Any, source: Any, env: Any) -> str | None:
-    wanted: _Wanted = target[0].attributes.modelkiln_hub
-    if not _is_stale(None, target[0]):
-        return None
-    return f"{target[0]}: {'would be fetched' if environment.is_dry_run() else 'fetching'} from {wanted.calls[0][0]}"
-
-
-def _fetch(target: Any, source: Any, env: Any) -> int:
-    wanted: _Wanted = target[0].attributes.modelkiln_hub
-    path = wanted.folder / wanted.name
-    try:
-        with _one_at_a_time, naming(path):
-            for files in wanted.sources():
-                files.place(wanted.name, wanted.folder)
-    except KilnError as error:
-        raise BuildError(target[0], str(error).removeprefix(f"{shown(path)}: ")) from None
-    return 0
-
-
-_ACTION = SCons.Action.Action(_fetch, strfunction=_announce)

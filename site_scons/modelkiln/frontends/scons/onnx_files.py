@@ -10,4 +10,5 @@ def onnx_files(env: Any, folder: Any = ".") -> list[Any]:
     directory = env.Dir(folder)
     found = [*directory.glob(_ANY_CASE), *directory.glob(f"{_ANY_CASE}.chunkmanifest")]
     names = {node.name.removesuffix(".chunkmanifest") for node in found if not node.srcnode().isdir()}
-    return [directory.File(name) for name in sorted(names)]
+    # Without "./", SCons would take a leading "#" for the top of the project.
+    return [directory.File(f"./{name}") for name in sorted(names)]

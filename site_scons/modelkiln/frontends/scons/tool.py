@@ -1,21 +1,24 @@
 """`generate` and `exists`, as SCons asks of a tool."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from SCons.Errors import UserError
 
-from modelkiln.core.errors import KilnError
+from modelkiln.base.errors import KilnError
 
 # Each is a module here, and a function in it that takes the environment first. Imported when first called.
 BUILDERS = {
-    "TinygradModel": ("model", "tinygrad_model"),
+    "TinygradModel": ("builders", "tinygrad_model"),
+    "ExpectedOutputs": ("builders", "expected_outputs"),
     "OnnxFiles": ("onnx_files", "onnx_files"),
-    "TinygradWarp": ("warp", "tinygrad_warp"),
+    "TinygradWarp": ("builders", "tinygrad_warp"),
     "TinygradCapture": ("capture", "tinygrad_capture"),
-    "TensorRTPlan": ("plan", "tensorrt_plan"),
-    "TensorRTReport": ("plan", "tensorrt_report"),
+    "TinygradScript": ("script", "tinygrad_script"),
+    "TensorRTPlan": ("builders", "tensorrt_plan"),
+    "TensorRTReport": ("plan_report", "tensorrt_report"),
     "HubFiles": ("hub", "hub_files"),
     "ArtifactPackage": ("package", "artifact_package"),
     "ReleaseBundle": ("release", "release_bundle"),
@@ -37,6 +40,8 @@ def _method(name: str, module: str, function_name: str) -> Callable[..., Any]:
         function = getattr(importlib.import_module(f"modelkiln.frontends.scons.{module}"), function_name)
         # As with any builder, an upper-case keyword overrides a construction variable for this target.
         overrides = {key: keywords.pop(key) for key in list(keywords) if key.isupper()}
+        if (required := keywords.pop("require", None)) is not None:
+            overrides["MODELKILN_REQUIRE"] = required or "none"
         try:
             return function(env.Override(overrides), *arguments, **keywords)
         except KilnError as error:
@@ -52,4 +57,5 @@ def _method(name: str, module: str, function_name: str) -> Callable[..., Any]:
 def _usage(name: str, function: Callable[..., Any], error: TypeError) -> str:
     code = function.__code__
     parameters = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
-    return f"{name}{str(error).removeprefix(function.__name__)}. Its arguments are: {', '.join(parameters)}."
+    rest = ", then its options by keyword" if code.co_flags & inspect.CO_VARKEYWORDS else ""
+    return f"{name}{str(error).removeprefix(function.__name__)}. Its arguments are: {', '.join(parameters)}{rest}."

@@ -5,39 +5,36 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from modelkiln.backends.tinygrad.host import find_host
-from modelkiln.backends.tinygrad.targets import Target
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.host import find_host
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.documents import canonical
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
 from modelkiln.core.job import Job, Json
 from modelkiln.core.pipeline import naming
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace, workspace
-from modelkiln.formats.documents import canonical
+from modelkiln.shipping.archive import MANIFEST, Refused, open_package
 from modelkiln.shipping.packages import evidence, match, starpilot
 from modelkiln.shipping.packages.check import SIGNATURE_SUFFIX, check_package
-from modelkiln.shipping.packages.entries import MANIFEST, open_package
 from modelkiln.shipping.packages.manifest import ARTIFACTS, STARPILOT, Manifest, manifest_from
 from modelkiln.shipping.packages.record import signed
-from modelkiln.shipping.packages.refusal import Refused, refusing
+from modelkiln.shipping.packages.refusal import refusing
 from modelkiln.shipping.packages.writer import staged_package
-
-_FUNCTION = "modelkiln.backends.tinygrad.adreno.output_hashes:hash_outputs"
 
 
 def attest(
     package: Path, before: Path, tools: Target, trusted_keys: Path | None, key: Path | None, session: Session
 ) -> str:
-    """`before` is the compiler tree that built the package; `tools` has the edited one. This loads the pickles."""
+    """Add evidence to a package. `before` is the tree that built it, and `tools` has the edited one."""
     checked = check_package(package, trusted_keys)
     manifest = manifest_from(checked.manifest)
     old_tools = dataclasses.replace(tools, compiler_tree=before)
     if differing := _edits(manifest, old_tools, session):
-        raise KilnError(
-            f"{shown(before)}: did not build this package ({min(differing)} differs). Name the tree that did."
-        )
+        raise KilnError(f"did not build this package ({min(differing)} differs)", "Name the tree that did.", before)
     if not (edits := _edits(manifest, tools, session)):
-        raise KilnError(f"{shown(package)}: already matches the compiler tree, so it needs no evidence.")
+        raise KilnError("already matches the compiler tree, so it needs no evidence.", subject=package)
     with (
         refusing(package),
         open_package(package) as entries,
@@ -46,7 +43,7 @@ def attest(
         if compiler_files := [path for path in edits if not match.is_runtime(path)]:
             raise Refused(f"{compiler_files[0]} is no runtime file, so equal outputs would prove nothing")
         if MANIFEST + SIGNATURE_SUFFIX in entries and key is None:
-            raise KilnError(f"{shown(package)}: is signed, so its evidence must be too. Give --sign KEY.")
+            raise KilnError("is signed, so its evidence must be too", "Give --sign KEY.", package)
         hashes: tuple[Json, Json] = ({}, {})
         for name in manifest.artifacts:
             with naming(package), workspace(Path(folder, name), session) as work:
@@ -60,7 +57,10 @@ def attest(
         with staged_package(package, [*kept, *signed(evidence.NAME, canonical(stored), key)]) as staged:
             if check_package(staged, trusted_keys).manifest_sha256 != checked.manifest_sha256:
                 raise Refused("it changed while its artifacts ran")
-    return f"{shown(package)}: outputs on inputs A, B, A are the same before and after the edit to {', '.join(edits)}"
+    return (
+        f"{display_path(package)}: outputs on inputs A, B, A are the same before and after the edit to "
+        f"{', '.join(edits)}"
+    )
 
 
 def _edits(manifest: Manifest, tools: Target, session: Session) -> match.Edits:
@@ -81,7 +81,6 @@ def _target(manifest: Manifest, name: str, tools: Target) -> Target:
 
 
 def _run(work: Workspace, target: Target) -> list[str]:
-    arguments = {"artifact": str(work.artifact), "inputs": evidence.INPUTS}
     work.reads.clear()  # the two trees differ on purpose
-    job = Job(find_host(target, work.session).runtime, _FUNCTION, arguments, "running", device="QCOM")
-    return list(work.run(job)["hashes"])
+    task = jobs.HashOutputs(work.artifact, evidence.INPUTS)
+    return work.run(Job(find_host(target, work.session).runtime, task, device=target.device))

@@ -5,23 +5,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_bytes
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
 from modelkiln.core.job import Json
 from modelkiln.core.session import Session
+from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages.manifest import ARTIFACTS, STARPILOT, Manifest, manifest_from, parse_document
-from modelkiln.shipping.packages.refusal import Refused, cause_of, refusing
+from modelkiln.shipping.packages.opaque import is_opaque
+from modelkiln.shipping.packages.refusal import refusing
 
 if TYPE_CHECKING:
-    from modelkiln.shipping.packages.entries import Entry
+    from modelkiln.shipping.archive import Entry
 
 SIGNATURE_SUFFIX = ".sig"
-_FOREIGN_DEVICES = frozenset({"AMD", "CL", "CUDA", "METAL", "NV"})
+_GPUS = frozenset({"AMD", "CL", "CUDA", "METAL", "NV", "QCOM"})
 
 
 @dataclass(frozen=True)
 class Checked:
-    """Plain data, so that a build can remember it for as long as no file of the package is touched."""
+    """The result of a package's check, as plain data that a build can cache."""
 
     manifest: Json
     manifest_sha256: str
@@ -52,9 +54,9 @@ def check_package(package: Path, trusted_keys: Path | None, watch: Callable[[Pat
 
 def check_contents(package: Path, trusted_keys: Path | None, watch: Callable[[Path], None] = lambda _: None) -> Checked:
     # The archive libraries would slow every build that has nothing to check.
-    from modelkiln.shipping import signing
+    from modelkiln.base import signing
+    from modelkiln.shipping.archive import MANIFEST, open_package
     from modelkiln.shipping.packages import evidence
-    from modelkiln.shipping.packages.entries import MANIFEST, open_package
 
     if trusted_keys is not None:
         watch(trusted_keys)
@@ -68,7 +70,7 @@ def check_contents(package: Path, trusted_keys: Path | None, watch: Callable[[Pa
         try:
             return data, signing.verify(data, signature, trusted, signing_purpose(name), name)
         except KilnError as error:
-            raise Refused(f"{cause_of(error)} (record it with --sign KEY, a key in {trusted_keys})") from None
+            raise Refused(f"{error.problem} (record it with --sign KEY, a key in {trusted_keys})") from None
 
     with open_package(package, watch) as entries:
         data, signer = read_signed(entries, MANIFEST)
@@ -84,7 +86,7 @@ def check_contents(package: Path, trusted_keys: Path | None, watch: Callable[[Pa
                 if entry.sha256() != blob.sha256:
                     raise Refused(f"{path} does not have the sha256 that the manifest says")
             with entries[ARTIFACTS + name].open() as stream:
-                containers[name] = require_qcom_capture(stream, manifest.artifacts[name].size, name)
+                containers[name] = container_of(stream, manifest, name)
         edits = {}
         if evidence.NAME in entries:
             document = parse_document(read_signed(entries, evidence.NAME)[0], evidence.NAME)
@@ -99,18 +101,34 @@ def signing_purpose(document: str) -> str:
     return f"package {document}"
 
 
-def require_qcom_capture(stream: BinaryIO, size: int, name: str) -> str:
+def device_of(manifest: Manifest, name: str) -> str:
+    """A packaged artifact's device: QCOM, or CL for a rehearsal."""
+    receipt = manifest.receipts.get(name)
+    setting = receipt.key.facts.get("setting DEV", "") if receipt else ""
+    return "CL" if setting.partition(":")[0].upper() == "CL" else "QCOM"
+
+
+def container_of(stream: BinaryIO, manifest: Manifest, name: str) -> str:
+    """Check a packaged artifact's bytes, and return its container. For an opaque one the receipt alone vouches."""
+    if is_opaque(manifest.receipts.get(name)):
+        return "opaque"
+    return require_qcom_capture(stream, manifest.artifacts[name].size, name, device_of(manifest, name))
+
+
+def require_qcom_capture(stream: BinaryIO, size: int, name: str, device: str = "QCOM") -> str:
     """Read the pickle by opcode, and return its container."""
-    from modelkiln.formats.scan import scan
+    from modelkiln.pickles.scan import scan
 
     try:
         found = scan(stream, size, name)
     except KilnError as error:
-        raise cause_of(error) from None
-    if foreign := found.devices & _FOREIGN_DEVICES:
-        raise Refused(f"{name} was captured for {' and '.join(sorted(foreign))}, not for QCOM alone")
-    if "QCOM" not in found.devices:
-        raise Refused(f"{name} does not name the QCOM device (it names {', '.join(sorted(found.devices)) or 'none'})")
+        raise Refused(error.problem) from None
+    if foreign := found.devices & (_GPUS - {device}):
+        raise Refused(f"{name} was captured for {' and '.join(sorted(foreign))}, not for {device} alone")
+    if device not in found.devices:
+        raise Refused(
+            f"{name} does not name the {device} device (it names {', '.join(sorted(found.devices)) or 'none'})"
+        )
     if not any(used.module == "tinygrad.engine.jit" and used.name.lstrip("_") == "TinyJit" for used in found.globals):
         raise Refused(f"{name} holds no TinyJit")
     return found.layout.container

@@ -3,21 +3,22 @@
 import dataclasses
 from pathlib import Path
 
-from modelkiln.backends.tinygrad.targets import Target
+from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.core.session import Session
+from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages import match, starpilot
 from modelkiln.shipping.packages.check import Checked
 from modelkiln.shipping.packages.manifest import STARPILOT, manifest_from
 from modelkiln.shipping.packages.record import recipe_in
-from modelkiln.shipping.packages.refusal import Refused
 
 
 def require_current(checked: Checked, root: Path, tools: Target, session: Session) -> None:
-    """The options are the package's own, so only the sources and the compiler tree can differ."""
+    """Refuse a package whose sources or compiler tree differ from the checkout's."""
     manifest = manifest_from(checked.manifest)
     if manifest.version == STARPILOT:
-        if not tools.compiler_tree and (root / starpilot.TREE).is_dir():
-            tools = dataclasses.replace(tools, compiler_tree=root / starpilot.TREE)
+        trees = [root / name for name in (starpilot.DEVICE_TREE, starpilot.TREE) if (root / name / "tinygrad").is_dir()]
+        if trees and not tools.compiler_tree:
+            tools = dataclasses.replace(tools, compiler_tree=trees[0])
         tree = match.tree_of(tools, session).folder
         changes, edits = (
             starpilot.source_changes(manifest, root, (), session),

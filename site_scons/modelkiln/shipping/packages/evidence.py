@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.core.job import Json
-from modelkiln.shipping.packages.entries import Entry
+from modelkiln.shipping.archive import Entry, Refused
 from modelkiln.shipping.packages.manifest import Manifest, is_sha256
 from modelkiln.shipping.packages.match import Edits, is_runtime
-from modelkiln.shipping.packages.refusal import Refused
 
 NAME = "evidence.json"
 STARPILOT_NAME = "compatibility.json"
@@ -17,7 +16,7 @@ INPUTS = ("A", "B", "A")
 
 
 def evidence_document(manifest_sha256: str, edits: Edits, before: Json, after: Json) -> Json:
-    """`before` and `after` give each artifact's three output hashes."""
+    """The evidence as JSON data. `before` and `after` give each artifact's three output hashes."""
     outputs = {
         name: [
             {"input": label, "before": old, "after": new}

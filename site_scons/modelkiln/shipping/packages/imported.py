@@ -1,31 +1,36 @@
-"""The recipe that takes another's place on a laptop: it copies the artifact out of a package, compiling nothing."""
+"""The recipe that copies an artifact out of a package, in place of compiling it."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from modelkiln.backends.tinygrad.bounded_wait import step
-from modelkiln.backends.tinygrad.bounded_wait.recipe import rewriting_host
-from modelkiln.backends.tinygrad.recipe import TinygradRecipe
-from modelkiln.backends.tinygrad.targets import Target
-from modelkiln.core.files import sha256_stream, shown
-from modelkiln.core.job import Json
+from modelkiln.backends.tinygrad.recipes import bounded_wait, jobs
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.backends.tinygrad.recipes.harden import rewriting_host
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.files import sha256_stream
+from modelkiln.base.paths import display_path
+from modelkiln.core.job import Json, Runtime
+from modelkiln.core.outputs import staged_others
 from modelkiln.core.receipt import Check, Receipt
-from modelkiln.core.recipe import Plan, Recipe
+from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
+from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages import match, starpilot
-from modelkiln.shipping.packages.check import Checked, checked_once, require_qcom_capture
+from modelkiln.shipping.packages.check import Checked, checked_once, container_of
 from modelkiln.shipping.packages.manifest import ARTIFACTS, STARPILOT, Manifest
-from modelkiln.shipping.packages.refusal import Refused, refusing
+from modelkiln.shipping.packages.refusal import refusing
 
 
-def import_of(recipe: Recipe, root: Path, package: Path, trusted_keys: Path | None) -> "ImportRecipe":
+def import_of(recipe: Recipe[Any], root: Path, package: Path, trusted_keys: Path | None) -> "ImportRecipe":
     assert isinstance(recipe, TinygradRecipe)
     return ImportRecipe(
         output=recipe.output,
         chunk_size=recipe.chunk_size,
+        budget=recipe.budget,
         original=recipe,
         target=recipe.target,
         root=root,
@@ -35,7 +40,15 @@ def import_of(recipe: Recipe, root: Path, package: Path, trusted_keys: Path | No
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImportRecipe(Recipe):
+class _Matched(Resolved):
+    checked: Checked
+    manifest: Manifest
+    # Where the waits are to be bounded, the worker that does it.
+    runtime: Runtime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportRecipe(Recipe[_Matched]):
     backend = "tinygrad"
     made = "imported"
     cacheable = False
@@ -51,8 +64,12 @@ class ImportRecipe(Recipe):
     def kind(self) -> str:  # type: ignore[override]
         return self.original.kind
 
-    def plan(self, session: Session) -> Plan:
-        """Refuses a package that does not match, so every run checks, even one with nothing to copy."""
+    @property
+    def other_outputs(self) -> tuple[Path, ...]:
+        return self.original.other_outputs
+
+    def resolve(self, session: Session) -> _Matched:
+        """Match the package against this checkout. Every run does so, even one with nothing to copy."""
         name, checked = self.output.name, checked_once(self.package, self.trusted_keys, session)
         wanted = match.wanted_by(dataclasses.replace(self.original, target=self.target), session)
         with refusing(self.package, checked.manifest["version"]):
@@ -74,21 +91,25 @@ class ImportRecipe(Recipe):
             host = rewriting_host(self.target.compiler_tree, self.target.python, session)
             facts["toolchain clang"], runtime = host.facts["toolchain clang"], host.runtime
         roots = {**wanted.roots, **(runtime.roots if runtime else {})}
-        return Plan(facts, wanted.sources, roots, runtime, {"checked": checked, "manifest": manifest})
+        return _Matched(facts, wanted.sources, roots, checked=checked, manifest=manifest, runtime=runtime)
 
-    def compile(self, plan: Plan, work: Workspace) -> Json:
-        checked: Checked = plan.found["checked"]
-        manifest: Manifest = plan.found["manifest"]
-        name = self.output.name
-        container = self._copy(manifest, work)
-        details: Json = {"target": self.target.name, "device": "QCOM", "container": container}
+    def compile(self, resolved: _Matched, work: Workspace) -> Json:
+        checked, manifest, name = resolved.checked, resolved.manifest, self.output.name
+        container = self._copy(manifest, name, work.artifact)
+        for output, staged in zip(self.other_outputs, staged_others(self, work), strict=True):
+            with refusing(self.package, manifest.version):
+                other = checked.part(output.name)
+                if other.artifacts[output.name].sha256 not in manifest.receipts[name].details.get("other_outputs", ()):
+                    raise Refused(f"{output.name} and {name} come from two runs")
+            self._copy(other, output.name, staged)
+        details: Json = {"target": self.target.name, "device": self.target.device, "container": container}
         if receipt := manifest.receipts.get(name):
             details = dict(receipt.details)
             # What the device read ties the artifact to this tree, for `why` and for release checks.
             for read in receipt.reads:
                 tag, _, path = read.partition(" ")
-                if tag in plan.roots:
-                    work.reads[read] = work.session.memo.sha256(plan.roots[tag] / path)
+                if tag in resolved.roots:
+                    work.reads[read] = work.session.memo.sha256(resolved.roots[tag] / path)
         details["package"] = {
             "version": manifest.version,
             "manifest_sha256": checked.manifest_sha256,
@@ -97,41 +118,44 @@ class ImportRecipe(Recipe):
             "signer": checked.signer,
             "attested_edits": sorted(checked.edits),
         }
-        if plan.runtime is not None:
-            rewrite = {"timeout": self.target.bounded_wait, "device": "QCOM"}
-            details["bounded_wait"] = step.harden_staged(work, plan.runtime, "QCOM", rewrite)
+        if resolved.runtime is not None and (timeout := self.target.bounded_wait):
+            task = jobs.Harden(
+                work.artifact, display_path(self.output), self.target.device, timeout, self.target.device
+            )
+            details["bounded_wait"] = bounded_wait.harden_staged(work, resolved.runtime, task)
         return details
 
-    def verify(self, plan: Plan, work: Workspace, details: Json) -> Sequence[Check]:
-        signer, receipt = details["package"]["signer"], plan.found["manifest"].receipts.get(self.output.name)
+    def verify(self, resolved: _Matched, work: Workspace, details: Json) -> Sequence[Check]:
+        signer, receipt = details["package"]["signer"], resolved.manifest.receipts.get(self.output.name)
         trust = f"signed by {signer}" if signer else "no signature was asked for"
-        checks = [Check("package", "passed", f"hashes, sources and options match {shown(self.package)}; {trust}")]
+        checks = [
+            Check("package", "passed", f"hashes, sources and options match {display_path(self.package)}; {trust}")
+        ]
         if receipt is None:
             checks.append(Check("outputs", "not run", "a version 1 package records no check, and it has not run here"))
         else:
-            theirs = [check for check in receipt.checks if check.name not in (step.CHECK, "package")]
+            theirs = [check for check in receipt.checks if check.name not in (bounded_wait.CHECK, "package")]
             checks += [dataclasses.replace(check, note=f"{check.note} (as packaged)") for check in theirs]
-        if plan.runtime is not None:
+        if resolved.runtime is not None:
             # First, so that the build's line says so if the waits that were to be bounded are not.
-            checks.insert(0, step.check_staged(work, plan.runtime, details["bounded_wait"]))
+            checks.insert(0, bounded_wait.check_staged(work, resolved.runtime, details["bounded_wait"]))
         return checks
 
     def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
         return dataclasses.replace(self.original, target=self.target).recheck(receipt, work)
 
-    def _copy(self, manifest: Manifest, work: Workspace) -> str:
-        """The package may have changed since it was checked, so it is the copy that is hashed and scanned."""
-        from modelkiln.shipping.packages.entries import open_package
+    def _copy(self, manifest: Manifest, name: str, place: Path) -> str:
+        """Copy the artifact and check the copy, as the package may have changed since its check."""
+        from modelkiln.shipping.archive import open_package
 
-        name = self.output.name
         with refusing(self.package, manifest.version):
             with open_package(self.package) as entries:
                 for suffix, blob in manifest.files_of(name).items():
                     entry, digest = entries.get(ARTIFACTS + name + suffix), None
                     if entry is not None and entry.size == blob.size:
-                        with entry.open() as source, open(work.companion(suffix), "wb") as copy:
+                        with entry.open() as source, open(f"{place}{suffix}", "wb") as copy:
                             digest = sha256_stream(source, copy)
                     if digest != blob.sha256:
                         raise Refused(f"{ARTIFACTS}{name}{suffix} was swapped between its check and its copy")
-            with open(work.artifact, "rb") as staged:
-                return require_qcom_capture(staged, manifest.artifacts[name].size, name)
+            with open(place, "rb") as staged:
+                return container_of(staged, manifest, name)

@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_bytes
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import SHA256, sha256_bytes
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Blob, Receipt
+from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages.match import require_inside
-from modelkiln.shipping.packages.refusal import Refused, cause_of
 
 STARPILOT, OWN = 1, 2
 ARTIFACTS = "artifacts/"
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -51,16 +50,16 @@ def source_digest(sources: Mapping[str, str], commands: Mapping[str, list[str]])
 
 
 def parse_document(data: bytes, name: str) -> Json:
-    from modelkiln.formats.documents import parse_object
+    from modelkiln.base.documents import parse_object
 
     try:
         return parse_object(data, name)
     except KilnError as error:
-        raise cause_of(error) from None
+        raise Refused(error.problem) from None
 
 
 def is_sha256(value: object) -> bool:
-    return isinstance(value, str) and _SHA256.fullmatch(value) is not None
+    return isinstance(value, str) and SHA256.fullmatch(value) is not None
 
 
 def manifest_from(stored: Json) -> Manifest:
@@ -108,4 +107,4 @@ def _receipt(name: str, stored: Json) -> Receipt:
     try:
         return Receipt.from_bytes(json.dumps(stored).encode(), f"{name} in manifest.json")
     except KilnError as error:
-        raise cause_of(error) from None
+        raise Refused(error.problem) from None

@@ -10,19 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from modelkiln.backends.tinygrad.host import COMMON_SETTINGS
-from modelkiln.backends.tinygrad.model.recipe import ModelRecipe
-from modelkiln.backends.tinygrad.recipe import TinygradRecipe
-from modelkiln.backends.tinygrad.targets import Target
+from modelkiln.backends.tinygrad.recipes.capture import ARGUMENT_ORDER
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.backends.tinygrad.recipes.host import COMMON_SETTINGS
+from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.paths import display_path, is_inside
+from modelkiln.core import probes
 from modelkiln.core.code_digest import code_digest
-from modelkiln.core.files import shown
 from modelkiln.core.key import ABSENT, UNREAD, Key
 from modelkiln.core.memo import Watch
 from modelkiln.core.receipt import Receipt
 from modelkiln.core.session import Session
-from modelkiln.shipping.packages.refusal import Refused
-from modelkiln.sources.compiler_tree import TAG, CompilerTree, find_tree
-from modelkiln.sources.interpreter import find_interpreter
+from modelkiln.onnx.accuracy import check_sources
+from modelkiln.shipping.archive import Refused
+from modelkiln.toolchain.compiler_tree import TAG, CompilerTree, find_tree
+from modelkiln.toolchain.interpreter import find_interpreter
 
 PORTABLE_TAGS = ("recipe", "target", "option", "setting", "source")
 BOUNDED_WAIT = "option bounded_wait"
@@ -34,7 +37,7 @@ Edits = dict[str, list[str | None]]
 
 @dataclass(frozen=True)
 class Wanted:
-    """A recipe as a laptop can know it."""
+    """The facts, sources and tree of a recipe, as far as a laptop can know them."""
 
     recipe: TinygradRecipe
     facts: Mapping[str, str]
@@ -50,15 +53,17 @@ def wanted_by(recipe: TinygradRecipe, session: Session) -> Wanted:
     settings = {f"setting {name}": value for name, value in {**COMMON_SETTINGS, **recipe.target.all_settings}.items()}
     facts = {"recipe kind": recipe.kind, "target name": recipe.target.name, **recipe.portable_facts(), **settings}
     if isinstance(recipe, ModelRecipe) and _pointed_to(recipe.source):
-        named = {"onnx": recipe.source, "sample": recipe.sample, "tuning": recipe.tuning}
-        sources: Mapping[str, Path] = {role: path for role, path in named.items() if path}
+        named = {"onnx": recipe.source, "expected": recipe.expected, "tuning": recipe.tuning}
+        sources: Mapping[str, Path] = {role: path for role, path in named.items() if path} | check_sources(
+            recipe.sample, recipe.reference, recipe.metric, session
+        )
     else:
         sources = recipe.sources(session)
     return Wanted(recipe, facts, sources, tree_of(recipe.target, session))
 
 
 def source_sha256(path: Path, session: Session) -> str:
-    """A laptop need not pull the models: a Git LFS pointer holds the hash."""
+    """A source's hash, from its Git LFS pointer if the file was not pulled."""
     return _pointed_to(path) or session.sha256(path)
 
 
@@ -77,6 +82,8 @@ def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, 
     theirs = {fact: value for fact, value in receipt.key.facts.items() if fact.partition(" ")[0] in PORTABLE_TAGS}
     sources = {**_weights_behind_pointer(wanted, receipt), **wanted.sources}
     ours = {**wanted.facts, **{f"source {role}": source_sha256(path, session) for role, path in sources.items()}}
+    if (order := f"option {ARGUMENT_ORDER}") in ours:
+        theirs.setdefault(order, ours[order])  # the first release did not record it
     if BOUNDED_WAIT in ours:
         theirs[BOUNDED_WAIT] = ours[BOUNDED_WAIT]  # the import sees to it
     if (built_for := theirs.get("target name")) != ours["target name"]:
@@ -84,18 +91,24 @@ def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, 
             f"{name} was built for the {built_for} target, and this build is for {ours['target name']} "
             f"(MODELKILN_TARGET={built_for} would take it)"
         )
-    labels = {f"source {role}": shown(path) for role, path in sources.items()}
+    labels = {f"source {role}": display_path(path) for role, path in sources.items()}
     labels |= {fact: fact for fact in (*theirs, *ours) if fact.startswith(("option ", "setting "))}
     for tag, root in wanted.recipe.import_roots().items():
         for path, value in receipt.key.tagged(tag).items():
-            theirs[fact := f"{tag} {path}"], labels[fact] = value, shown(root / path)
+            theirs[fact := f"{tag} {path}"], labels[fact] = value, display_path(root / path)
             ours[fact] = digest_of(root / path, session) or ABSENT
+        # What lies outside the script's folders, or behind a link, is the device's own affair.
+        for probe in (probes.EXISTS, probes.GLOB):
+            for path, value in receipt.key.tagged(f"{probe} {tag}").items():
+                if not path.startswith(".."):
+                    theirs[fact := f"{probe} {tag} {path}"], labels[fact] = value, display_path(root / path)
+                    ours[fact] = probes.observe(probe, str(root), path) or ABSENT
     changes = Key(theirs).changes_to(Key(ours), labels)
     require_none(name, changes, tree_edits(receipt, wanted.tree, session), attested, wanted.tree.folder)
 
 
 def _weights_behind_pointer(wanted: Wanted, receipt: Receipt) -> dict[str, Path]:
-    """A pointer cannot say which external weights its model has. The receipt of the same model can."""
+    """The external weights of a model that is only a pointer, taken from its receipt."""
     model = wanted.sources.get("onnx")
     if model is None or not _pointed_to(model):
         return {}
@@ -106,7 +119,7 @@ def _weights_behind_pointer(wanted: Wanted, receipt: Receipt) -> dict[str, Path]
 
 
 def tree_edits(receipt: Receipt, tree: CompilerTree, session: Session) -> Edits:
-    """Files that the device never read count by name alone, as they do in the key."""
+    """The files of the tree that differ from the receipt's. Unread files count by name alone."""
     theirs = receipt.key.tagged(TAG)
     edits: Edits = {}
     for path in sorted({*theirs, *tree.names}):
@@ -132,7 +145,7 @@ def require_none(name: str, changes: list[str], edits: Edits, attested: Edits, t
     if unproven and not changes and all(map(is_runtime, unproven)):
         advice = " (for an edit to the runtime alone, `modelkiln package attest` on the device also does)"
     for path, (then, now) in unproven.items():
-        changes = [*changes, f"{shown(tree / path)} {how_it_differs(then, now)}"]
+        changes = [*changes, f"{display_path(tree / path)} {how_it_differs(then, now)}"]
     if changes:
         more = f" and {len(changes) - 3} more" if len(changes) > 3 else ""
         raise Refused(f"{name} is out of date: {', '.join(changes[:3])}{more}{advice}")
@@ -143,21 +156,21 @@ def how_it_differs(then: str | None, now: str | None) -> str:
 
 
 def digest_of(path: Path, session: Session) -> str | None:
-    """As in keys: Python source counts by its code, not its comments."""
+    """A file's digest as keys have it: Python source counts by its code, not its comments."""
 
     def compute(watch: Watch) -> str | None:
         watch(path)
-        return code_digest(path.read_bytes(), session.shelf) if path.is_file() else None
+        return code_digest(path.read_bytes(), session.blob_cache) if path.is_file() else None
 
     return session.remember(f"code {path}", compute) if path.suffix == ".py" else session.memo.sha256(path)
 
 
 def is_runtime(path: str) -> bool:
-    """Replaying a pickle runs no code generator, so equal outputs say nothing of an edit to one."""
+    """Whether a file is runtime code. Equal outputs prove nothing about an edit to a code generator."""
     return path.startswith("tinygrad/runtime/") and not path.rpartition("/")[2].startswith("compiler_")
 
 
 def require_inside(path: str) -> None:
-    """A manifest names files for the laptop to hash. They must lie in the checkout."""
-    if path.startswith("/") or ".." in path.split("/") or "\\" in path or "\0" in path:
+    """Refuse a path in a manifest that leaves the checkout."""
+    if not is_inside(path) or "\\" in path:
         raise Refused(f"path {path!r:.200} in manifest.json escapes its folder")

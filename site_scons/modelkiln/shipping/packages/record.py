@@ -4,23 +4,24 @@ import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from modelkiln.backends.tinygrad.recipe import TinygradRecipe
-from modelkiln.core import chunks
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_bytes, shown
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.base import chunks, signing
+from modelkiln.base.documents import canonical
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
+from modelkiln.base.paths import display_path
+from modelkiln.core import requirements
 from modelkiln.core.freshness import fault_in_files
+from modelkiln.core.outputs import OtherOutput
 from modelkiln.core.receipt import Receipt, read_receipt
-from modelkiln.core.recipe_json import decode_recipe
 from modelkiln.core.session import Session
-from modelkiln.formats.documents import canonical
-from modelkiln.shipping import signing
+from modelkiln.shipping.archive import MANIFEST, Entry, Refused, document, open_package
 from modelkiln.shipping.packages import match, starpilot
 from modelkiln.shipping.packages.check import SIGNATURE_SUFFIX, check_contents, checked_once, signing_purpose
-from modelkiln.shipping.packages.entries import MANIFEST, Entry, open_package
 from modelkiln.shipping.packages.imported import ImportRecipe
 from modelkiln.shipping.packages.manifest import ARTIFACTS, OWN, STARPILOT, Manifest
-from modelkiln.shipping.packages.refusal import Refused
-from modelkiln.shipping.packages.writer import document, staged_package
+from modelkiln.shipping.packages.stored_recipes import decode_recipe
+from modelkiln.shipping.packages.writer import staged_package
 
 
 def record(
@@ -28,6 +29,7 @@ def record(
 ) -> str:
     """Write the package, and return a line that says so. On any failure the earlier package stays."""
     try:
+        artifacts = _with_other_outputs(artifacts)
         manifest = _manifest(package, artifacts, root, session, version)
         entries = signed(MANIFEST, canonical(manifest.to_json()), key)
         for path in sorted(set(artifacts)):
@@ -37,9 +39,9 @@ def record(
         with staged_package(package, entries) as staged:
             check_contents(staged, None)
     except Refused as cause:
-        raise KilnError(f"{shown(package)}: not recorded: {cause}. Build the artifacts for qcom again.") from None
+        raise KilnError(f"not recorded: {cause}", "Build the artifacts for qcom again.", package) from None
     count = f"{len(manifest.artifacts)} artifact{'s' * (len(manifest.artifacts) != 1)}"
-    return f"{shown(package)}: recorded {count}, version {version}, {'signed' if key else 'not signed'}"
+    return f"{display_path(package)}: recorded {count}, version {version}, {'signed' if key else 'not signed'}"
 
 
 def is_recorded(
@@ -48,7 +50,7 @@ def is_recorded(
     """Whether the package is whole, and is what `record` would write."""
     try:
         checked = checked_once(package, None, session)
-        data = canonical(_manifest(package, artifacts, root, session, version).to_json())
+        data = canonical(_manifest(package, _with_other_outputs(artifacts), root, session, version).to_json())
         if checked.manifest_sha256 != sha256_bytes(data):
             return False
         with open_package(package) as entries:
@@ -68,13 +70,25 @@ def signed(name: str, data: bytes, key: Path | None) -> list[Entry]:
 
 def recipe_in(receipt: Receipt, artifact: Path) -> TinygradRecipe:
     recipe = decode_recipe(receipt.recipe, artifact)
+    recipe = recipe.first if isinstance(recipe, OtherOutput) else recipe
     recipe = recipe.original if isinstance(recipe, ImportRecipe) else recipe
     if not isinstance(recipe, TinygradRecipe):
         raise KilnError(
-            f"{shown(artifact)}: is a {receipt.kind} file, which no build imports. Package the tinygrad artifact "
-            "as it was built; MODELKILN_BOUNDED_WAIT bounds its waits on either machine."
+            f"is a {receipt.kind} file, which no build imports",
+            "Package the tinygrad artifact as it was built; MODELKILN_BOUNDED_WAIT bounds its waits on either machine.",
+            artifact,
         )
     return recipe
+
+
+def _with_other_outputs(artifacts: Sequence[Path]) -> list[Path]:
+    """The files of one run are imported together, so a package holds them all."""
+    found = list(artifacts)
+    for path in artifacts:
+        chunks.parts(path)
+        recipe = recipe_in(read_receipt(path), path)
+        found += [recipe.output, *recipe.other_outputs]
+    return list(dict.fromkeys(found))
 
 
 def _manifest(package: Path, artifacts: Sequence[Path], root: Path, session: Session, version: int) -> Manifest:
@@ -82,7 +96,7 @@ def _manifest(package: Path, artifacts: Sequence[Path], root: Path, session: Ses
     by_name: dict[str, Path] = {}
     for path in receipts:
         if (other := by_name.setdefault(path.name.casefold(), path)) != path:
-            raise KilnError(f"{shown(path)}: a package goes by file names, and {shown(other)} has this one. Rename it.")
+            raise KilnError(f"a package goes by file names, and {display_path(other)} has this one", "Rename it.", path)
     return _starpilot(receipts, root, session) if version == STARPILOT else _own(receipts, root)
 
 
@@ -90,14 +104,15 @@ def _receipt(artifact: Path, package: Path, session: Session) -> Receipt:
     chunks.parts(artifact)
     receipt = read_receipt(artifact)
     recipe = recipe_in(receipt, artifact)
-    if recipe.target.device != "QCOM":
-        raise KilnError(f"{shown(artifact)}: was built for {recipe.target.name}. Build it with MODELKILN_TARGET=qcom.")
+    if not recipe.target.is_for_comma:
+        raise KilnError(f"was built for {recipe.target.name}", "Build it with MODELKILN_TARGET=qcom.", artifact)
     if artifact.resolve().is_relative_to(package.resolve()):
-        raise KilnError(f"{shown(artifact)}: lies inside the package, which recording replaces. Name another package.")
+        raise KilnError("lies inside the package, which recording replaces", "Name another package.", artifact)
     if fault := fault_in_files(artifact, receipt, session):
-        raise KilnError(f"{shown(artifact)}: does not match its receipt: {fault}. Build it again.")
+        raise KilnError(f"does not match its receipt: {fault}", "Build it again.", artifact)
     if failed := [check.name for check in receipt.checks if check.status == "failed"]:
-        raise KilnError(f"{shown(artifact)}: failed its {failed[0]} check. Build it again.")
+        raise KilnError(f"failed its {failed[0]} check", "Build it again.", artifact)
+    requirements.enforce(requirements.required_by(session.variables), receipt, artifact)
     return receipt
 
 
@@ -108,7 +123,7 @@ def _own(receipts: Mapping[Path, Receipt], root: Path) -> Manifest:
 
 
 def _starpilot(receipts: Mapping[Path, Receipt], root: Path, session: Session) -> Manifest:
-    """Version 1 holds the hashes of the checkout as it is now, so each artifact must be up to date with it."""
+    """A version 1 manifest. It hashes today's checkout, so each artifact must be up to date."""
     wanted = {path.name: match.wanted_by(recipe_in(receipt, path), session) for path, receipt in receipts.items()}
     for path, receipt in receipts.items():
         match.require_match(path.name, receipt, wanted[path.name], {}, session)

@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.shipping.archive import Refused
 
 
-class Refused(Exception):
-    """What is wrong with a package. `refusing` adds its name and the fix."""
+class NeedsVersion2(Refused):
+    """A version 1 package cannot describe the artifact."""
 
 
 @contextlib.contextmanager
@@ -18,12 +19,7 @@ def refusing(package: Path, version: int = 2) -> Iterator[None]:
     try:
         yield
     except Refused as cause:
-        command = f"scons && modelkiln package record {shlex.quote(shown(package))} ARTIFACT..."
-        if version == 1 and "version 2 package" not in str(cause):
+        command = f"scons && modelkiln package record {shlex.quote(display_path(package))} ARTIFACT..."
+        if version == 1 and not isinstance(cause, NeedsVersion2):
             command += " --version 1"
-        raise KilnError(f"{shown(package)}: {cause}. On the device, run: {command}") from None
-
-
-def cause_of(error: KilnError) -> Refused:
-    """Another module's error, less its own fix, which would not help on a laptop."""
-    return Refused(str(error).rpartition(". ")[0] or str(error))
+        raise KilnError(str(cause), f"On the device, run: {command}", package) from None

@@ -5,20 +5,22 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from modelkiln.core import chunks
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
 from modelkiln.core.key import Key
 from modelkiln.core.memo import Watch
-from modelkiln.core.recipe import Plan
 from modelkiln.core.session import Session
+from modelkiln.onnx.accuracy import ROLES
 from modelkiln.shipping.packages.manifest import Manifest
 from modelkiln.shipping.packages.match import Edits, Wanted, how_it_differs, require_none, source_sha256
-from modelkiln.shipping.packages.refusal import Refused
+from modelkiln.shipping.packages.refusal import NeedsVersion2
 
 ROOT = "<ROOT>"
 # The compiler tree goes by this name wherever it lies.
 TREE = "tinygrad_repo/"
+# Where StarPilot keeps the tree of its devices, which its own contract prefers.
+DEVICE_TREE = "tinygrad_model_runtime/legacy9d/tinygrad_repo"
 GEOMETRY_MODULES = (
     "openpilot/common/transformations/camera.py",
     "openpilot/common/transformations/model.py",
@@ -28,7 +30,10 @@ _TREE_FOLDERS = ("tinygrad", "extra", "examples/openpilot")
 _TREE_ENDINGS = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cl", ".metal", ".json")
 _PINNED = ["taskset", "-c", "0-7"]
 # A model's command says the container and no other option. These others change no kernel.
-_MODEL_OPTIONS = {f"option {name}" for name in ("container", "driver", "bounded_wait", "rtol", "atol", "verify")}
+_MODEL_OPTIONS = {
+    f"option {name}"
+    for name in ("container", "driver", "bounded_wait", "rtol", "atol", "verify", "loader", "retargetable")
+}
 
 
 def checkout_sources(root: Path, tree: Path, models: Iterable[Path], session: Session) -> dict[str, str]:
@@ -60,12 +65,12 @@ def tree_edits(manifest: Manifest, tree: Path, session: Session) -> Edits:
 
 
 def source_changes(manifest: Manifest, root: Path, models: Iterable[Path], session: Session) -> list[str]:
-    """Outside the compiler tree. As in StarPilot, any listed source counts for every artifact."""
+    """The changed sources outside the compiler tree. As in StarPilot, each counts for every artifact."""
     listed = {root / path: digest for path, digest in manifest.sources.items() if not path.startswith(TREE)}
     changes = []
     for path in sorted({*listed, *models, *(root / path for path in GEOMETRY_MODULES)}):
         if (now := _source_sha256(path, session)) != listed.get(path):
-            changes.append(f"{shown(path)} {how_it_differs(listed.get(path), now)}")
+            changes.append(f"{display_path(path)} {how_it_differs(listed.get(path), now)}")
     return changes
 
 
@@ -75,12 +80,16 @@ def command_for(wanted: Wanted, root: Path) -> list[str]:
     unsaid = sorted(options - _MODEL_OPTIONS) if recipe.kind == "model" else []
     if getattr(recipe, "tuning", None):
         unsaid.append("a tuning file")
+    if recipe.abi != "dict":
+        unsaid.append("option abi")
     try:
-        script, *arguments = recipe.script_command(Plan({}, wanted.sources, wanted.roots), recipe.output)
+        script, *arguments = recipe.script_command(recipe.output)
     except KilnError:
         unsaid = [f"a {recipe.kind}"]
     if unsaid:
-        raise Refused(f"no version 1 command can hold {unsaid[0]}, so {recipe.output.name} needs a version 2 package")
+        raise NeedsVersion2(
+            f"no version 1 command can hold {unsaid[0]}, so {recipe.output.name} needs a version 2 package"
+        )
     paths = {str(path): f"{ROOT}/{_relative(path, root)}" for path in (recipe.output, *scripted_sources(wanted))}
     settings = [f"{name}={value}" for name, value in recipe.target.all_settings.items()]
     pinned = [] if "luma" in arguments else _PINNED  # as StarPilot's own commands have it
@@ -89,8 +98,8 @@ def command_for(wanted: Wanted, root: Path) -> list[str]:
 
 
 def scripted_sources(wanted: Wanted) -> list[Path]:
-    """A sample feeds our checks alone, and version 1 has no place for it."""
-    return [path for role, path in wanted.sources.items() if role != "sample"]
+    """The sources that version 1 lists. A sample and expected outputs only feed our checks."""
+    return [path for role, path in wanted.sources.items() if role.partition(" ")[0] not in (*ROLES, "expected")]
 
 
 def require_match(name: str, manifest: Manifest, wanted: Wanted, root: Path, attested: Edits, session: Session) -> None:
@@ -121,7 +130,7 @@ def parse_command(tokens: list[str]) -> Mapping[str, str]:
 
 def _relative(path: Path, root: Path) -> str:
     if not path.is_relative_to(root):
-        raise Refused(f"{shown(path)} lies outside the checkout {root}, so it needs a version 2 package")
+        raise NeedsVersion2(f"{display_path(path)} lies outside the checkout {root}, so it needs a version 2 package")
     return path.relative_to(root).as_posix()
 
 

@@ -5,42 +5,45 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from modelkiln.core import freshness
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.core import freshness, requirements
 from modelkiln.core.key import ABSENT, UNREAD
 from modelkiln.core.pipeline import naming, summary
 from modelkiln.core.receipt import Receipt
-from modelkiln.core.recipe_json import decode_recipe
 from modelkiln.core.session import Session
-from modelkiln.formats.built_by import COMPILER
-from modelkiln.shipping.release import provenance, whole
+from modelkiln.pickles.built_by import COMPILER
+from modelkiln.shipping.packages.stored_recipes import decode_recipe
+from modelkiln.shipping.release import integrity, provenance
 
 # A session that finds tools as an artifact's build did, given the variables in its receipt.
 SessionWith = Callable[[Mapping[str, str]], Session]
 
 
-def admit(artifact: Path, targets: Collection[str], session_with: SessionWith | None) -> Receipt:
+def admit(
+    artifact: Path, targets: Collection[str], session_with: SessionWith | None, required: Collection[str] = ()
+) -> Receipt:
     """Returns the receipt less all that differs between two builds of the same sources. The files are not read.
 
     With no session, the caller vouches that the artifact is up to date.
     """
     with naming(artifact):
-        receipt = whole.shipped_receipt(artifact)
+        receipt = integrity.shipped_receipt(artifact)
         if receipt is None:
-            whole.check_whole(artifact, None)
-            raise KilnError("has no receipt, so nothing is known of it. Build it with modelkiln.")
-        faults = [*provenance.failed_checks(shown(artifact), receipt)]
-        if faults := faults or [*provenance.device_faults(shown(artifact), [provenance.device_in(receipt)], targets)]:
-            raise KilnError(faults[0])
+            integrity.check_integrity(artifact, None)
+            raise KilnError("has no receipt, so nothing is known of it", "Build it with modelkiln.")
+        faults = [*provenance.failed_checks(display_path(artifact), receipt)]
+        if faults := faults or [*provenance.target_faults(display_path(artifact), receipt, targets)]:
+            raise faults[0]
+        requirements.enforce(required, receipt, artifact)
         reads = receipt.reads
         if session_with is not None:
             session = session_with(receipt.variables)
             state = freshness.assess(decode_recipe(receipt.recipe, artifact), session)
             if state.reasons:
-                raise KilnError(f"is stale ({summary(tuple(state.reasons))}). Build it again before releasing it.")
+                raise KilnError(f"is stale ({summary(tuple(state.reasons))})", "Build it again before releasing it.")
             # A receipt from the cache may have seen these files with other comments.
-            reads = {name: session.memo.sha256(freshness.locate(name, state.plan) or "") for name in reads}
+            reads = {name: freshness.present(name, state.resolved, session) for name in reads}
     recipe = provenance.portable_recipe(receipt.recipe)
     return dataclasses.replace(receipt, reads=reads, cost={}, variables={}, recipe=recipe)
 
@@ -52,13 +55,14 @@ def refuse_mixed_trees(receipts: Mapping[str, Receipt]) -> None:
         target = provenance.target_of(receipts[name])
         if target == provenance.target_of(receipts[other]) and (file := _difference(trees[other], trees[name])):
             raise KilnError(
-                f"{name}: built for {target} by another compiler tree than {other} ({file} differs). "
-                "Build both with one tree."
+                f"built for {target} by another compiler tree than {other} ({file} differs)",
+                "Build both with one tree.",
+                name,
             )
 
 
 def _difference(first: Mapping[str, str], second: Mapping[str, str]) -> str | None:
-    """A key lists every module of the tree, with a hash for those that the compile read."""
+    """How two receipts' compiler trees differ, by their lists of modules and the hashes of those read."""
     for file in sorted(first.keys() | second.keys()):
         facts = {first.get(file, ABSENT), second.get(file, ABSENT)}
         is_listed = file.startswith("tinygrad/") and file.endswith(".py")

@@ -6,25 +6,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.core import chunks
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import replacing, sha256_bytes, shown, stamp
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import replacing, sha256_bytes, stamp
+from modelkiln.base.paths import display_path
 from modelkiln.core.memo import Watch
 from modelkiln.core.pipeline import naming
 from modelkiln.core.publish import published_files
-from modelkiln.core.receipt import SUFFIX, Receipt, receipt_path
-from modelkiln.shipping.release import hub_card, manifest, provenance, whole
+from modelkiln.core.receipt import SUFFIX, Blob, Receipt, receipt_path
+from modelkiln.shipping.archive import Entry, document, file_entry, holds, tar_blocks
+from modelkiln.shipping.release import hub_card, integrity, manifest, provenance
 from modelkiln.shipping.release.admit import SessionWith, admit, refuse_mixed_trees
-from modelkiln.shipping.release.archive import Content, Slice, blob_of, blocks_of, holds, tar_blocks
-from modelkiln.shipping.release.folder import replacing_folder
+from modelkiln.shipping.release.extras import Extras
 from modelkiln.shipping.release.install import unpack
 from modelkiln.shipping.release.manifest import Listed, Manifest, NotRun
 from modelkiln.shipping.release.survey import PICKLE_SUFFIXES, PLAN_SUFFIXES
+from modelkiln.shipping.staging import staged
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bundle:
-    """Paths are absolute. Making one does no I/O."""
+    """A release to write. Paths are absolute, and making one does no I/O."""
 
     output: Path
     artifacts: tuple[Path, ...]
@@ -33,42 +35,53 @@ class Bundle:
     chunk_size: int | None = None
     signing_key: Path | None = None
     hub_folder: Path | None = None
+    # Other files, and whole folders.
+    files: tuple[Path, ...] = ()
+    required: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         chunks.check_chunk_size(self.output, self.chunk_size)
         if not self.artifacts:
-            raise KilnError(f"{shown(self.output)}: has no artifact to hold. Name at least one.")
+            raise KilnError("has no artifact to hold", "Name at least one.", self.output)
         if self.output in self.artifacts:
-            raise KilnError(f"{shown(self.output)}: is one of its own artifacts. Give the bundle another name.")
+            raise KilnError("is one of its own artifacts", "Give the bundle another name.", self.output)
         if self.hub_folder and self.output.is_relative_to(self.hub_folder):
-            raise KilnError(f"{shown(self.output)}: lies in the Hub folder, which is replaced. Put it elsewhere.")
+            raise KilnError("lies in the Hub folder, which is replaced", "Put it elsewhere.", self.output)
+
+    def root(self) -> Path:
+        """The deepest folder that holds everything."""
+        folders = [path if path.is_dir() else path.parent for path in self.files]
+        return Path(os.path.commonpath([*folders, *(path.parent for path in self.artifacts)]))
 
     def names(self) -> dict[str, Path]:
-        """Artifacts keep their paths below the deepest folder that holds them all."""
-        root = os.path.commonpath([path.parent for path in self.artifacts])
+        """The artifacts by their path below the root."""
+        root = self.root()
         try:
             return {manifest.checked_name(path.relative_to(root).as_posix()): path for path in sorted(self.artifacts)}
         except ValueError as error:
-            raise KilnError(f"{error}. Rename the artifact.") from None
+            raise KilnError(f"{error}", "Rename the artifact.") from None
 
 
 def write_bundle(bundle: Bundle, session_with: SessionWith | None) -> Manifest:
-    """With no session, the caller vouches that the artifacts are up to date."""
+    """Write the bundle. With no session, the artifacts are assumed to be up to date."""
     with naming(bundle.output):
         _refuse_to_replace(bundle.output)
         before = _stamps(bundle)
         for artifact in bundle.artifacts:
             with naming(artifact):
-                whole.check_whole(artifact, whole.shipped_receipt(artifact))
-        release, files = _contents(bundle, _admitted(bundle, session_with))
+                integrity.check_integrity(artifact, integrity.shipped_receipt(artifact))
+        receipts, extras = _with_extras(bundle, _admitted(bundle, session_with))
+        before += map(stamp, extras.files.values())
+        release, files = _contents(bundle, receipts, extras)
         bundle.output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(bundle.output) as archive:
             archive.writelines(tar_blocks(files))
             archive.flush()
-            if _stamps(bundle) != before:
-                raise KilnError("an artifact changed while it was bundled. Let the build finish and run again.")
+            if [*_stamps(bundle), *map(stamp, extras.files.values())] != before:
+                raise KilnError("an artifact changed while it was bundled", "Let the build finish and run again.")
             if bundle.hub_folder:
-                with replacing_folder(bundle.hub_folder, also_ours=hub_card.NAMES) as new:
+                with staged(bundle.hub_folder, lambda old: manifest.refuse_other_files(old, hub_card.NAMES)) as new:
+                    new.mkdir()
                     for name, text in hub_card.hub_files(unpack(Path(archive.name), new, None)).items():
                         (new / name).write_text(text, encoding="utf-8")
     return release
@@ -78,17 +91,21 @@ def is_current(bundle: Bundle, session_with: SessionWith) -> bool:
     """Whether writing would succeed and change nothing. The bytes are compared only after a file was touched."""
 
     def compare(watch: Watch) -> bool:
+        others = extras.files.values()
         hub_files = [bundle.hub_folder, *bundle.hub_folder.rglob("*")] if bundle.hub_folder else []
-        for path in filter(None, [bundle.output, bundle.signing_key, *hub_files, *_published(bundle)]):
+        for path in filter(None, [bundle.output, bundle.signing_key, *hub_files, *_published(bundle), *others]):
             watch(path)
-        release, files = _contents(bundle, receipts)
-        cards = {name: text.encode() for name, text in hub_card.hub_files(release).items()}
-        copies = {bundle.hub_folder / name: file for name, file in (files | cards).items() if bundle.hub_folder}
-        return holds(bundle.output, tar_blocks(files)) and all(holds(p, blocks_of(f)) for p, f in copies.items())
+        release, files = _contents(bundle, receipts, extras)
+        cards = [document(name, text.encode()) for name, text in hub_card.hub_files(release).items()]
+        copies = {bundle.hub_folder / file.name: file for file in (*files, *cards) if bundle.hub_folder}
+        return holds(bundle.output, tar_blocks(files)) and all(holds(p, file.blocks()) for p, file in copies.items())
 
     try:
-        receipts = _admitted(bundle, session_with)
-        asked = sha256_bytes(ascii(bundle).encode() + b"".join(each.to_bytes() for each in receipts.values()))
+        receipts, extras = _with_extras(bundle, _admitted(bundle, session_with))
+        asked = sha256_bytes(
+            ascii((bundle, extras.files, sorted(extras.folders))).encode()
+            + b"".join(each.to_bytes() for each in receipts.values())
+        )
         return session_with({}).remember(f"release {asked}", compare)
     except (KilnError, OSError):
         return False
@@ -97,54 +114,77 @@ def is_current(bundle: Bundle, session_with: SessionWith) -> bool:
 def describe(bundle: Bundle, release: Manifest) -> list[str]:
     """The lines that a front end prints."""
     count, signed = len(release.artifacts), "signed" if bundle.signing_key else "not signed"
-    return [f"{shown(bundle.output)}: {count} artifact{'s' * (count != 1)}, {signed}", *map(str, release.not_run)]
+    return [
+        f"{display_path(bundle.output)}: {count} artifact{'s' * (count != 1)}, {signed}",
+        *map(str, release.not_run),
+    ]
 
 
 def _refuse_to_replace(output: Path) -> None:
-    """With the arguments in the wrong order, the output is an artifact."""
+    """Refuse an output that looks like an artifact, as when the arguments are in the wrong order."""
     if output.is_dir():
-        raise KilnError("is a folder. Name the file to write, such as release.tar.")
+        raise KilnError("is a folder", "Name the file to write, such as release.tar.")
     if output.name.lower().endswith((*PICKLE_SUFFIXES, *PLAN_SUFFIXES, ".onnx")) or receipt_path(output).exists():
-        raise KilnError("is named like a model. Name the bundle first, such as release.tar, and then the artifacts.")
+        raise KilnError("is named like a model", "Name the bundle first, such as release.tar, and then the artifacts.")
     if output.suffix.lower() in (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip"):
-        raise KilnError("a bundle is a plain tar file. Name it so, such as release.tar.")
+        raise KilnError("a bundle is a plain tar file", "Name it so, such as release.tar.")
 
 
 def _admitted(bundle: Bundle, session_with: SessionWith | None) -> dict[str, Receipt]:
-    receipts = {name: admit(path, bundle.targets, session_with) for name, path in bundle.names().items()}
+    receipts = {
+        name: admit(path, bundle.targets, session_with, bundle.required) for name, path in bundle.names().items()
+    }
     refuse_mixed_trees(receipts)
     return receipts
 
 
-def _contents(bundle: Bundle, receipts: dict[str, Receipt]) -> tuple[Manifest, dict[str, Content]]:
-    files: dict[str, Content] = {}
+def _with_extras(bundle: Bundle, receipts: dict[str, Receipt]) -> tuple[dict[str, Receipt], Extras]:
+    extras, left_out = Extras(bundle.root()), {*_published(bundle), *filter(None, [bundle.output, bundle.hub_folder])}
+    for path in bundle.files:
+        extras.add(path, left_out)
     for name, path in bundle.names().items():
-        files.update(_files(name, path, receipts[name], bundle.chunk_size))
+        if receipts[name].backend == "tensorrt":
+            receipts[name] = extras.add_plugins(path, receipts[name])
+    for name, path in extras.files.items():
+        if bundle.signing_key and bundle.signing_key.exists() and path.samefile(bundle.signing_key):
+            raise KilnError("is the private key, and would be published", "Keep it elsewhere.", path)
+        if bundle.hub_folder and name in hub_card.NAMES:
+            raise KilnError("has the name of a file that the Hub folder needs", "Rename it.", path)
+    return receipts, extras
+
+
+def _contents(bundle: Bundle, receipts: dict[str, Receipt], extras: Extras) -> tuple[Manifest, list[Entry]]:
+    named = bundle.names().items()
+    files = [file for name, path in named for file in _files(name, path, receipts[name], bundle.chunk_size)]
+    others = sorted(extras.files.items())
+    files += [file_entry(name, path, 0, path.stat().st_size) for name, path in others]
     release = Manifest(
         {name: Listed(receipt.kind, provenance.target_of(receipt)) for name, receipt in receipts.items()},
-        {name: blob_of(content) for name, content in files.items()},
+        {file.name: Blob(file.sha256(), file.size) for file in files},
         tuple(NotRun(name, c.name, c.note) for name, r in receipts.items() for c in r.checks if c.status != "passed"),
+        tuple(sorted(extras.folders)),
+        tuple(name for name, path in others if path.stat().st_mode & 0o100),
     )
-    head: dict[str, Content] = {manifest.NAME: release.to_bytes()}
+    head = [document(manifest.NAME, release.to_bytes())]
     if bundle.signing_key:
-        head[manifest.SIGNATURE_NAME] = manifest.sign(release.to_bytes(), bundle.signing_key)
-    return release, head | files
+        head.append(document(manifest.SIGNATURE_NAME, manifest.sign(release.to_bytes(), bundle.signing_key)))
+    return release, head + files
 
 
-def _files(name: str, path: Path, receipt: Receipt, chunk_size: int | None) -> Iterator[tuple[str, Content]]:
+def _files(name: str, path: Path, receipt: Receipt, chunk_size: int | None) -> Iterator[Entry]:
     size = receipt.artifact.size
     if chunk_size and size > chunk_size:
         if (count := chunks.chunk_count(size, chunk_size)) > chunks.MOST_CHUNKS:
-            raise KilnError(f"{name} would need {count} chunks, over {chunks.MOST_CHUNKS}. Give a larger chunk size.")
+            raise KilnError(f"{name} would need {count} chunks, over {chunks.MOST_CHUNKS}", "Give a larger chunk size.")
         for chunk, start in zip(chunks.chunk_paths(Path(name), count), range(0, size, chunk_size), strict=True):
-            yield chunk.as_posix(), Slice(path, start, min(chunk_size, size - start))
-        yield chunks.manifest_path(Path(name)).as_posix(), str(count).encode()
+            yield file_entry(chunk.as_posix(), path, start, min(chunk_size, size - start))
+        yield document(chunks.manifest_path(Path(name)).as_posix(), str(count).encode())
     else:
         chunk_size = None
-        yield name, Slice(path, 0, size)
+        yield file_entry(name, path, 0, size)
     for suffix, blob in sorted(receipt.companions.items()):
-        yield name + suffix, Slice(path.with_name(path.name + suffix), 0, blob.size)
-    yield name + SUFFIX, dataclasses.replace(receipt, chunk_size=chunk_size).to_bytes()
+        yield file_entry(name + suffix, path.with_name(path.name + suffix), 0, blob.size)
+    yield document(name + SUFFIX, dataclasses.replace(receipt, chunk_size=chunk_size).to_bytes())
 
 
 def _published(bundle: Bundle) -> list[Path]:

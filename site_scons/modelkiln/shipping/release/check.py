@@ -5,15 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
-from modelkiln.core.receipt import Receipt
-from modelkiln.formats.diagnose import printable
-from modelkiln.formats.documents import read_small
-from modelkiln.formats.scan import Scan, scan_file
-from modelkiln.formats.source import SourceTree
-from modelkiln.shipping import signing
-from modelkiln.shipping.release import manifest, provenance, suits, whole
+from modelkiln.base import signing
+from modelkiln.base.documents import read_small
+from modelkiln.base.errors import KilnError, printable
+from modelkiln.base.paths import display_path
+from modelkiln.core import requirements
+from modelkiln.core.receipt import Receipt, weaknesses
+from modelkiln.pickles.built_by import changes_in_tree
+from modelkiln.pickles.scan import Scan, scan_file
+from modelkiln.pickles.source import SourceTree
+from modelkiln.shipping.packages.opaque import is_opaque
+from modelkiln.shipping.release import compatibility, integrity, manifest, provenance
 from modelkiln.shipping.release.survey import CHUNK_SUFFIX, PLAN_SUFFIXES, is_compiler_tree, survey
 
 ANY_TARGET = ""
@@ -28,6 +30,7 @@ class Expectations:
     exclude: Sequence[str] = ()
     # For a tree that ships no tinygrad.
     fallback_tree: Path | None = None
+    required: Sequence[str] = ()
 
 
 @dataclass
@@ -36,8 +39,10 @@ class Finding:
     kind: str = "unknown"
     devices: list[str] = field(default_factory=list)
     has_receipt: bool = False
+    architecture: str = ""
     faults: list[str] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)
+    weak: str = ""
 
 
 @dataclass
@@ -54,7 +59,7 @@ class Report:
 def check_release(root: Path, expected: Expectations) -> Report:
     for tree in expected.compiler_trees.values():
         if not is_compiler_tree(tree):
-            raise KilnError(f"{shown(tree)}: holds no tinygrad/. Name the folder that does.")
+            raise KilnError("holds no tinygrad/", "Name the folder that does.", tree)
     found, report = survey(root, expected.exclude), Report()
     if expected.trusted_keys:
         signing.load_trusted_keys(expected.trusted_keys)  # a bad key file is no fault of the tree
@@ -69,12 +74,18 @@ def check_release(root: Path, expected: Expectations) -> Report:
             checker.check(finding)
         if expected.trusted_keys and path not in listed:
             finding.faults.append(
-                printable(f"{shown(path)}: is in no signed release. Bundle and sign it, or remove it.")
+                printable(f"{display_path(path)}: is in no signed release. Bundle and sign it, or remove it.")
             )
     if not report.artifacts:
-        report.faults.append(f"{shown(root)}: holds no artifact. Build them first, or name the right folder.")
+        report.faults.append(f"{display_path(root)}: holds no artifact. Build them first, or name the right folder.")
     if not expected.targets:
         report.faults += _mixed_devices(root, report.artifacts, listed)
+    codes = {each.architecture: display_path(each.path) for each in report.artifacts if each.architecture}
+    # As with devices, a release manifest says that a mix is meant.
+    meant = {each.architecture for each in report.artifacts if each.path in listed}
+    if len(codes) > 1 and not codes.keys() <= meant:
+        mix = ", ".join(f"{name} is for {architecture}" for architecture, name in sorted(codes.items()))
+        report.faults.append(printable(f"{display_path(root)}: mixes CPUs: {mix}. Build all with one MODELKILN_CPU."))
     return report
 
 
@@ -85,74 +96,107 @@ def _noting(path: Path, faults: list[str]) -> Iterator[None]:
     except KilnError as error:
         faults.append(str(error))
     except OSError as error:
-        faults.append(f"{shown(path)}: cannot be read: {error.strerror}. Check the file and its permissions.")
+        faults.append(f"{display_path(path)}: cannot be read: {error.strerror}. Check the file and its permissions.")
     faults[:] = map(printable, faults)
 
 
 def _check_manifest(path: Path, expected: Expectations, faults: list[str]) -> set[Path]:
-    """Returns the artifacts that it vouches for. Their bytes are hashed later, once, against the receipts it pins."""
+    """Check a release manifest and return its artifacts. Those are hashed later, against their receipts."""
     data = read_small(path)
     if expected.trusted_keys:
         signature = path.with_name(manifest.SIGNATURE_NAME)
-        manifest.verify(data, read_small(signature) if signature.exists() else None, expected.trusted_keys, shown(path))
-    release = manifest.Manifest.from_bytes(data, shown(path))
+        manifest.verify(
+            data, read_small(signature) if signature.exists() else None, expected.trusted_keys, display_path(path)
+        )
+    release = manifest.Manifest.from_bytes(data, display_path(path))
     for name, blob in release.files.items():
         if CHUNK_SUFFIX.sub("", name) not in release.artifacts:
             with _noting(path.parent / name, faults):
-                whole.check_blob(path.parent / name, blob, manifest.NAME)
+                integrity.check_blob(path.parent / name, blob, manifest.NAME)
+    for name in release.folders:
+        if not (path.parent / name).is_dir():
+            faults.append(
+                f"{display_path(path.parent / name)}: this folder is missing. Use `modelkiln release install`."
+            )
     return {path.parent / name for name in release.artifacts}
 
 
 def _mixed_devices(root: Path, findings: list[Finding], listed: set[Path]) -> list[str]:
-    """With no target named, only a release manifest can say that a mix is meant."""
+    """Report a mix of devices that neither --target nor a release manifest allows."""
     meant = {tuple(finding.devices) for finding in findings if finding.path in listed}
     examples = {tuple(finding.devices): finding.path for finding in reversed(findings) if finding.devices}
     if len(examples) < 2 or examples.keys() <= meant:
         return []
-    mix = ", ".join(f"{shown(path)} is for {' and '.join(devices)}" for devices, path in sorted(examples.items()))
-    return [printable(f"{shown(root)}: mixes devices: {mix}. Rebuild the odd one, or give each intended --target.")]
+    mix = ", ".join(
+        f"{display_path(path)} is for {' and '.join(devices)}" for devices, path in sorted(examples.items())
+    )
+    return [
+        printable(f"{display_path(root)}: mixes devices: {mix}. Rebuild the odd one, or give each intended --target.")
+    ]
 
 
 class _Checker:
     def __init__(self, expected: Expectations, shipped_trees: list[Path]) -> None:
         self._targets, self._shipped_trees = expected.targets, shipped_trees
+        self._required = expected.required
         usual = shipped_trees or list(filter(None, [expected.fallback_tree]))
         named = {**({ANY_TARGET: usual[0]} if len(usual) == 1 else {}), **expected.compiler_trees}
-        self._trees = {target: SourceTree(Path(shown(tree))) for target, tree in named.items()}
+        self._trees = {target: SourceTree(Path(display_path(tree))) for target, tree in named.items()}
 
     def check(self, finding: Finding) -> None:
-        path, name = finding.path, shown(finding.path)
-        receipt = whole.shipped_receipt(path)
+        path, name = finding.path, display_path(finding.path)
+        receipt = integrity.shipped_receipt(path)
         if receipt:
-            finding.kind, finding.has_receipt = receipt.kind, True
             finding.not_run += [f"{check.name} ({check.note})" for check in receipt.checks if check.status == "not run"]
-            finding.faults += provenance.failed_checks(name, receipt)
+            finding.has_receipt, finding.kind = True, receipt.kind
+            finding.faults += map(str, provenance.failed_checks(name, receipt))
+            finding.faults += map(str, provenance.opencl_faults(name, receipt, self._targets))
+            finding.weak = weaknesses(receipt.checks)
+            finding.architecture = provenance.architecture_in(receipt)
         else:
             finding.not_run.append("hash (it has no receipt)")
-        whole.check_whole(path, receipt)
+        integrity.check_integrity(path, receipt)
         if receipt.backend != "tinygrad" if receipt else path.name.lower().endswith(PLAN_SUFFIXES):
+            finding.faults += map(str, requirements.unmet(self._required, receipt, name))
             finding.kind = "plan"
-            finding.faults += provenance.device_faults(name, [provenance.PLAN_DEVICE], self._targets)
+            finding.faults += map(str, provenance.device_faults(name, [provenance.PLAN_DEVICE], self._targets))
             return
-        scan = scan_file(path)
-        finding.kind = suits.kind_of(scan, receipt)
-        finding.faults += suits.key_faults(name, scan, finding.kind)
-        if not suits.is_capture(scan):
+        try:
+            scan = scan_file(path)
+        except KilnError:
+            if not is_opaque(receipt):
+                raise
+            finding.kind = "data"
+            return
+        finding.kind = compatibility.kind_of(scan, receipt)
+        finding.faults += compatibility.key_faults(name, scan, finding.kind)
+        if not compatibility.is_capture(scan):
             finding.kind = "data" if finding.kind == "capture" else finding.kind
             return
-        finding.devices = sorted(suits.accelerators(scan))
-        finding.faults += provenance.device_faults(name, finding.devices, self._targets)
-        finding.faults += suits.tree_faults(name, scan, receipt, self._tree_for(name, scan, receipt))
+        finding.faults += map(str, requirements.unmet(self._required, receipt, name))
+        finding.devices = sorted(compatibility.accelerators(scan))
+        finding.faults += map(str, provenance.device_faults(name, finding.devices, self._targets))
+        if "QCOM" in finding.devices and self._targets:
+            is_mesas = provenance.built_by_mesa(receipt) if receipt else compatibility.names_mesa(path, scan)
+            finding.faults += map(str, provenance.adreno_faults(name, is_mesas, self._targets))
+        finding.faults += compatibility.tree_faults(name, scan, receipt, self._tree_for(name, scan, receipt))
 
     def _tree_for(self, name: str, scan: Scan, receipt: Receipt | None) -> SourceTree:
-        by_device = [target for target in self._trees if provenance.device_of(target) in suits.accelerators(scan)]
+        by_device = [
+            target for target in self._trees if provenance.device_of(target) in compatibility.accelerators(scan)
+        ]
         for target in (*([provenance.target_of(receipt)] if receipt else []), *by_device, ANY_TARGET):
             if target in self._trees:
                 return self._trees[target]
+        for tree in self._shipped_trees:
+            if changes_in_tree(receipt, tree) == []:  # the one that built it
+                return SourceTree(Path(display_path(tree)))
         several = len(self._shipped_trees) > 1
         cause = (
-            f"any of {', '.join(map(shown, self._shipped_trees))} could load it"
+            f"any of {', '.join(map(display_path, self._shipped_trees))} could load it"
             if several
             else "no tinygrad for it was found"
         )
-        raise KilnError(f"{name}: {cause}. Name the folder that holds its tinygrad/: --compiler-tree [TARGET=]DIR")
+        if several and changes_in_tree(receipt, self._shipped_trees[0]):
+            cause = f"none of {', '.join(map(display_path, self._shipped_trees))} is the tinygrad that built it"
+        raise KilnError(cause, "Name the folder that holds its tinygrad/: --compiler-tree [TARGET=]DIR", name)

@@ -2,41 +2,37 @@
 
 import tarfile
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, BinaryIO, cast
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import sha256_stream, shown
+from modelkiln.base.documents import LARGEST_DOCUMENT
+from modelkiln.base.errors import KilnError, printable
+from modelkiln.base.files import sha256_file
+from modelkiln.base.paths import display_path
+from modelkiln.core import requirements
 from modelkiln.core.pipeline import naming
-from modelkiln.core.receipt import Blob, read_receipt
-from modelkiln.formats.diagnose import printable
-from modelkiln.formats.documents import LARGEST_DOCUMENT
-from modelkiln.shipping.release import manifest, provenance, whole
+from modelkiln.core.receipt import read_receipt
+from modelkiln.shipping.archive import Entry, Refused, in_tar, write_folder
+from modelkiln.shipping.release import integrity, manifest, provenance
 from modelkiln.shipping.release.check import Expectations, Report, check_release
-from modelkiln.shipping.release.folder import replacing_folder
 from modelkiln.shipping.release.manifest import Manifest
-
-LARGEST_EXTENDED_HEADER = 8 << 10  # room for the longest name that a manifest allows
-
-
-class _Header(tarfile.TarInfo):
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """tarfile's hook for subclasses. It would read an extended header whole, and parse it in quadratic time."""
-        if self.size < 0 or (self.type != tarfile.REGTYPE and self.size > LARGEST_EXTENDED_HEADER):
-            raise ValueError(f"the header of {self.name!r:.80} is damaged")
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+from modelkiln.shipping.release.neighbours import Neighbours
+from modelkiln.shipping.staging import staged
 
 
 def install(bundle: Path, folder: Path, expected: Expectations) -> Manifest:
-    """With a compiler tree in `expected`, the release must also pass `check_release` against it."""
-    with naming(folder), replacing_folder(folder) as new:
+    """Install a bundle. With a compiler tree in `expected`, it must also pass `check_release`. Other files stay."""
+    others = Neighbours()
+    with naming(folder), staged(folder, others.survey, keep=others.carry_over) as new:
+        new.mkdir()
         release = unpack(bundle, new, expected.trusted_keys)
+        others.give_way_to(release)
         faults = check_release(new, expected).all_faults if expected.compiler_trees else []
         for name in release.artifacts:
-            faults += provenance.device_faults(name, [provenance.device_in(read_receipt(new / name))], expected.targets)
+            faults += map(str, provenance.target_faults(name, read_receipt(new / name), expected.targets))
+            faults += map(str, requirements.unmet(expected.required, read_receipt(new / name), name))
         if faults:
-            raise KilnError(f"{shown(bundle)}: not installed: {faults[0].replace(f'{shown(new)}/', '')}")
+            raise KilnError(f"not installed: {faults[0].replace(f'{display_path(new)}/', '')}", subject=bundle)
     return release
 
 
@@ -51,7 +47,7 @@ def check_bundle(bundle: Path, expected: Expectations) -> Report:
             return Report(faults=[printable(str(error))])
         report = check_release(folder, expected)
     for faults in (report.faults, *(finding.faults for finding in report.artifacts)):
-        faults[:] = [fault.replace(shown(folder), shown(bundle)) for fault in faults]
+        faults[:] = [fault.replace(display_path(folder), display_path(bundle)) for fault in faults]
     for finding in report.artifacts:
         finding.path = bundle / finding.path.relative_to(folder)
     return report
@@ -59,30 +55,30 @@ def check_bundle(bundle: Path, expected: Expectations) -> Report:
 
 def unpack(bundle: Path, folder: Path, trusted_keys: Path | None) -> Manifest:
     if not bundle.is_file():
-        raise KilnError(f"{shown(bundle)}: no such file. Check the path.")
-    whole.refuse_pointer(bundle)
-    name = shown(bundle)
+        raise KilnError("no such file", "Check the path.", bundle)
+    integrity.refuse_pointer(bundle)
+    name = display_path(bundle)
     try:
-        with tarfile.open(bundle, "r|", tarinfo=_Header) as archive:
-            return _unpack(_regular_files(archive), folder, trusted_keys, name)
-    except (tarfile.TarError, ValueError, RecursionError) as error:
-        raise KilnError(f"{name}: is no whole release bundle ({error}). Copy or build it again.") from None
+        with open(bundle, "rb") as file:
+            # Names are taken as they are: only those that the manifest lists, and has checked, are written.
+            return _unpack(map(_file, in_tar(file, _Header, name_of=str)), folder, trusted_keys, name)
+    except (tarfile.TarError, Refused, ValueError, RecursionError) as error:
+        raise KilnError(f"is no whole release bundle ({error})", "Copy or build it again.", name) from None
 
 
-def _regular_files(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
-    for member in archive:
-        if member.type != tarfile.REGTYPE or member.issparse() or not (stream := archive.extractfile(member)):
-            raise ValueError(f"{member.name!r:.80} is not a plain file")
-        yield member, stream
+def _file(entry: Entry | None) -> Entry:
+    if entry is None:
+        raise ValueError("a folder is not a plain file")
+    return entry
 
 
-def _unpack(files: Iterator[tuple[tarfile.TarInfo, IO[bytes]]], folder: Path, keys: Path | None, name: str) -> Manifest:
-    """The manifest and its signature come first, so that no byte is written on an untrusted manifest's word."""
+def _unpack(files: Iterator[Entry], folder: Path, keys: Path | None, name: str) -> Manifest:
+    """Extract the files. The manifest and its signature come first, and are checked before any write."""
     head: dict[str, bytes] = {}
     current = next(files, None)
     for wanted in (manifest.NAME, manifest.SIGNATURE_NAME):
-        if current and current[0].name == wanted and current[0].size <= LARGEST_DOCUMENT:
-            head[wanted] = current[1].read()
+        if current and current.name == wanted and current.size <= LARGEST_DOCUMENT:
+            head[wanted] = current.read()
             current = next(files, None)
     if manifest.NAME not in head:
         raise ValueError(f"it does not start with {manifest.NAME}")
@@ -91,20 +87,30 @@ def _unpack(files: Iterator[tuple[tarfile.TarInfo, IO[bytes]]], folder: Path, ke
     release = Manifest.from_bytes(head[manifest.NAME], name)
     awaited = dict(release.files)
     while current:
-        _extract(*current, awaited, folder)
-        del awaited[current[0].name]
+        if (blob := awaited.pop(current.name, None)) is None or blob.size != current.size:
+            raise ValueError(f"{current.name!r:.80} is not as its manifest lists it")
+        write_folder(folder, [current])
+        if sha256_file(folder / current.name) != blob.sha256:
+            raise ValueError(f"{current.name} was altered")
         current = next(files, None)
     if awaited:
         raise ValueError(f"{min(awaited)} is missing")
+    for empty in release.folders:
+        (folder / empty).mkdir(parents=True, exist_ok=True)
+    for program in release.executables:
+        mode = (folder / program).stat().st_mode
+        (folder / program).chmod(mode | (mode & 0o444) >> 2)
     for file, data in head.items():
         (folder / file).write_bytes(data)
     return release
 
 
-def _extract(member: tarfile.TarInfo, stream: IO[bytes], awaited: Mapping[str, Blob], folder: Path) -> None:
-    if (blob := awaited.get(member.name)) is None or blob.size != member.size:
-        raise ValueError(f"{member.name!r:.80} is not as its manifest lists it")
-    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-    with open(folder / member.name, "xb") as file:
-        if sha256_stream(cast(BinaryIO, stream), file) != blob.sha256:
-            raise ValueError(f"{member.name} was altered")
+LARGEST_EXTENDED_HEADER = 8 << 10  # room for the longest name that a manifest allows
+
+
+class _Header(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """Refuse a large extended header, which tarfile would read whole and parse in quadratic time."""
+        if self.size < 0 or (self.type != tarfile.REGTYPE and self.size > LARGEST_EXTENDED_HEADER):
+            raise Refused(f"the header of {self.name!r:.80} is damaged")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]

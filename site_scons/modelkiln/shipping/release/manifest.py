@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln.core.errors import KilnError
+from modelkiln.base import signing
+from modelkiln.base.documents import canonical, parse_object, read_small
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import SHA256
+from modelkiln.base.paths import display_path
 from modelkiln.core.receipt import SUFFIX, Blob
-from modelkiln.formats.documents import canonical, parse_object
-from modelkiln.shipping import signing
-from modelkiln.store.remote_protocol import SHA256
 
-VERSION = 1
+# Version 2 adds empty folders and executable files. A release with neither is written as 1, for older installers.
+VERSION = 2
 NAME = "modelkiln-release.json"
 SIGNATURE_NAME = f"{NAME}.sig"
 PURPOSE = "release"
@@ -36,11 +38,14 @@ class Manifest:
     artifacts: Mapping[str, Listed]
     files: Mapping[str, Blob]
     not_run: tuple[NotRun, ...]
+    folders: tuple[str, ...] = ()
+    executables: tuple[str, ...] = ()
 
     def to_bytes(self) -> bytes:
+        added = {"version": VERSION, "folders": self.folders, "executables": self.executables}
         return canonical(
             {
-                "version": VERSION,
+                **(added if self.folders or self.executables else {"version": 1}),
                 "artifacts": {name: listed._asdict() for name, listed in self.artifacts.items()},
                 "files": {name: vars(blob) for name, blob in self.files.items()},
                 "not_run": [skipped._asdict() for skipped in self.not_run],
@@ -50,21 +55,25 @@ class Manifest:
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> "Manifest":
         try:
-            match parse_object(data, name):
-                case {"version": int(version)} if version != VERSION:
-                    raise KilnError(f"{name}: release format {version} is not {VERSION}. Upgrade modelkiln.")
+            match document := parse_object(data, name):
+                case {"version": int(version)} if not 1 <= version <= VERSION:
+                    raise KilnError(f"release format {version} is not 1 or {VERSION}", "Upgrade modelkiln.", name)
                 case {"version": int(), "artifacts": dict(artifacts), "files": dict(files), "not_run": list(not_run)}:
                     manifest = cls(
                         {checked_name(path): Listed(*_texts(item, Listed._fields)) for path, item in artifacts.items()},
                         {checked_name(path): _blob(item) for path, item in files.items()},
                         tuple(NotRun(*_texts(item, NotRun._fields)) for item in not_run),
+                        _names(document.get("folders", [])),
+                        _names(document.get("executables", [])),
                     )
                 case _:
                     raise ValueError("a section is missing")
             if any(path + SUFFIX not in manifest.files for path in manifest.artifacts):
                 raise ValueError("an artifact has no receipt")
+            if not manifest.files.keys() >= set(manifest.executables):
+                raise ValueError("an executable is not among the files")
         except ValueError as error:
-            raise KilnError(f"{name}: the release manifest is damaged ({error}). Copy or build it again.") from None
+            raise KilnError(f"the release manifest is damaged ({error})", "Copy or build it again.", name) from None
         return manifest
 
 
@@ -92,8 +101,30 @@ def _texts(item: Any, fields: tuple[str, ...]) -> list[str]:
     return [item[field] for field in fields]
 
 
+def _names(items: Any) -> tuple[str, ...]:
+    if not (isinstance(items, list) and all(isinstance(item, str) for item in items)):
+        raise ValueError("a list of names is malformed")
+    return tuple(map(checked_name, items))
+
+
 def _blob(item: Any) -> Blob:
     match item:
         case {"sha256": str(sha256), "size": int(size)} if SHA256.fullmatch(sha256) and size >= 0:
             return Blob(sha256, size)
     raise ValueError("a file lacks its hash or size")
+
+
+def refuse_other_files(folder: Path, also_ours: tuple[str, ...] = ()) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise KilnError("is a file", "Name a folder for the release.", folder)
+    ours: set[str] = set()
+    if (path := folder / NAME).exists():
+        previous = Manifest.from_bytes(read_small(path), display_path(path))
+        ours = {*previous.files, NAME, SIGNATURE_NAME, *also_ours}
+    for path in folder.rglob("*"):
+        if (path.is_symlink() or not path.is_dir()) and path.relative_to(folder).as_posix() not in ours:
+            raise KilnError(
+                f"is no part of a release, and replacing {display_path(folder)} would delete it",
+                "Give the release a folder of its own.",
+                path,
+            )

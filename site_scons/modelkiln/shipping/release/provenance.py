@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import Any
 
-from modelkiln.backends.tinygrad.targets import SETTINGS, Target
-from modelkiln.core.errors import KilnError
+from modelkiln.backends.tinygrad.recipes.target import SETTINGS, Target
+from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Receipt
 
 PLAN_DEVICE = "CUDA"
+MESA_TARGET = "qcom-ir3"
 # tinygrad devices that no target is named for, but that settings or other tools build for.
 OTHER_DEVICES = ("amd", "cl", "dsp", "hip", "nv", "webgpu")
 # Fields of a recipe that say where the tools lay on the machine that built it, or how its files were split there.
@@ -28,7 +29,7 @@ def device_in(receipt: Receipt) -> str:
 def checked_target(text: str) -> str:
     known = (*SETTINGS, "tensorrt", *OTHER_DEVICES)
     if (name := text.strip().lower()) not in known:
-        raise KilnError(f'there is no target or device "{text}". Choose from {", ".join(known)}.')
+        raise KilnError(f'there is no target or device "{text}"', f"Choose from {', '.join(known)}.")
     return name
 
 
@@ -38,23 +39,58 @@ def device_of(target: str) -> str:
     return Target(target).device if target in SETTINGS else target.upper()
 
 
-def failed_checks(name: str, receipt: Receipt) -> Iterator[str]:
+def failed_checks(name: str, receipt: Receipt) -> Iterator[KilnError]:
     for check in receipt.checks:
         if check.status == "failed":
-            yield f'{name}: failed its check "{check.name}" ({check.note}). Build it again.'
+            yield KilnError(f'failed its check "{check.name}" ({check.note})', "Build it again.", name)
 
 
-def device_faults(name: str, devices: Collection[str], targets: Collection[str]) -> Iterator[str]:
+def device_faults(name: str, devices: Collection[str], targets: Collection[str]) -> Iterator[KilnError]:
     expected = {device_of(target) for target in targets}
     if targets and not set(devices) <= expected:
-        yield (
-            f"{name}: is for {' and '.join(sorted(devices))}, not for {' or '.join(sorted(expected))}. "
-            f"Build it for the target {' or '.join(sorted(targets))}."
+        yield KilnError(
+            f"is for {' and '.join(sorted(devices))}, not for {' or '.join(sorted(expected))}",
+            f"Build it for the target {' or '.join(sorted(targets))}.",
+            name,
         )
 
 
+def built_by_mesa(receipt: Receipt) -> bool:
+    return target_of(receipt) == MESA_TARGET or ":IR3" in receipt.key.facts.get("setting DEV", "").upper()
+
+
+def adreno_faults(name: str, is_mesas: bool, targets: Collection[str]) -> Iterator[KilnError]:
+    """Report a mix-up of qcom and qcom-ir3, whose code the driver cannot tell apart."""
+    built = MESA_TARGET if is_mesas else "qcom"
+    if built not in targets and (others := sorted(target for target in targets if device_of(target) == "QCOM")):
+        yield KilnError(f"was built for {built}, not for {others[0]}", f"Build it for the target {others[0]}.", name)
+
+
+def opencl_faults(name: str, receipt: Receipt, targets: Collection[str]) -> Iterator[KilnError]:
+    """Report a mix-up of opencl and qcom-cl, which share a device."""
+    built, wanted = target_of(receipt), {"opencl", "qcom-cl"}.intersection(targets)
+    if wanted and device_in(receipt) == "CL" and built not in targets:
+        yield KilnError(
+            f"was built for {built}, not for {min(wanted)}", f"Build it for the target {min(wanted)}.", name
+        )
+
+
+def architecture_in(receipt: Receipt) -> str:
+    """The architecture of a CPU artifact's code, such as "arm64". Empty if the receipt does not say."""
+    cpu = receipt.details.get("cross_cpu") or receipt.key.facts.get("setting DEV", "").split(":", 2)[-1]
+    return str(cpu).partition(",")[0] if "," in str(cpu) else ""
+
+
+def target_faults(name: str, receipt: Receipt, targets: Collection[str]) -> Iterator[KilnError]:
+    """Report an artifact whose receipt names another target."""
+    yield from device_faults(name, [device_in(receipt)], targets)
+    yield from opencl_faults(name, receipt, targets)
+    if device_in(receipt) == "QCOM":
+        yield from adreno_faults(name, built_by_mesa(receipt), targets)
+
+
 def portable_recipe(encoded: Any) -> Any:
-    """The same from every checkout. `modelkiln verify` then looks for each source beside the artifact."""
+    """The recipe without the checkout's paths. `modelkiln verify` looks for sources beside the artifact."""
     if isinstance(encoded, list):
         return [portable_recipe(item) for item in encoded]
     if not isinstance(encoded, dict):

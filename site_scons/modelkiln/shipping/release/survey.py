@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelkiln.core.errors import KilnError
-from modelkiln.core.files import shown
+from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import SUFFIX
 from modelkiln.shipping.release import manifest
 
@@ -29,9 +28,9 @@ def is_compiler_tree(folder: Path) -> bool:
 
 
 def survey(root: Path, exclude: Sequence[str] = ()) -> Survey:
-    """Hidden folders, virtual environments and compiler trees are not searched. Links to folders are followed."""
+    """List a shipped tree. It follows links, and skips hidden folders, virtual environments and trees."""
     if not root.is_dir():
-        raise KilnError(f"{shown(root)}: is not a folder. Name the tree that is shipped.")
+        raise KilnError("is not a folder", "Name the tree that is shipped.", root)
     found, visited = Survey(), set()
     trees: dict[Path, Path] = {}
 
@@ -56,18 +55,18 @@ def survey(root: Path, exclude: Sequence[str] = ()) -> Survey:
         for name in files:
             if name == manifest.NAME:
                 found.manifests.append(folder / name)
-            elif (artifact := _artifact_name(name)) and wanted(folder / artifact):
+            elif (artifact := artifact_name(name)) and wanted(folder / artifact):
                 found.artifacts.add(folder / artifact)
     found.compiler_trees = list(trees.values())
     return found
 
 
 def _is_tinygrad_checkout(folder: Path) -> bool:
-    """tinygrad's own repository holds test data. A project that merely vendors the package is still searched."""
+    """Whether this is tinygrad's own repository, whose test data is no part of a release."""
     return is_compiler_tree(folder) and (folder / "examples").is_dir() and (folder / "extra").is_dir()
 
 
-def _artifact_name(name: str) -> str | None:
+def artifact_name(name: str) -> str | None:
     if name.startswith("."):
         return None
     if name.endswith(SUFFIX):
@@ -77,4 +76,4 @@ def _artifact_name(name: str) -> str | None:
 
 
 def _unreadable(error: OSError) -> None:
-    raise KilnError(f"{error.filename}: cannot be listed: {error.strerror}. Check its permissions, or --exclude it.")
+    raise KilnError(f"cannot be listed: {error.strerror}", "Check its permissions, or --exclude it.", error.filename)

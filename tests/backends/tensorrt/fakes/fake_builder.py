@@ -9,19 +9,37 @@ import onnx
 from fake_machine import FOLDER, Held, faults, gpu_name, real
 
 DTYPES = {1: "FLOAT", 6: "INT32", 7: "INT64", 9: "BOOL", 10: "HALF"}
+FORMATS = {}
 
 
-class ITensor(Held):
+class Port:
     def __init__(self, value, graph):
         self._value, self._graph = value, graph
 
     name = property(lambda self: self._value.name)
     dtype = property(lambda self: getattr(real.DataType, DTYPES[self._value.type.tensor_type.elem_type]))
+
+    @dtype.setter
+    def dtype(self, dtype):
+        """Changes an input or an output as TensorRT does, with a cast at the edge."""
+        nodes, inner, old = list(self._graph.node), f"{self.name}#", self._value.type.tensor_type.elem_type
+        new = self._value.type.tensor_type.elem_type = {name: code for code, name in DTYPES.items()}[dtype.name]
+        for names in [names for node in nodes for names in (node.input, node.output)]:
+            names[:] = [inner if name == self.name else name for name in names]
+        if self._value in self._graph.input:
+            self._graph.node.insert(0, onnx.helper.make_node("Cast", [self.name], [inner], to=old))
+        else:
+            self._graph.node.append(onnx.helper.make_node("Cast", [inner], [self.name], to=new))
+
     shape = property(lambda self: real.Dims([d.dim_value or -1 for d in self._value.type.tensor_type.shape.dim]))
 
     @property
     def is_shape_tensor(self):
         return any(n.op_type in ("Reshape", "Expand") and n.input[1] == self.name for n in self._graph.node)
+
+
+class ITensor(Port, Held):
+    allowed_formats = property(None, lambda self, mask: FORMATS.update({self.name: mask}))
 
 
 class INetworkDefinition(Held):
@@ -82,7 +100,15 @@ class ITimingCache(Held):
 
 class IBuilderConfig(Held):
     max_aux_streams, builder_optimization_level, hardware_compatibility_level = -1, 3, None
-    _workspace = _timing = progress_monitor = None
+    _workspace = _timing = progress_monitor = default_device_type = DLA_core = None
+    _sources, avg_timing_iterations = 0b11000, 1
+
+    def get_tactic_sources(self):
+        return self._sources
+
+    def set_tactic_sources(self, sources):
+        self._sources = sources
+        return True
 
     def get_flag(self, flag):
         return flag.name in self._flags
@@ -116,6 +142,8 @@ class IBuilderConfig(Held):
 
 
 class Builder(Held):
+    num_DLA_cores = 2
+
     def __init__(self, logger):
         Builder._made = True
 
@@ -159,6 +187,11 @@ class Builder(Held):
             "aux_streams": config.max_aux_streams,
             "level": config.builder_optimization_level,
             "hardware": getattr(config.hardware_compatibility_level, "name", None),
+            "formats": FORMATS,
+            "sources": config._sources,
+            "dla": (getattr(config.default_device_type, "name", None), config.DLA_core),
+            "iterations": config.avg_timing_iterations,
+            "tf32 override": os.environ.get("NVIDIA_TF32_OVERRIDE"),
             "timings known": known,
         }
         return memoryview(pickle.dumps(plan))

@@ -1,11 +1,12 @@
 """A TensorRT that runs plans with onnxruntime. Enums and callback classes are those of the real bindings."""
 
 import ctypes
+import os
 import pickle
 
 import numpy as np
 import onnx
-from fake_builder import Builder, ITensor, OnnxParser
+from fake_builder import Builder, OnnxParser, Port
 from fake_machine import Held, faults, gpu_name, real
 
 __all__ = ["Builder", "OnnxParser", "OnnxParserRefitter", "Refitter", "Runtime"]
@@ -16,8 +17,10 @@ def __getattr__(name):
     return getattr(real, name)
 
 
-def init_libnvinfer_plugins(logger, namespace):
-    return True
+if hasattr(real, "init_libnvinfer_plugins"):
+
+    def init_libnvinfer_plugins(logger, namespace):
+        return True
 
 
 class IPluginCreatorV3One(Held):
@@ -36,7 +39,7 @@ def get_plugin_registry():
 
 
 class Runtime(Held):
-    engine_host_code_allowed = False
+    engine_host_code_allowed, DLA_core = False, 0
 
     def __init__(self, logger):
         assert not hasattr(Builder, "_made"), "the check must run in a process with no builder"
@@ -57,12 +60,16 @@ class Runtime(Held):
         engine = ICudaEngine()
         engine._plan, engine._has_weights = plan, "STRIP_PLAN" not in plan["flags"]
         engine._graph = graph = onnx.ModelProto.FromString(plan["onnx"]).graph
-        engine._tensors = {value.name: ITensor(value, graph) for value in (*graph.input, *graph.output)}
+        engine._tensors = {value.name: Port(value, graph) for value in (*graph.input, *graph.output)}
         return engine
 
 
 class ICudaEngine(Held):
     num_io_tensors = property(lambda self: len(self._tensors))
+    device_memory_size = device_memory_size_v2 = 1 << 20
+
+    def get_tensor_format(self, name):
+        return real.TensorFormat(self._plan["formats"].get(name, 1).bit_length() - 1)
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -77,6 +84,8 @@ class ICudaEngine(Held):
         return real.TensorLocation.HOST if self._tensors[name].is_shape_tensor else real.TensorLocation.DEVICE
 
     def create_execution_context(self):
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") != self._plan["tf32 override"]:  # as users report of TensorRT
+            return None
         context = IExecutionContext()
         context._engine, context._profile = self, 0
         context._shapes, context._addresses, context._allocators = {}, {}, {}

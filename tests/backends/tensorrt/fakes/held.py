@@ -48,7 +48,9 @@ def check_call(function, arguments):
 def held_to(real):
     class Held:
         def __init_subclass__(cls):
-            cls._real = getattr(real, cls.__name__)
+            cls._real = getattr(real, cls.__name__, None)  # the lean bindings lack the builder's classes
+            if cls._real is None:
+                return
             if "__init__" in vars(cls) and "(self: " in (cls._real.__init__.__doc__ or ""):
                 cls.__init__ = _checked(cls.__init__, cls._real.__init__)
 

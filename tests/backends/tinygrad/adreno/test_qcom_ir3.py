@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from modelkiln.formats.scan import scan_file
+from modelkiln.backends.tinygrad.worker.checks import stored_calls
+from modelkiln.pickles.scan import scan_file
 from tests.adreno_support import (
     ARTIFACTS,
     RUNTIME,
@@ -22,8 +23,8 @@ from tests.support import INSTALLED_TREE
 
 KERNELS = """
 import modelkiln
-from modelkiln.backends.tinygrad.adreno import stand_in
-from modelkiln.backends.tinygrad.bounded_wait.inventory import nodes_in
+from modelkiln.backends.tinygrad.worker.adreno import stand_in
+from modelkiln.backends.tinygrad.internals.inventory import nodes_in
 from tinygrad.helpers import DEV
 from tinygrad.runtime.support.compiler_mesa import IR3Compiler
 stand_in.install()
@@ -78,11 +79,10 @@ def test_the_kernels_are_a630_code_that_uses_images_and_needs_mesas_driver(built
 def test_the_stored_outputs_are_onnxruntimes(built):
     import onnxruntime
 
-    with np.load("models/net.pkl.calls.npz") as stored:
-        inputs, outputs = ([a for a in stored.values() if a.shape == shape] for shape in ((1, 4, 8, 8), (1, 4)))
-    oracle = onnxruntime.InferenceSession("models/net.onnx")
-    assert len(inputs) > 1
-    np.testing.assert_allclose([oracle.run(None, {"x": x})[0] for x in inputs], outputs, rtol=1e-4, atol=1e-5)
+    stored, oracle = stored_calls.read(Path("models/net.pkl")), onnxruntime.InferenceSession("models/net.onnx")
+    assert len(stored.inputs) > 1
+    for inputs, outputs in zip(stored.inputs, stored.outputs, strict=True):
+        np.testing.assert_allclose(outputs["y"], oracle.run(None, dict(inputs))[0], rtol=1e-4, atol=1e-5)
 
 
 def test_the_host_check_can_fail(built, cli):

@@ -32,7 +32,7 @@ def report(output):
 
 
 if protection == ["watchdog"]:
-    run.function(**inputs)  # the first call links the graph, which a busy machine might not finish in time
+    run.watched_function(**inputs)  # the first call links the graph, which a busy machine might not finish in time
 report(run(**inputs))
 if scenario in ("fence", "late signal", "device"):
     # The device now waits for work that nobody submitted. A fence guards the call before its own.

@@ -26,6 +26,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_the_receipt_has_the_payloads_and_the_original(hcq, cli, tmp_path):
     report = receipt_of(hcq / "hardened.pkl")["details"]["bounded_wait"]
     assert report["original_sha256"] == hashlib.sha256((hcq / "original.pkl").read_bytes()).hexdigest()
@@ -37,6 +38,7 @@ def test_the_receipt_has_the_payloads_and_the_original(hcq, cli, tmp_path):
     assert "bounded wait: passed" in cli("verify", "again.pkl").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", ["frames", "arena"])
 def test_a_model_keeps_its_container_and_its_outputs_to_the_bit(hcq, cli, tmp_path, container):
     write_model(tmp_path / "net.onnx")
@@ -48,6 +50,7 @@ def test_a_model_keeps_its_container_and_its_outputs_to_the_bit(hcq, cli, tmp_pa
     assert before == after and len(set(json.loads(after)[0])) == 4
 
 
+@pytest.mark.slow
 def test_the_builder_option_bounds_every_capture_of_a_fused_artifact(project):
     project.write("fused.py", FUSED)
     project.sconstruct(

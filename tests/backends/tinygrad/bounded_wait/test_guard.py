@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 
 
 def hardened_fence(hcq, seconds, architecture=None):
-    from modelkiln.backends.tinygrad.bounded_wait.loops import with_deadline
+    from modelkiln.backends.tinygrad.worker.bounded_wait.loops import with_deadline
 
     entry = pickle.loads((hcq / "original.pkl").read_bytes())["run"].captured._linear.src[0]
     assert entry.arg.name == "hcq_fence"

@@ -16,9 +16,8 @@ from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.backends.tinygrad.bounded_wait import rewrite, schedule_hcq2
-from modelkiln.backends.tinygrad.bounded_wait.watchdog import Watched
-from modelkiln.backends.tinygrad.loaded import watch
+from modelkiln.backends.tinygrad.runtime.watchdog import Watched, watch
+from modelkiln.backends.tinygrad.worker.bounded_wait import rewrite, schedule_hcq2
 from tests.backends.tinygrad.bounded_wait.starpilot_shape import in_starpilots_shape
 
 

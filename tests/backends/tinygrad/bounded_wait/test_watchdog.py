@@ -6,7 +6,7 @@ import modelkiln
 
 PRELUDE = """
 import ctypes, os, threading, time
-from modelkiln.backends.tinygrad.bounded_wait.watchdog import Watched
+from modelkiln.backends.tinygrad.runtime.watchdog import Watched
 def watched(function, seconds): return Watched(function, seconds, lambda: None)
 def stuck():
     lock = ctypes.create_string_buffer(64)

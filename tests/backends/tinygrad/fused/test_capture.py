@@ -5,7 +5,7 @@ import pytest
 from tinygrad import Tensor
 
 import modelkiln
-from modelkiln.backends.tinygrad.fused.recipe import CaptureRecipe
+from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.core.pipeline import build
 from modelkiln.core.receipt import read_receipt
 from tests.onnx_models import floats, linear, oracle, save
@@ -33,6 +33,7 @@ def capture(tmp_path, session):
     return run
 
 
+@pytest.mark.slow
 def test_a_policy_and_a_warp_for_each_camera_share_one_file(project):
     project.write("fused.py", FUSED)
     project.write("cameras.py", "CAMERAS = [(64, 48), (96, 32)]\n")

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from modelkiln import KilnError
-from modelkiln.backends.tinygrad.model import footprint
-from modelkiln.backends.tinygrad.model.admission import MAX_DEPTH
+from modelkiln.backends.tinygrad.recipes import footprint
+from modelkiln.backends.tinygrad.recipes.admission import MAX_DEPTH
 from modelkiln.core.receipt import read_receipt
 from tests.onnx_models import assert_right, floats, linear, model, save, write_chunks
 from tests.support import Project
@@ -99,7 +99,7 @@ def test_a_graph_past_the_depth_limit_is_refused(cli, tmp_path):
 def test_every_cause_is_listed_at_once(cli, tmp_path):
     text = "(float[n] x) => (int64[1,m] y, float[n] z) { y = NonZero(x) r = RandomNormalLike(x) z = local.Blur(r) }"
     error = cli("model", save(tmp_path / "m.onnx", text), "m.pkl", fails=True).err
-    assert all(cause in error for cause in ("local.Blur", "RandomNormalLike", "(NonZero)", 'dimension 0 ("n")'))
+    assert all(cause in error for cause in ("local.Blur", "RandomNormalLike", "outputs=[", 'dimension 0 ("n")'))
 
 
 @pytest.mark.parametrize(

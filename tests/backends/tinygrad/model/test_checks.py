@@ -27,6 +27,7 @@ def test_a_wrong_compiler_is_caught_at_the_node_that_it_gets_wrong(cli, tmp_path
     assert (tmp_path / "m.pkl").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_near_ties_may_fall_either_way_but_a_wrong_decision_may_not(cli, tmp_path):
     with (copy_tree(tmp_path / "tree") / "tinygrad/nn/onnx.py").open("a") as file:
         file.write("\nonnx_ops['Sin'] = lambda x: x.sin() + Tensor.arange(2) * 1e-6\n")
@@ -41,7 +42,7 @@ def test_near_ties_may_fall_either_way_but_a_wrong_decision_may_not(cli, tmp_pat
 
 def test_tolerances_can_be_overridden(cli, tmp_path):
     save(tmp_path / "m.onnx", ROUNDED)
-    assert "(rtol 0, atol 0)" in cli("model", "m.onnx", "m.pkl", "--rtol=0", "--atol=0", fails=True).err
+    assert "rtol 0, atol 0)" in cli("model", "m.onnx", "m.pkl", "--rtol=0", "--atol=0", fails=True).err
     assert not (tmp_path / "m.pkl").exists()
     cli("model", "m.onnx", "m.pkl", "--rtol=0", "--atol=1e-4")
     check = check_of(tmp_path / "m.pkl")
@@ -57,10 +58,12 @@ def test_a_sample_checks_a_model_that_generated_inputs_cannot(cli, tmp_path):
     assert_right(tmp_path / "m.pkl", source, {"x": floats(4) + 300})
 
 
-def test_an_output_that_generated_inputs_leave_at_zero_is_named(cli, tmp_path):
-    text = "(float[4] x) => (float[4] low, float[4] found) { low = Sub(x, k) found = Relu(low) }"
-    cli("model", save(tmp_path / "m.onnx", text, k=np.float32(100)), "m.pkl")
-    assert '; "found" stayed near zero' in check_of(tmp_path / "m.pkl").note
+def test_an_output_that_no_generated_input_moves_is_weakly_verified(cli, tmp_path):
+    text = "(float[16] x) => (float[16] low, float[16] found) { low = Sub(x, k) found = Relu(low) }"
+    assert ", verified" in cli("model", save(tmp_path / "m.onnx", text, k=np.float32(100)), "m.pkl").out
+    ran = cli("model", save(tmp_path / "m.onnx", text, k=np.float32(1000)), "m.pkl")
+    assert 'weakly verified: zeros would pass for "found"' in ran.out
+    assert check_of(tmp_path / "m.pkl").weak == 'zeros would pass for "found"'
 
 
 def test_the_reference_evaluator_checks_what_onnxruntime_cannot_run(cli, tmp_path):
@@ -75,6 +78,14 @@ def test_with_no_oracle_the_receipt_and_the_terminal_say_so(cli, tmp_path):
     ran = cli("model", "m.onnx", "m.pkl")
     check = check_of(tmp_path / "m.pkl")
     assert check.status == "not run" and "no oracle" in check.note and "no oracle" in ran.text
+
+
+def test_the_steps_of_a_large_state_count_towards_the_memory_limit(project):
+    save(project / "m.onnx", "(uint8[20000000] queue) => (uint8[20000000] next_queue) { next_queue = Identity(queue) }")
+    assert (
+        "of memory to build"
+        in project.modelkiln("model", "m.onnx", "m.pkl", fails=True, env={"MODELKILN_MEMORY": "512M"}).err
+    )
 
 
 def test_opting_out_is_recorded_and_never_stands_in_for_a_check(cli, tmp_path):

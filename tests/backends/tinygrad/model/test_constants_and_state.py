@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import modelkiln
-from modelkiln.backends.tinygrad.runner import call_in_sequence
+from modelkiln.backends.tinygrad.runtime.runner import call_in_sequence
 from modelkiln.core.receipt import read_receipt
-from modelkiln.sources.onnx.slices import decode_output_slices
+from modelkiln.onnx.slices import decode_output_slices
 from tests.onnx_models import DRIVING_SLICES, assert_right, assert_same, driving_model, floats, oracle, save
 
 BY_RATE = """(float[8] x, int64 rate) => (float[n] y) {
@@ -101,6 +101,7 @@ def test_states_that_trade_places_are_read_before_either_is_written(cli, tmp_pat
     assert_right_over_many_steps(tmp_path / "m.pkl", source, [start] * 7, ["a", "b", "c"])
 
 
+@pytest.mark.slow
 def test_a_model_with_the_driving_models_interface(cli, tmp_path):
     source = save(tmp_path / "driving.onnx", driving_model())
     cli("model", source, "m.pkl", "--container=frames")

@@ -7,10 +7,11 @@ import onnx
 import pytest
 
 import modelkiln
-from modelkiln.backends.tinygrad.model import control, operators, structure
-from modelkiln.backends.tinygrad.model.lowerings import LOWERINGS
+from modelkiln.backends.tinygrad.recipes import operators
+from modelkiln.backends.tinygrad.worker.onnx import control, structure
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import LOWERINGS
+from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.runtimes import OnnxRuntime
-from modelkiln.sources.onnx.preflight import scan
 from tests.onnx_models import assert_same, floats, model
 
 EDGES = np.float32([0, -0.0, 0.49999997, 0.5, 1.5, 2.5, -2.5, 1e-6, -20, 100, -100, 8388609, 1e30, -1e30])
@@ -95,6 +96,37 @@ CASES = {
         y1 = RoiAlign<sampling_ratio=3, coordinate_transformation_mode="output_half_pixel">(x, boxes, n)""",
         x=floats(2, 3, 6, 7), boxes=np.float32([[1, 2, 9, 7], [-6, -1, 20, 5], [3, 3, 3.2, 3.4]]),
         n=np.array([1, 0, 1]),
+    ),
+    "RoiAlign with a sample for each pixel": case(
+        """y = RoiAlign<output_height=2, output_width=3>(x, boxes, n)
+        y1 = RoiAlign<output_height=5, coordinate_transformation_mode="output_half_pixel">(x, boxes, n)""",
+        x=floats(2, 3, 6, 7), boxes=np.float32([[1, 2, 5, 5], [-30, -1.2, 41, 5], [3, 3, 3.2, 3.4], [2, 2, 2, 2]]),
+        n=np.array([1, 0, 1, 0]),
+    ),
+    "a round trip through float16": case(
+        "h = Cast<to=10>(x) f = Cast<to=1>(h) lost = Sub(x, f) y = Mul(lost, k)",
+        weights={"k": np.float32(4096)}, x=floats(8),
+    ),
+    "a large filled weight": case(
+        "w = ConstantOfShape<value=float[1] {0.02}>(s) y = MatMul(x, w)", weights={"s": [96, 48]}, x=floats(2, 96)
+    ),
+    "a long transform": case("y = DFT<axis=1>(x)", tolerance=1e-3, x=floats(1, 2048, 2) / 8),
+    "scikit-learn's linear models": case(
+        """s = ai.onnx.ml.Scaler<offset=[1.0, 2.0], scale=[0.5, 3.0]>(x)
+        y = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 2.0, 3.0, 4.0], intercepts=[0.5, 1.0], targets=2>(s)
+        y1, p = ai.onnx.ml.LinearClassifier<coefficients=[-1.0, 0.1, 1.0, -0.1], intercepts=[0.1, -0.1],
+            classlabels_ints=[3, 7], post_transform="LOGISTIC">(s)
+        y2 = ai.onnx.ml.Normalizer<norm="L1">(p)""",
+        x=floats(5, 2),
+    ),
+    "GroupQueryAttention": case(
+        """y, y1, y2 = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1, local_window_size=3>(
+            q, k, v, past, past, last, total, c, s)
+        y3, a, b = ms.GroupQueryAttention<num_heads=2, kv_num_heads=1, softcap=2.0>(
+            prompt, "", "", "", "", end, four)""",
+        weights={"c": floats(9, 8), "s": floats(9, 8, seed=1), "total": np.int32(5), "four": np.int32(4)},
+        q=floats(2, 1, 64), k=floats(2, 1, 32), v=floats(2, 1, 32, seed=1), past=floats(2, 2, 4, 16),
+        last=np.int32([4, 1]), prompt=floats(1, 4, 32), end=np.int32([3]),
     ),
     "DynamicQuantizeLinear of zeros": case("y, y1, y2 = DynamicQuantizeLinear(x)", x=np.zeros(4, np.float32)),
     "fused activations": case(

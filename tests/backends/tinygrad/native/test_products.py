@@ -1,15 +1,22 @@
 """Our own CPU kernels against onnxruntime, over seeded random shapes."""
 
+import itertools
 import json
+import math
 import platform
 import random
 import re
+import subprocess
 
 import numpy as np
 import pytest
 
+import modelkiln
 from modelkiln.core.receipt import read_receipt
 from tests.onnx_models import assert_right, floats, model, save
+
+ACTIVATIONS = ["Elu", "Erf", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"]
+BINARY, SPELLED_OUT = ["Add", "Div", "Mul", "PRelu", "Sub"], ["Clip", "GELU", "SiLU", "twice"]
 
 
 class Graph:
@@ -32,11 +39,22 @@ class Graph:
         self.lines.append(f"v{len(self.lines)} = {op}{f'<{spelled}>' if spelled else ''}({', '.join(inputs)})")
         return f"v{len(self.lines) - 1}"
 
+    def constant(self, number):
+        return self.node("Constant", value_float=float(number))
+
     def last_steps(self, value, channels, ones):
         """Some of the nodes that a kernel can absorb, in any order; sometimes a value on the way is kept too."""
-        for step in self.draw.choices(["Relu", "Add", "Mul", "Sigmoid", "keep", "twice"], k=self.draw.randint(0, 3)):
-            if step in ("Add", "Mul"):
-                value = self.node(step, *self.draw.sample([value, self.weight(channels, *ones)], 2))
+        for step in self.draw.choices([*ACTIVATIONS, *BINARY, *SPELLED_OUT, "keep"], k=self.draw.randint(0, 4)):
+            if step in BINARY:
+                operands = [value, self.weight(*self.draw.choice([(channels, *ones), (1,)]), positive=step == "Div")]
+                value = self.node(step, *(operands if step in ("Div", "PRelu") else self.draw.sample(operands, 2)))
+            elif step == "Clip":
+                value = self.node(step, value, self.draw.choice(['""', self.constant(-1)]), self.constant(2))
+            elif step == "SiLU":
+                value = self.node("Mul", value, self.node("Sigmoid", value))
+            elif step == "GELU":
+                erf = self.node("Erf", self.node("Div", value, self.constant(2**0.5)))
+                value = self.node("Mul", value, self.node("Add", erf, self.constant(1)))
             elif step == "keep":
                 self.outputs.append(self.node("Identity", value))
             else:
@@ -46,11 +64,17 @@ class Graph:
     def convolution(self):
         pick, rank = self.draw.choice, self.draw.choice([1, 2, 2, 2])
         depth, is_depthwise = pick([1, 3, 8, 20]), pick([True, False, False])
-        channels, kernel = depth if is_depthwise else pick([5, 16, 40]), [pick([1, 2, 3]) for _ in range(rank)]
+        channels, kernel = (
+            depth * pick([1, 1, 2, 3]) if is_depthwise else pick([5, 16, 40]),
+            [pick([1, 2, 3]) for _ in range(rank)],
+        )
         x = self.input(pick([1, 2]), depth, *(pick([5, 8, 11]) for _ in range(rank)))
         weights = [self.weight(channels, 1 if is_depthwise else depth, *kernel), self.weight(channels)][: pick([1, 2])]
         placement = {name: [pick([1, 1, 2]) for _ in range(rank)] for name in ("strides", "dilations")}
         placement |= {"pads": [pick([0, 1, 2]) for _ in range(2 * rank)], "group": depth if is_depthwise else 1}
+        if pick([True, False]):
+            widths = [width for _ in range(2) for width in (0, 0, *(pick([0, 1]) for _ in range(rank)))]
+            x = self.node("Pad", x, self.node("Constant", value_ints=widths))
         value = self.node("Conv", x, *weights, **placement)
         if pick([True, False]):
             value = self.node("BatchNormalization", value, *(self.weight(channels, positive=True) for _ in range(4)))
@@ -73,7 +97,29 @@ class Graph:
             batch = pick([(), (3,), (2, 2)])
             b = pick([self.weight, self.input])(*pick([(), batch]), depth, channels)
             value = self.node("MatMul", self.input(*batch, rows, depth), b)
+        if (row := pick([None, None, "Softmax", "LayerNormalization"])) and depth > 1:
+            value = self.node(row, value, *([] if row == "Softmax" else [self.weight(channels) for _ in range(2)]))
         self.last_steps(value, channels, [])
+
+    def attention(self, tokens, heads, width):
+        x, whole = self.input(2, tokens, 8), heads * width
+        split, merged = (self.node("Constant", value_ints=[2, tokens, *tail]) for tail in ([heads, width], [whole]))
+        q, k, v = (
+            self.node(
+                "Transpose", self.node("Reshape", self.node("MatMul", x, self.weight(8, whole)), split), perm=order
+            )
+            for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+        )
+        scores = self.node("MatMul", self.node("Mul", q, self.constant(0.25)), self.node("Div", k, self.constant(3)))
+        shares = self.node("Softmax", self.node("Add", scores, self.input(tokens, tokens)))
+        joined = self.node("Reshape", self.node("Transpose", self.node("MatMul", shares, v), perm=[0, 2, 1, 3]), merged)
+        self.outputs.append(self.spelled_layer_norm(self.node("MatMul", joined, self.weight(whole, 8)), 8))
+
+    def spelled_layer_norm(self, x, width):
+        centred = self.node("Sub", x, self.node("ReduceMean", x, axes=[-1]))
+        variance = self.node("ReduceMean", self.node("Pow", centred, self.constant(2)), axes=[-1])
+        standard = self.node("Div", centred, self.node("Sqrt", self.node("Add", variance, self.constant(0.25))))
+        return self.node("Add", self.node("Mul", standard, self.weight(width)), self.weight(width))
 
     def save(self, path):
         inputs = ", ".join(f"float{list(array.shape)} {name}" for name, array in self.inputs.items())
@@ -90,6 +136,7 @@ def kernel_kinds(cli, artifact):
 LEVELS = ["native", "x86-64-v2"] if platform.machine() == "x86_64" else ["native"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "level"), list(enumerate(LEVELS)))
 def test_random_convolutions_and_products(cli, tmp_path, seed, level):
     graph = Graph(seed)
@@ -99,6 +146,105 @@ def test_random_convolutions_and_products(cli, tmp_path, seed, level):
     cli("model", source := graph.save(tmp_path / "m.onnx"), "m.pkl", "--cpu", level)
     assert_right("m.pkl", source, graph.inputs, tolerance=1e-3)
     assert {"conv", "depthwise", "matmul", "max_pool"} <= set(kernel_kinds(cli, "m.pkl"))
+
+
+def test_winograd_groups_strips_and_attention(cli, tmp_path):
+    graph = Graph(0)
+    x = graph.input(2, 48, 9, 13)
+    forms = [
+        (1, 48, 3, 1, [1, 0, 1, 2]),
+        (3, 24, 3, 2, [1, 1, 0, 0]),
+        (48, 48, 5, 1, [2] * 4),
+        (48, 48, 3, 2, [0, 0, 1, 2]),
+        (48, 96, 7, 2, [3] * 4),
+        (48, 192, 3, 1, [0, 2, 1, 0]),
+    ]
+    for group, channels, kernel, stride, pads in forms:
+        weights = graph.weight(channels, 48 // group, kernel, kernel), graph.weight(channels)
+        graph.outputs.append(graph.node("Conv", x, *weights, group=group, strides=[stride] * 2, pads=pads))
+    dilated = {"group": 48, "dilations": [2, 3], "strides": [1, 2], "pads": [1, 4, 2, 3]}
+    graph.outputs.append(graph.node("Conv", x, graph.weight(48, 1, 3, 5), **dilated))
+    graph.attention(6, 2, 8)
+    graph.outputs.append(graph.node("GlobalAveragePool", graph.outputs[0]))
+    cli("model", source := graph.save(tmp_path / "m.onnx"), "m.pkl")
+    assert_right("m.pkl", source, graph.inputs)
+    assert {"winograd_in", "conv", "depthwise", "mean", "layer_norm"} <= set(
+        kinds := kernel_kinds(cli, "m.pkl")
+    ) and "r" not in kinds
+    assert len(modelkiln.load("m.pkl")["run"].captured.linear.src) == 1
+
+
+def test_activations_are_fused_and_hold_at_the_extremes(cli, tmp_path):
+    graph = Graph(0)
+    x, one = graph.input(12, 1), graph.weight(1, 1)
+    graph.weights[one][:] = 1
+    graph.outputs += [graph.node(name, graph.node("MatMul", x, one)) for name in ("Elu", "Erf", "Sigmoid", "Tanh")]
+    cli("model", graph.save(tmp_path / "m.onnx"), "m.pkl")
+    values = np.array([np.nan, np.inf, -np.inf, 1e30, -1e30, 88.5, -87.5, 3, -0.3, 0.09, 1e-20, 0], "f4")[:, None]
+    with np.errstate(over="ignore"):
+        wide = values.astype(float)
+        expected = [np.where(wide < 0, np.expm1(wide), wide), np.vectorize(math.erf)(wide), 1 / (1 + np.exp(-wide))]
+    results = list(modelkiln.run("m.pkl", x0=values).values())
+    np.testing.assert_allclose(results, [*expected, np.tanh(wide)], rtol=1e-6, atol=5e-7)
+    assert read_receipt(tmp_path / "m.pkl").details["counts"]["kernels"] <= 8
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 instructions")
+def test_a_long_epilogue_leaves_the_sums_in_registers_on_avx2(cli, tmp_path):
+    graph = Graph(0)
+    x = graph.node("MatMul", graph.input(48, 256), graph.weight(256, 64))
+    erf = graph.node("Erf", graph.node("Div", x, graph.constant(2**0.5)))
+    graph.outputs.append(graph.node("Mul", x, graph.node("Add", erf, graph.constant(1))))
+    cli("model", graph.save(tmp_path / "m.onnx"), "m.pkl", "--cpu", "x86-64-v3")
+    (tmp_path / "code").write_bytes(modelkiln.load("m.pkl")["run"].captured.linear.src[0].src[0].src[3].arg)
+    listing = subprocess.check_output(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", "code"], text=True)
+    inner_loop = listing[listing.index("prefetcht0") : listing.rindex("prefetcht0")]
+    assert "vfmadd" in inner_loop and not re.search(r"vmov\w+ +%ymm\d+,\S*\(%r[sb]p\)", inner_loop)
+
+
+@pytest.mark.parametrize("flags", ["NATIVE=1", "NATIVE=0"])
+def test_a_position_embedding_is_computed_at_build_time(cli, tmp_path, flags):
+    graph = Graph(0)
+    angles = graph.node("Mul", graph.weight(1, 8, 1, 1), graph.weight(1, 1, 12, 12))
+    waves = graph.node("Concat", graph.node("Sin", angles), graph.node("Cos", angles), axis=1)
+    embedding = graph.node("Conv", waves, graph.weight(24, 16, 1, 1), graph.weight(24))
+    graph.outputs.append(graph.node("Add", graph.input(1, 24, 12, 12), embedding))
+    cli("model", source := graph.save(tmp_path / "m.onnx"), "m.pkl", "--flags", flags)
+    assert_right("m.pkl", source, graph.inputs)
+    assert kernel_kinds(cli, "m.pkl") == ["E"]
+
+
+def test_odd_widths_use_our_kernels_while_their_padding_is_a_small_part_of_the_model(cli, tmp_path):
+    graph = Graph(0)
+    x = graph.input(4, 1024)
+    graph.outputs += [graph.node("MatMul", x, graph.weight(1024, channels)) for channels in (256, 50, 49)]
+    cli("model", source := graph.save(tmp_path / "m.onnx"), "m.pkl")
+    assert_right("m.pkl", source, graph.inputs)
+    assert kernel_kinds(cli, "m.pkl").count("matmul") == 2
+    assert (tmp_path / "m.pkl").stat().st_size < 1.1 * source.stat().st_size
+
+
+def test_large_images_change_layout_in_tiles(cli, tmp_path):
+    graph = Graph(0)
+    graph.outputs.append(graph.node("Conv", graph.input(2, 9, 45, 47), graph.weight(19, 9, 1, 1)))
+    graph.outputs.append(graph.node("Conv", graph.input(1, 700, 7, 7), graph.weight(704, 700, 1, 1)))
+    for order in itertools.permutations(range(4)):
+        graph.outputs.append(graph.node("Transpose", graph.input(9, 10, 11, 34), perm=order))
+    cli("model", source := graph.save(tmp_path / "m.onnx"), "m.pkl")
+    assert_right("m.pkl", source, graph.inputs)
+    # Of the 24 orders, six swap two runs of axes that end with the last one.
+    assert kernel_kinds(cli, "m.pkl").count("transpose") == 4 + 6
+
+
+def test_stored_constants_have_a_limit_in_all(cli, tmp_path):
+    graph = Graph(0)
+    value, weight = graph.input(512, 256), graph.weight(512, 256)
+    for factor in range(2, 14):
+        value = graph.node("Add", value, graph.node("Sin", graph.node("Mul", weight, graph.constant(factor))))
+    graph.outputs.append(value)
+    cli("model", source := graph.save(tmp_path / "m.onnx"), "m.pkl")
+    assert_right("m.pkl", source, graph.inputs)
+    assert (tmp_path / "m.pkl").stat().st_size < source.stat().st_size + 2.2e6
 
 
 def residual_block(path):

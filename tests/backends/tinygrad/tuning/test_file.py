@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from modelkiln import KilnError
-from modelkiln.backends.tinygrad.tuning.file import MAX_BYTES, Section, read_tuning, save_section
+from modelkiln.backends.tinygrad.recipes.tuning_file import MAX_BYTES, Section, read_tuning, save_section
 
 VERSION_1 = """modelkiln tuning 1
 

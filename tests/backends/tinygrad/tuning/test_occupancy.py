@@ -5,10 +5,10 @@ import math
 import pytest
 from tinygrad import Device, Tensor
 
-from modelkiln.backends.tinygrad.tuning.choices import program_for, spell
-from modelkiln.backends.tinygrad.tuning.occupancy import spread
-from modelkiln.backends.tinygrad.tuning.scheduling import unoptimised
-from modelkiln.backends.tinygrad.tuning.trial import Trial
+from modelkiln.backends.tinygrad.internals.choices import format_opts, program_for
+from modelkiln.backends.tinygrad.internals.occupancy import spread
+from modelkiln.backends.tinygrad.internals.scheduling import unoptimised
+from modelkiln.backends.tinygrad.internals.trial import Trial
 
 
 def empty(*shape):
@@ -25,13 +25,13 @@ def threads(program):
 
 def test_a_deep_convolution_of_a_small_image_gets_more_threads():
     kernel = kernel_of(empty(1, 512, 7, 7).conv2d(empty(512, 512, 3, 3), padding=1))
-    ours = program_for(kernel, spell(spread(unoptimised(kernel))))
+    ours = program_for(kernel, format_opts(spread(unoptimised(kernel))))
     assert threads(ours) >= 10 * threads(program_for(kernel, "default"))
 
 
 def test_it_gives_the_same_sums():
     kernel = kernel_of(empty(1, 16, 2, 2).conv2d(empty(3, 16, 3, 3), padding=1))
-    assert "GROUP" in (choice := spell(spread(unoptimised(kernel))))
+    assert "GROUP" in (choice := format_opts(spread(unoptimised(kernel))))
     assert Trial(kernel, program_for(kernel, "none"), 1e-3).agrees(program_for(kernel, choice))
 
 

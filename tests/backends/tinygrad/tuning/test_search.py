@@ -5,10 +5,10 @@ import pytest
 from tinygrad import Device, Tensor
 
 import modelkiln
-from modelkiln.backends.tinygrad.model.recipe import ModelRecipe
-from modelkiln.backends.tinygrad.tuning.choices import program_for
-from modelkiln.backends.tinygrad.tuning.file import Section, read_tuning, save_section
-from modelkiln.backends.tinygrad.tuning.trial import Trial
+from modelkiln.backends.tinygrad.internals.choices import program_for
+from modelkiln.backends.tinygrad.internals.trial import Trial
+from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
+from modelkiln.backends.tinygrad.recipes.tuning_file import Section, read_tuning, save_section
 from modelkiln.core.receipt import read_receipt
 from tests.onnx_models import assert_right, floats, save
 from tests.support import wait_until
@@ -32,6 +32,7 @@ def choose_for_the_product(path, choice):
     save_section(path, device, Section(section.searched, {kernel: choice}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "choice"), [("NATIVE=1", "ROWS=3 UNROLL=8"), ("NATIVE=0", "UPCAST:0:2 UNROLL:0:8")])
 def test_a_search_writes_a_file_that_other_builds_replay(cli, tmp_path, flags, choice):
     source, file = product(tmp_path / "m.onnx"), tmp_path / "m.tuning"
@@ -62,6 +63,7 @@ def test_a_search_writes_a_file_that_other_builds_replay(cli, tmp_path, flags, c
     assert "of its kernels are not in m.tuning" in build("m.pkl", "--tuning", file).out
 
 
+@pytest.mark.slow
 def test_a_stopped_search_goes_on_and_replays_to_the_same_bytes(project, new_cache):
     product(project / "m.onnx")
     project.sconstruct(

@@ -3,7 +3,7 @@ from dataclasses import astuple, replace
 import pytest
 
 from modelkiln import KilnError, Nv12
-from modelkiln.backends.tinygrad.warp.geometry import Warp
+from modelkiln.backends.tinygrad.recipes.geometry import Warp
 
 FRAME = Nv12.for_camera(64, 48)
 

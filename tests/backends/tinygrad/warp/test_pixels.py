@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import modelkiln
-from modelkiln.backends.tinygrad.warp.geometry import Nv12, Warp
-from modelkiln.backends.tinygrad.warp.verify import check_warp
+from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
+from modelkiln.backends.tinygrad.worker.checks.warp import check_warp
 from tools.benchmarks import subjects
 
 FRAME = Nv12(70, 46, 80, 48, 24, 6000)
@@ -13,6 +13,9 @@ FRAME = Nv12(70, 46, 80, 48, 24, 6000)
 MATRIX = np.array([[1.5, 0.25, -6.5], [-0.25, 2.5, -3], [0, 0, 1]], np.float32)
 # Its middle lines never leave the picture.
 PARTLY_INSIDE = np.array([[0.75, 0.5, -2], [0.0625, 2, -3], [0, 0, 1]], np.float32)
+# Sixteen samples of a line lie in one row or two, and span just under or over 32 columns.
+RISING = np.array([[2.09375, 0.125, -2], [-0.03125, 1.5, 2], [0, 0, 1]], np.float32)
+MIRRORED = np.array([[-1, 0, 66], [0.03125, 1.5, 0], [0, 0, 1]], np.float32)
 
 
 def pixel(picture, x, y, fill):
@@ -55,7 +58,7 @@ def inputs_for(warp, matrix=MATRIX):
 )
 def test_every_pixel_is_the_nearest(cli, warp, flags):
     assert "verified" in cli("warp", *subjects.warp_arguments(warp), "--flags", flags, "--output", "warp.pkl").out
-    for matrix in (MATRIX, PARTLY_INSIDE):
+    for matrix in (MATRIX, PARTLY_INSIDE, RISING, MIRRORED):
         inputs = inputs_for(warp, matrix)
         expected = [by_hand(warp, frame, matrix) for frame in inputs["input_frame"].reshape(warp.frames, -1)]
         actual = modelkiln.run("warp.pkl", **inputs)["output"]
@@ -68,6 +71,7 @@ def test_every_pixel_is_the_nearest(cli, warp, flags):
         assert set(np.unique(modelkiln.run("warp.pkl", **inputs)["output"])) <= {7, warp.border_fill}
 
 
+@pytest.mark.slow
 def test_it_is_called_as_the_plain_scripts_warp_is_and_gives_its_pixels(cli, project):
     arguments = subjects.warp_arguments(warp := Warp(FRAME, (32, 16), "yuv420", transform_device="NPY"))
     cli("warp", *arguments, "--output", "ours.pkl")

@@ -1,0 +1,1 @@
+"""What the front ends share: variables, options, and the choice between compiling and importing."""

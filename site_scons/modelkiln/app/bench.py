@@ -1,0 +1,36 @@
+"""Time an artifact in a worker."""
+
+from pathlib import Path
+
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.host import find_host
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.core.freshness import require_intact
+from modelkiln.core.job import MEGABYTE, Job, Json
+from modelkiln.core.receipt import read_receipt, receipt_path
+from modelkiln.core.session import Session
+
+LONGEST_SECONDS = 600
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 <= seconds <= LONGEST_SECONDS:
+        raise KilnError(f"--seconds is {seconds}", f"Give 0 to {LONGEST_SECONDS}.")
+
+
+def bench(artifact: Path, target: Target, seconds: float, sample: Path | None, session: Session) -> Json:
+    """The report that `modelkiln bench --json` prints."""
+    check_seconds(seconds)
+    memory, captures = 400 * MEGABYTE + 2 * chunks.joined_size(artifact), None
+    if receipt_path(artifact).exists():
+        if (receipt := read_receipt(artifact)).backend != "tinygrad":
+            raise KilnError("is neither a tinygrad artifact nor a plan", "Give one of those.")
+        require_intact(artifact, receipt, session)
+        captures = receipt.details.get("captures")
+    host = find_host(target, session)
+    job = Job(host.runtime, jobs.Measure(artifact, captures, seconds, sample), memory, target.device)
+    about = {"version": 1, "artifact": display_path(artifact), "sha256": session.sha256(artifact), "host": host.facts}
+    return {**about, **session.run(job)}

@@ -1,0 +1,1 @@
+"""`modelkiln diff`: what a new model, target or tinygrad does to the artifacts."""

@@ -1,0 +1,177 @@
+"""Compare a pair of artifacts. The result is one entry of the document that `modelkiln diff --json` prints."""
+
+import statistics
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from modelkiln.app.diff.pairs import Pair
+from modelkiln.app.diff.runs import Run, Settings, run_pair
+from modelkiln.app.diff.side import Side
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.core import budget
+from modelkiln.core.job import Json
+from modelkiln.core.key import FEW_FILES, UNREAD, Key
+from modelkiln.core.session import Session
+from modelkiln.onnx.slices import decode_output_slices
+
+VERSION = 1
+# The verdicts that `--exit-code` fails on.
+BAD = ("differs", "failed", "removed")
+NOT_COMPARED = "not compared"
+FIGURES = (*budget.COUNTS, "size", "memory", "load", "latency")
+
+
+def document(a: str, b: str, entries: Iterable[Json], settings: Settings) -> Json:
+    listed = list(entries)
+    ran = [entry["inputs"] for entry in listed if entry.get("inputs", {}).get("from") in ("samples", "made up")]
+    if settings.samples and ran and not any(inputs["sampled"] for inputs in ran):
+        raise KilnError("names no input of these artifacts", "`modelkiln inspect` lists them.", settings.samples[0])
+    return {"version": VERSION, "a": a, "b": b, "artifacts": listed}
+
+
+def compare_pair(pair: Pair, settings: Settings, session: Session) -> Json:
+    a, b = pair.a, pair.b
+    if a is None or b is None:
+        return {"name": pair.name, "verdict": "added" if a is None else "removed"}
+    changes, tree_files = _key_changes(a, b)
+    is_same_file = session.sha256(a.path) == session.sha256(b.path)
+    if is_same_file and a.tree == b.tree and not _changes_how_it_runs(a, b):
+        return {"name": pair.name, "verdict": "identical", "changes": changes}
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+        runs, outputs = run_pair(a, b, settings, Path(folder), session)
+    interface = _differences(*(_interface(run, all(each.observed for each in runs)) for run in runs))
+    figures = [_figures(run) for run in runs]
+    return {
+        "name": pair.name,
+        "verdict": _verdict(runs, outputs, interface),
+        "a": _describe(runs[0], session),
+        "b": _describe(runs[1], session),
+        "changes": changes,
+        "tree_files": tree_files,
+        "interface": interface,
+        "inputs": _inputs(runs),
+        "outputs": outputs,
+        "figures": {
+            n: {"a": figures[0].get(n), "b": figures[1].get(n)} for n in FIGURES if n in figures[0] | figures[1]
+        },
+        "latency": _latency(runs),
+        "kernels": _kernels(runs),
+    }
+
+
+def _changes_how_it_runs(a: Side, b: Side) -> bool:
+    """Whether equal bytes could still behave differently, under another tree or other settings."""
+    keys = [side.receipt.key for side in (a, b) if side.receipt]
+    return len(keys) == 2 and any(keys[0].tagged(tag) != keys[1].tagged(tag) for tag in ("compiler", "setting"))
+
+
+def _key_changes(a: Side, b: Side) -> tuple[list[str], list[str]]:
+    """The facts that differ. Where one of them sums up the compiler tree, its files are listed apart."""
+    if a.receipt is None or b.receipt is None:
+        return [], []
+    old, new = a.receipt.key.facts, b.receipt.key.facts
+    # That only one of the builds read a file says nothing about the file.
+    unknown = {name for name in old.keys() & new.keys() if UNREAD in (old[name], new[name])}
+    unknown |= {name for name in old.keys() ^ new.keys() if name.startswith("modelkiln ")}
+    before, after = (Key({name: facts[name] for name in facts.keys() - unknown}) for facts in (old, new))
+    trees = [
+        Key({f"compiler {name}": value for name, value in key.tagged("compiler").items()}) for key in (before, after)
+    ]
+    files = in_tree[1:] if len(in_tree := trees[0].changes_to(trees[1])) > FEW_FILES else []
+    return [change for change in before.changes_to(after, {"source onnx": "the model"}) if change not in files], files
+
+
+def _verdict(runs: list[Run], outputs: Json | None, interface: list[Json]) -> str:
+    if any(run.failure for run in runs):
+        return "failed"
+    if outputs and outputs["parts"]:
+        return "differs" if any(part["differs"] for part in outputs["parts"]) else "same"
+    lost = [row for row in interface if row["name"].startswith("output ") and row["a"] and not row["b"]]
+    return "differs" if lost else NOT_COMPARED
+
+
+def _describe(run: Run, session: Session) -> Json:
+    source = "ran" if run.observed else "stored calls" if run.stored_inputs else "receipt"
+    checks = run.side.receipt.checks if run.side.receipt else ()
+    return {
+        "artifact": run.side.label,
+        "sha256": session.sha256(run.side.path),
+        "target": run.side.details.get("target"),
+        "from": source if run.observed or run.side.receipt else "file",
+        "tree": display_path(run.runner.tree) if run.runner and run.runner.tree else None,
+        "is_own_tree": run.runner.is_own_tree if run.runner else None,
+        "not_run": run.not_run or None,
+        "failure": run.failure or None,
+        "checks": {check.name: check.status for check in checks},
+    }
+
+
+def _interface(run: Run, both_ran: bool) -> dict[str, str]:
+    """Ports, slices and metadata by name. Unless both sides ran, both are read alike, from their files."""
+    if run.observed and both_ran:
+        found, metadata = dict(run.observed.ports), dict(run.observed.metadata)
+    else:
+        found, metadata = run.side.stored_ports(), run.side.stored_metadata()
+    try:
+        slices = decode_output_slices(metadata["output_slices"])
+        del metadata["output_slices"]
+    except (KeyError, KilnError):
+        slices = {}
+    for name, span in slices.items():
+        ends = (span.start, span.stop, *([span.step] if span.step else []))
+        found[f"slice {name}"] = ":".join("" if end is None else str(end) for end in ends)
+    return found | {f"metadata {name}": value for name, value in metadata.items()}
+
+
+def _differences(a: Mapping[str, str], b: Mapping[str, str]) -> list[Json]:
+    return [{"name": name, "a": a.get(name), "b": b.get(name)} for name in {**a, **b} if a.get(name) != b.get(name)]
+
+
+def _inputs(runs: list[Run]) -> Json:
+    seen = [run.observed for run in runs if run.observed]
+    if not all(run.has_outputs for run in runs):
+        return {}
+    sampled = sorted({name for each in seen for name in each.sampled})
+    return {
+        "from": "stored calls" if len(seen) < 2 else "samples" if sampled else "made up",
+        "sampled": sampled,
+        "unused": sorted({name for each in seen for name in each.unused} - set(sampled)),
+        "state": sorted({name for each in seen for name in each.state}),
+    }
+
+
+def _figures(run: Run) -> dict[str, float]:
+    """Sizes are in bytes, and times in milliseconds."""
+    stored = budget.figures_in(run.side.receipt) if run.side.receipt else {}
+    figures = {name: stored[name] for name in budget.COUNTS if name in stored}
+    figures["size"] = chunks.joined_size(run.side.path)
+    if seen := run.observed:
+        latency = statistics.median(seen.turns_ms) if seen.turns_ms else None
+        measured = {"memory": seen.memory, "load": seen.load_ms, "latency": latency}
+        figures |= {name: value for name, value in measured.items() if value is not None}
+    return figures
+
+
+def _latency(runs: list[Run]) -> Json | None:
+    a, b = (run.observed.turns_ms if run.observed else () for run in runs)
+    if not (a and b):
+        return None
+    # Neighbouring turns meet the same load on the machine, so their ratio is steadier than either.
+    ratios = sorted(after / before for before, after in zip(a, b, strict=True))
+    low, high = ratios[1], ratios[-2]
+    return {
+        "ratio": statistics.median(ratios),
+        "noise": (high - low) / 2,
+        "verdict": "slower" if ratios[0] > 1 else "faster" if ratios[-1] < 1 else "within the noise",
+        "turns_ms": {"a": list(a), "b": list(b)},
+    }
+
+
+def _kernels(runs: list[Run]) -> list[Json]:
+    """Each kernel's time on both sides, those that moved most first. None where a side has no such kernel."""
+    a, b = (run.observed.kernels_ms if run.observed else {} for run in runs)
+    names = sorted({**a, **b}, key=lambda name: -abs(b.get(name, 0) - a.get(name, 0))) if a and b else []
+    return [{"name": name, "a": a.get(name), "b": b.get(name)} for name in names]

@@ -1,0 +1,154 @@
+"""One side of a comparison: an artifact, what can be known of it without loading it, and how to run it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from modelkiln.app.plan_tools import plan_runner
+from modelkiln.app.variables import with_chosen_tools
+from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
+from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
+from modelkiln.backends.tinygrad.recipes.host import find_host
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.core.freshness import require_intact
+from modelkiln.core.job import Runtime, Task
+from modelkiln.core.receipt import Receipt, read_receipt, receipt_path
+from modelkiln.core.recipe import Recipe
+from modelkiln.core.session import Session
+from modelkiln.pickles.built_by import changes_in_tree
+from modelkiln.pickles.diagnose import explain_load_failure
+from modelkiln.pickles.graph import Table
+from modelkiln.pickles.layout import read_graph
+from modelkiln.pickles.opcodes import Payload
+from modelkiln.pickles.scan import scan_file
+from modelkiln.shipping.packages.stored_recipes import decode_recipe
+from modelkiln.toolchain.compiler_tree import find_tree
+from modelkiln.toolchain.interpreter import find_interpreter
+
+
+@dataclass(frozen=True)
+class Side:
+    path: Path
+    # How reports name it. The path may be temporary.
+    label: str
+    receipt: Receipt | None
+    # A tree that the user named for it, and others that may be the one that built it.
+    tree: Path | None = None
+    nearby_trees: Sequence[Path] = ()
+
+    @cached_property
+    def recipe(self) -> Recipe[Any] | None:
+        with contextlib.suppress(KilnError):
+            recipe = decode_recipe(self.receipt.recipe, self.path) if self.receipt else None
+            return getattr(recipe, "original", recipe)
+        return None
+
+    @property
+    def target(self) -> Target | None:
+        target = getattr(self.recipe, "target", None)
+        return target if isinstance(target, Target) else None
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.receipt.details if self.receipt else {}
+
+    @property
+    def is_pickle(self) -> bool:
+        return self.receipt is None or self.receipt.backend == "tinygrad"
+
+    def stored_ports(self) -> dict[str, str]:
+        """The inputs and outputs that the receipt lists."""
+        ports = {}
+        for side in ("input", "output"):
+            listed = self.details.get(f"{side}s")
+            for port in listed if isinstance(listed, list) else ():
+                if isinstance(port, dict):
+                    ports[f"{side} {port.get('name')}"] = f"{port.get('dtype')} {port.get('shape')}"
+        return ports
+
+    def stored_metadata(self) -> dict[str, str]:
+        """The model's properties, from the pickle's opcodes. Of a long one, only the length is known."""
+        with contextlib.suppress(KilnError), chunks.open_joined(self.path) as stream:
+            found = read_graph(stream, chunks.joined_size(self.path), self.label)[1].root if self.is_pickle else None
+            for _ in range(2):
+                found = found.get("metadata") if isinstance(found, Table) else None
+            pairs = found.items() if isinstance(found, Table) else ()
+            return {str(k): f"{v.length} bytes, not read" if isinstance(v, Payload) else str(v) for k, v in pairs}
+        return {}
+
+
+def open_side(path: Path, session: Session, label: str | None = None, **trees: Any) -> Side:
+    """Refuses a file that is missing, that differs from its receipt, or that has none and is no pickle."""
+    chunks.parts(path)
+    receipt = read_receipt(path) if receipt_path(path).exists() else None
+    if receipt:
+        require_intact(path, receipt, session)
+    else:
+        scan_file(path)
+    return Side(path, label or display_path(path), receipt, **trees)
+
+
+@dataclass(frozen=True)
+class Runner:
+    runtime: Runtime
+    device: str
+    # None for a plan.
+    tree: Path | None
+    # False if the tree differs from the one that built the artifact, and only looks able to load it.
+    is_own_tree: bool
+    # Turns the request into its backend's task.
+    task_for: Callable[[Observe], Task[Observed]] = field(default=lambda asked: asked)
+
+
+def find_runner(side: Side, other: Side, usual: Target, folder: Path, session: Session) -> Runner:
+    """How to run a side under its own settings and tree. The error says why this machine cannot."""
+    if isinstance(side.recipe, PlanRecipe):
+        recipe = replace(side.recipe, python=usual.python or side.recipe.python)
+        runtime, task_for = plan_runner(recipe, folder, session)
+        return Runner(runtime, "CUDA", None, True, task_for)
+    if not side.is_pickle:
+        raise KilnError(f"diff does not run a {side.receipt and side.receipt.kind}")
+    target = side.target or (usual if side.receipt is None else other.target or usual)
+    target = replace(target, python=usual.python or target.python, cache_dir=None)
+    if target.is_stand_in:
+        if not Path("/dev/kgsl-3d0").exists():
+            raise KilnError("it needs an Adreno GPU")
+    elif (device := side.details.get("device", target.device)) != target.device:
+        raise KilnError(f"it needs a {device} device")
+    session = with_chosen_tools(session, side.receipt.variables) if side.receipt else session
+    tree, is_own = _choose_tree(side, list(dict.fromkeys(_trees(side, other, target, usual, session))))
+    host = find_host(replace(target, compiler_tree=tree), session)
+    if host.cross_cpu:
+        raise KilnError(f"it holds {host.cross_cpu} code")
+    return Runner(host.runtime, target.device, tree, is_own)
+
+
+def _trees(side: Side, other: Side, target: Target, usual: Target, session: Session) -> Iterator[Path]:
+    """The trees to choose from. A receipt's path is relative, so in a copied folder it may lead nowhere."""
+    interpreter = find_interpreter(target.python, session)
+    if side.tree:
+        yield find_tree(side.tree, interpreter, session).folder
+        return
+    theirs = [other.tree, other.target.compiler_tree if other.target else None, *other.nearby_trees]
+    own = getattr(side.recipe, "compiler_tree", target.compiler_tree)  # a hardened file's recipe has no target
+    for folder in (*filter(None, [own, *side.nearby_trees, usual.compiler_tree, *theirs]), None):
+        with contextlib.suppress(KilnError):
+            yield find_tree(Path(folder) if folder else None, interpreter, session).folder
+
+
+def _choose_tree(side: Side, trees: list[Path]) -> tuple[Path, bool]:
+    for tree in trees:
+        if changes_in_tree(side.receipt, tree) == []:
+            return tree, True
+    fault = "no tinygrad tree was found"
+    for tree in trees:
+        if (error := explain_load_failure(side.path, tree)) is None:
+            return tree, False
+        fault = error.cause
+    raise KilnError(f"{fault}; name its tree with --tree-a or --tree-b")

@@ -1,0 +1,109 @@
+"""The options of a model and of its expected outputs."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from modelkiln.app.options import (
+    ATOL,
+    BUDGET,
+    CHUNKS,
+    METRIC,
+    PICKLE_OPTIONS,
+    REFERENCE,
+    REPEATED,
+    RTOL,
+    SAMPLE,
+    Option,
+    choice_option,
+    chunk_size,
+    file_option,
+)
+from modelkiln.backends.tinygrad.recipes.common import CONTAINERS
+from modelkiln.backends.tinygrad.recipes.model import FRONTENDS, ModelRecipe
+from modelkiln.backends.tinygrad.recipes.tuning import PRECISIONS
+from modelkiln.base.errors import KilnError
+
+
+def _assignments(texts: list[str], flag: str, read: Callable[[str], Any], form: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for text in texts:
+        name, _, normalized = text.rpartition("=")
+        try:
+            value = read(normalized.strip())
+        except (ValueError, RecursionError):
+            name = ""
+        if not name.strip():
+            raise KilnError(f'{flag} is "{text:.80}"', f"Give {form}.")
+        if found.setdefault(name.strip(), value) != value:
+            raise KilnError(f'{flag} gives "{name}" two values', "Give one.")
+    return found
+
+
+def _shape(text: str) -> int | tuple[int, ...]:
+    """Parse a shape. Empty text is a scalar's shape; one number is a dimension's size or a vector's shape."""
+    words = re.split(r"\s*[,xX\u00d7]\s*", text.strip("()[], ")) if text.strip("()[] ") else []
+    sizes = tuple(map(int, words))
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+def _constant(text: str) -> Any:
+    normalized = (
+        re.sub(r"inf(inity)?", "Infinity", text.lower()).replace("nan", "NaN").replace("(", "[").replace(")", "]")
+    )
+    # JSON wants a digit on each side of the point, and no comma at the end.
+    normalized = re.sub(r",\s*\]", "]", re.sub(r"(?<!\d)\.(?=\d)", "0.", re.sub(r"(?<=\d)\.(?!\d)", ".0", normalized)))
+    return json.loads(f"[{normalized}]" if "," in normalized and not normalized.startswith("[") else normalized)
+
+
+INPUT_OPTIONS = (
+    Option(
+        "shapes",
+        "NAME=1x3x224x224",
+        "an input's shape, or the size of a named dimension; repeat for each",
+        flag="--shape",
+        parser=REPEATED,
+        read=lambda texts: _assignments(texts, "--shape", _shape, "NAME=1x3x224x224"),
+    ),
+    Option(
+        "constants",
+        "NAME=VALUE",
+        "freeze an input at a number or a list, such as 16000 or [1,2]; repeat for each",
+        flag="--constant",
+        parser=REPEATED,
+        read=lambda texts: _assignments(texts, "--constant", _constant, "NAME=16000 or NAME=[1,2]"),
+    ),
+    SAMPLE,
+    REFERENCE,
+    Option("outputs", "NAME", "keep only these outputs; repeat for each", (), flag="--output-name", parser=REPEATED),
+    Option(
+        "state",
+        "IN=OUT",
+        "an input, and the output that holds its next value; repeat for each",
+        parser=REPEATED,
+        read=lambda texts: _assignments(texts, "--state", str, "h_in=h_out"),
+    ),
+    Option("reshape", None, "let --shape replace the sizes that the file declares", False),
+    Option("random_inputs", None, "take the numbers that random operators draw as inputs", False),
+)
+OPTIONS = (
+    *INPUT_OPTIONS,
+    choice_option("container", CONTAINERS, "the layout of the file"),
+    *PICKLE_OPTIONS,
+    CHUNKS,
+    file_option("expected", "FILE", "what `modelkiln expect` recorded; no oracle is then needed"),
+    METRIC,
+    RTOL,
+    ATOL,
+    BUDGET,
+    Option("verify", None, "publish unchecked, and say so in the receipt", True, flag="--no-verify"),
+    choice_option("frontend", FRONTENDS, "whose ONNX operators to use: ours, or the compiler tree's"),
+    choice_option("precision", PRECISIONS, "the arithmetic of Conv, Gemm and MatMul"),
+    file_option("tuning", "FILE", "the kernel choices to replay; with --tune, OUT.tuning by default"),
+    Option("tune", "SECONDS", "search this long for faster kernels", parser={"type": float}),
+)
+
+
+def model_recipe(*, verify: bool, chunks: bool | int, **fields: Any) -> ModelRecipe:
+    return ModelRecipe(checked=verify, chunk_size=chunk_size(chunks), **fields)

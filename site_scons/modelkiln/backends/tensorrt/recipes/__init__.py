@@ -1,0 +1,1 @@
+"""Runs in the build: what a plan is made from. Standard library only."""

@@ -1,0 +1,1 @@
+"""Runs in a worker: build and check plans with TensorRT."""

@@ -1,0 +1,148 @@
+"""Compares a plan, or a converted graph, with the oracle's outputs for the original ONNX."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from modelkiln.backends.tensorrt.recipes import jobs
+from modelkiln.backends.tensorrt.recipes.points import Point, points_of
+from modelkiln.base.errors import KilnError
+from modelkiln.core.job import Json
+from modelkiln.core.receipt import Check, weaknesses
+from modelkiln.onnx.arrays import Array, numpy_dtype
+from modelkiln.onnx.graph import Model
+from modelkiln.onnx.preflight import scan
+from modelkiln.oracles.calls import Arrays, Expected
+from modelkiln.oracles.expected import expect, with_given_outputs, with_reference
+from modelkiln.oracles.judge import judge
+from modelkiln.oracles.metrics import accuracy
+from modelkiln.oracles.rounding import measure
+from modelkiln.oracles.runtimes import Edit
+from modelkiln.oracles.samples import Sample, fitted, load_samples
+from modelkiln.oracles.tolerance import Tolerance, tolerance_for
+
+Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+
+# TensorRT may also add up a product's terms in 16 bits, so it rounds more than one error for each node.
+ROUNDING_GAIN = 3
+
+
+def plan_tolerance(model: Model, rtol: float | None, atol: float | None, precision: str) -> Tolerance:
+    tolerance = tolerance_for(model, rtol, atol, precision)
+    # Roundings add up over a deep graph: in fp16, MiniLM's worst element is 25 times its typical error.
+    return replace(tolerance, is_spread=tolerance.precision != "float32")
+
+
+class Comparison:
+    def __init__(self, model: Model, spec: jobs.PlanSpec, details: Json) -> None:
+        assert spec.onnx is not None
+        self._model, self._path, self._spec = model, spec.onnx, spec
+        # TF32 keeps as many bits of a product's factors as fp16 does.
+        precision = "float16" if spec.settings.precision == "fp16" or spec.settings.tf32 else "float32"
+        self._tolerance = plan_tolerance(model, spec.rtol, spec.atol, precision)
+        self.points = points_of(details)
+        # The samples, in groups that have the same shapes.
+        self._groups: list[tuple[Point, list[Sample]]] = []
+        # The check of the metrics, once the samples have run.
+        self.accuracy: list[Check] = []
+        if spec.sample:
+            self._group(load_samples(spec.sample, model), details["profiles"])
+            self.points.append(self._groups[0][0])
+
+    def at(self, point: Point, run: Run, where: str) -> Check:
+        if point.uses_sample:
+            return self._at_samples(run, where)
+        try:
+            expected = self._expected(point, [])
+        except KilnError as error:
+            if not self._groups:
+                raise
+            return Check(point.name, "not run", error.problem)
+        return self._judge(point, expected, self._outputs(point, expected, run), where)
+
+    def of_converted(self, path: Path, edit: Edit) -> Check:
+        """Check the fp16 graph on the CPU, which works even on a machine that cannot run the plan."""
+        usual = next((point for point in self.points if point.name.endswith("opt")), self.points[0])
+        point, samples = self._groups[0] if self._groups else (usual, [])
+        point = replace(point, name="fp16 conversion")
+        expected = self._expected(point, samples[:1])
+        if expected.runtime is None:
+            return Check(point.name, "not run", f"no oracle runs this model ({expected.oracle})")
+        try:
+            actual = self._outputs(point, expected, expected.runtime(scan(path), path, edit).run)
+        except Exception as error:  # Each runtime has exception types of its own.
+            cause = str(error).partition("\n")[0][:200].replace(str(path), "it")
+            return Check(point.name, "not run", f"{expected.oracle} cannot run the converted graph ({cause})")
+        return self._judge(point, expected, actual, "on the CPU")
+
+    def _at_samples(self, run: Run, where: str) -> Check:
+        spec, checks, calls, results = self._spec, [], [], []
+        for point, samples in self._groups:
+            expected = self._expected(point, samples)
+            expected = with_given_outputs(expected, self._model, samples, bool(spec.metric) and not spec.reference)
+            if spec.reference:
+                expected = with_reference(expected, spec.reference, self._values(point))
+            actual = self._outputs(point, expected, run)
+            checks.append(self._judge(point, expected, actual, where))
+            calls += expected.calls
+            results += actual
+        self.accuracy = accuracy(replace(expected, calls=calls), results, spec.metric)
+        if unmet := [check for status in ("failed", "not run") for check in checks if check.status == status]:
+            return unmet[0]
+        return replace(checks[0], largest_error=max(c.largest_error or 0 for c in checks), weak=weaknesses(checks))
+
+    def _values(self, point: Point) -> Arrays:
+        dtypes = {port.name: port.dtype for port in self._model.graph.inputs}
+        return {
+            name: np.array(values, numpy_dtype(dtypes[name])).reshape(point.shapes[name])
+            for name, values in point.values.items()
+        }
+
+    def _expected(self, point: Point, samples: Sequence[Sample]) -> Expected:
+        shapes = {name: shape for name, shape in point.shapes.items() if name not in point.values}
+        values, precision = self._values(point), self._tolerance.arithmetic
+        return expect(self._model, self._path, shapes, values, fitted(samples, shapes), precision=precision)
+
+    def _outputs(self, point: Point, expected: Expected, run: Run) -> list[Arrays]:
+        # TensorRT has no float64, and its parser narrows it.
+        wide = {port.name: np.float64 for port in self._model.graph.outputs if port.dtype == "float64"}
+        results = (run({**call.inputs, **self._values(point)}) for call in expected.calls)
+        return [{name: np.array(array, wide.get(name)) for name, array in outputs.items()} for outputs in results]
+
+    def _judge(self, point: Point, expected: Expected, actual: list[Arrays], where: str) -> Check:
+        if not expected.has_outputs:
+            return Check(point.name, "not run", f"it runs {where}, but no oracle runs this model ({expected.oracle})")
+        arguments = (expected, self._model, self._path, self._values(point), self._tolerance.arithmetic, ROUNDING_GAIN)
+        verdict = judge(expected, actual, self._tolerance, lambda: measure(*arguments))
+        if failure := verdict.failure:
+            note = f"output {failure.subject} differs from {expected.oracle} {where}: {failure.detail}"
+            return Check(point.name, "failed", note)
+        note = f"against {expected.oracle} {where}; {verdict.note}"
+        return Check(point.name, "passed", note, verdict.largest, verdict.weak)
+
+    def _group(self, samples: Sequence[Sample], profiles: list[Json]) -> None:
+        """Take the samples at their own shapes, under the first profile that admits them all."""
+        outside = ""
+        for base in (point for point in self.points if point.name.endswith(("opt", "outputs"))):
+            ranges, groups = profiles[base.profile] if profiles else {}, dict[str, tuple[Point, list[Sample]]]()
+            for sample in samples:
+                arrays = sample.inputs
+                values = {name: tuple(arrays[name].ravel().tolist()) for name in base.values if name in arrays}
+                shapes = {name: arrays[name].shape for name in ranges if name in arrays and name not in base.values}
+                if not all(_within(sizes, ranges[name]) for name, sizes in (shapes | values).items()):
+                    outside = sample.name
+                    break
+                point = Point("sample", base.profile, base.shapes | shapes, base.values | values, uses_sample=True)
+                groups.setdefault(repr(point), (point, []))[1].extend(fitted([sample], point.shapes))
+            else:
+                self._groups = list(groups.values())
+                return
+        cause = "lie outside every profile" + " that admits the other samples" * (len(samples) > 1)
+        raise KilnError(f"the shapes in sample {outside} {cause}", "Widen one, or change the sample")
+
+
+def _within(sizes: tuple[int, ...], span: Json) -> bool:
+    bounds = zip(span["min"], sizes, span["max"], strict=False)
+    return len(sizes) == len(span["min"]) and all(low <= size <= high for low, size, high in bounds)

@@ -1,0 +1,1 @@
+"""The only code that uses or patches tinygrad's internals."""

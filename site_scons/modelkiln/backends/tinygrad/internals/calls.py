@@ -1,0 +1,176 @@
+"""Shortcuts for repeated calls of a capture. Each one has a slower form, for a tree that lacks what it uses."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import inspect
+import math
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from tinygrad import Device, helpers
+
+from modelkiln.backends.tinygrad.constants import JOINED, uses_hcq2
+from modelkiln.backends.tinygrad.internals.buffers import Array, to_array, to_tensor
+
+# The widest vector that a CPU kernel loads or stores as aligned.
+ALIGNMENT = 64
+# From this size on, copying an output, or touching new pages for it, costs more than keeping track of its memory.
+LARGE_BYTES = 1 << 20
+
+
+class Port:
+    """A tensor that is written or read at every call. `tensor` stays the same object unless `is_fixed` is false."""
+
+    def __init__(self, tensor: Any, dtype: np.dtype[Any]) -> None:
+        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), dtype
+        self._buffer = buffer = buffer_of(tensor)
+        self._view: Array | None = None
+        self._staging: Array | None = None
+        self._size = tensor.numel() * dtype.itemsize
+        self._spare: collections.deque[Array] = collections.deque(maxlen=1)
+        # The arguments of a direct call that point into this port, each with its offset.
+        self._pointers: list[tuple[ctypes.c_uint64, int]] = []
+        self._destination: Array | None = None
+        allocator = getattr(buffer, "allocator", None)
+        if tensor.device in ("CPU", "NPY") and allocator is not None and hasattr(allocator, "_as_buffer"):
+            self._view = np.frombuffer(allocator._as_buffer(buffer._buf), dtype, tensor.numel()).reshape(self.shape)
+        copies = tensor.device != "NPY" and hasattr(allocator, "_copyin") and not uses_hcq2()
+        self._allocator = allocator if copies else None
+        self.is_fixed = self._view is not None or copies or not tensor.numel()
+
+    def write(self, array: Array) -> None:
+        """Copy in an array of the port's shape and dtype. The device must be idle."""
+        if self._view is not None:
+            self._view[...] = array
+        elif self._allocator is not None:
+            if self._staging is None:
+                self._staging = np.empty(self.shape, self.dtype)  # the copy may outlast the caller's array
+            self._staging[...] = array
+            self._allocator._copyin(self._buffer._buf, _bytes_of(self._staging))
+        elif array.size:
+            self.tensor = to_tensor(array, self.tensor.device)
+
+    def take_over(self, call: Callable[[], Any] | None) -> bool:
+        """Whether `redirect` can steer this output in that call, and is worth it. If so, it must precede every call."""
+        if isinstance(call, DirectCall) and self._view is not None and self._size >= LARGE_BYTES:
+            offsets = ((pointer, pointer.value - self._view.ctypes.data) for pointer in call.pointers)
+            self._pointers = [(pointer, offset) for pointer, offset in offsets if 0 <= offset < self._size]
+        return bool(self._pointers)
+
+    def redirect(self) -> None:
+        """Have the next call write straight into the array that `read` will return."""
+        self._destination = self._unused_array()
+        start = self._destination.ctypes.data
+        for pointer, offset in self._pointers:
+            pointer.value = start + offset
+
+    def read(self) -> Array:
+        """The contents, in an array that is the caller's to keep. The device must be idle."""
+        if self._destination is not None:
+            array, self._destination = self._destination, None
+        elif self._view is not None:
+            (array := self._unused_array())[...] = self._view
+        elif self._allocator is not None:
+            self._allocator._copyout(_bytes_of(array := self._unused_array()), self._buffer._buf)
+        else:
+            array = to_array(self.tensor)
+        return array
+
+    def _unused_array(self) -> Array:
+        """An array that nobody else holds. A large one takes the memory of one that the caller has dropped."""
+        if self._size < LARGE_BYTES:
+            return np.empty(self.shape, self.dtype)
+        memory = self._spare.pop() if self._spare else np.empty(self._size + ALIGNMENT, np.uint8)
+        # Behind a memoryview, `flat` and not `memory` is the base that every later view keeps alive.
+        flat = np.frombuffer(memory.data, self.dtype, math.prod(self.shape), -memory.ctypes.data % ALIGNMENT)
+        weakref.finalize(flat, self._spare.append, memory).atexit = False  # the caller may still hold it then
+        return flat.reshape(self.shape)
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def buffer_of(tensor: Any) -> Any:
+    """The buffer that is exactly this tensor, allocated if it was not. None for a lazy value or a strided view."""
+    with contextlib.suppress(AttributeError):
+        if tensor.numel() and tensor.uop.has_buffer_identity():
+            return tensor.uop.base.buffer.ensure_allocated()
+    return None
+
+
+def is_misaligned(buffer: Any) -> bool:
+    if getattr(buffer, "device", None) != "CPU":
+        return False
+    address = getattr(getattr(buffer, "_buf", None), "va_addr", 0)
+    return isinstance(address, int) and address % ALIGNMENT != 0
+
+
+def repeatable(function: Any, keywords: Mapping[str, Any]) -> Callable[[], Any]:
+    """`function(**keywords)`, which has just succeeded. A TinyJit then need not examine its arguments again."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from tinygrad.engine.jit import _prepare_jit_inputs
+
+        is_jit = type(function).__name__ in ("TinyJit", "_TinyJit")
+        if is_jit and list(inspect.signature(function.captured).parameters) == ["input_uops", "var_vals"]:
+            inputs, variables = _prepare_jit_inputs((), keywords)[:2]
+            return _direct(function.captured, inputs) or functools.partial(function.captured, inputs, variables)
+    return functools.partial(function, **keywords)
+
+
+class DirectCall:
+    """A model's joined programs, called with addresses that are found once. tinygrad finds them at each call."""
+
+    def __init__(self, result: Any) -> None:
+        self.pointers: list[ctypes.c_uint64] = []
+        self._result = result
+        self._launches: list[tuple[Callable[[], Any], Any, list[Any]]] = []
+
+    def add(self, runtime: Any, buffers: list[Any]) -> None:
+        pointers = [ctypes.c_uint64(buffer._buf.va_addr) for buffer in buffers]
+        self.pointers += pointers
+        # The code and the memory last as long as their owners.
+        self._launches.append((functools.partial(runtime.fxn, *pointers), runtime, buffers))
+
+    def __call__(self) -> Any:
+        for launch, _, _ in self._launches:
+            launch()
+        return self._result
+
+
+def _direct(capture: Any, inputs: list[Any]) -> DirectCall | None:
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
+        from tinygrad.engine.realize import get_runtime, resolve_params
+
+        calls = capture.linear.src
+        if helpers.DEBUG or helpers.PROFILE or any(call.src[0].arg.name != JOINED for call in calls):
+            return None
+        direct = DirectCall(capture.ret)
+        for call in calls:
+            buffers = [uop.buffer.ensure_allocated() for uop in resolve_params(call, tuple(inputs))]
+            direct.add(get_runtime("CPU", call.src[0]), buffers)
+        return direct if is_synchronous("CPU") and calls else None
+    return None
+
+
+def is_synchronous(device: str) -> bool:
+    """Whether a call on this device has finished when it returns, and uses no queue that other calls share."""
+    if device == "NPY":
+        return True
+    return device == "CPU" and getattr(Device[device], "workers", None) == [] and not uses_hcq2()
+
+
+def avoid_unusable_disk_cache() -> None:
+    """Turn off tinygrad's cache of compiled code if it cannot be written. Opening the CPU device would fail."""
+    with contextlib.suppress(AttributeError):
+        folder = os.path.dirname(helpers.CACHEDB) or "."
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+        is_locked = os.path.exists(helpers.CACHEDB) and not os.access(helpers.CACHEDB, os.W_OK)
+        if is_locked or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+            helpers.CACHELEVEL.value = 0

@@ -1,0 +1,70 @@
+"""Tensor operations that tinygrad's public API lacks."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from tinygrad import Tensor
+
+from modelkiln.backends.tinygrad.internals.contract import GRAPH_SHORTCUTS, uses
+
+
+def windows(x: Tensor, kernel: Sequence[int], strides: Any = 1, dilations: Any = 1) -> Tensor:
+    """Sliding windows over the last axes: first the axes of their positions, then those within a window."""
+    if _pools():
+        return x._pool(kernel, strides, dilations)
+    strides, dilations = ([each] * len(kernel) if isinstance(each, int) else each for each in (strides, dilations))
+    for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), x.ndim - len(kernel)):
+        reach = x.shape[axis] - (size - 1) * dilation
+        taps = (slice(tap * dilation, tap * dilation + reach, stride) for tap in range(size))
+        x = Tensor.stack(*(x[(*[slice(None)] * axis, tap)] for tap in taps), dim=-1)
+    return x
+
+
+@functools.cache
+def _pools() -> bool:
+    """Whether `_pool` takes its arguments as we give them. Each of them shows in this shape."""
+    try:
+        return tuple(Tensor.empty(2, 20)._pool((3,), 4, 2).shape) == (2, 4, 3)
+    except Exception:  # a changed name or signature can raise anything
+        return False
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """`x.permute(order)`, with no copy where that undoes the permutation that made `x`."""
+    if uses(GRAPH_SHORTCUTS) and x.uop.op.name == "PERMUTE" and [x.uop.marg[a] for a in order] == list(range(x.ndim)):
+        return Tensor(x.uop.src[0])
+    return x.permute(order)
+
+
+def reads_any(x: Tensor, sources: Sequence[Tensor]) -> bool:
+    """False only where it is certain."""
+    return not uses(GRAPH_SHORTCUTS) or not x.uop.toposort().keys().isdisjoint(source.uop.base for source in sources)
+
+
+def is_cast_from(x: Tensor, dtype: Any) -> bool:
+    return uses(GRAPH_SHORTCUTS) and bool(x.uop.base.op.name == "CAST" and x.uop.base.src[0].dtype == dtype)
+
+
+@functools.cache
+def onnx_module() -> ModuleType | None:
+    """The tree's own ONNX front end, if it is in the package."""
+    for name in ("tinygrad.nn.onnx", "tinygrad.frontend.onnx"):
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(name)
+    return None
+
+
+def borrowed(kind: str) -> Callable[..., Any] | None:
+    domain, _, op = kind.rpartition(".")
+    found: Any = getattr(onnx_module(), "onnx_ops", {}).get(op)
+    if isinstance(found, dict):
+        return next((function for opset, function in found.items() if _domain(opset) == domain), None)
+    return found  # type: ignore[no-any-return]
+
+
+def _domain(opset: Any) -> str:
+    return str(opset.domain.value) if hasattr(opset, "domain") else ""

@@ -1,0 +1,112 @@
+"""Capture a function on any tinygrad tree, with what `import tinygrad` gives and no more."""
+
+import contextlib
+import functools
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tinygrad import Context, Tensor, TinyJit
+
+from modelkiln.backends.tinygrad.internals import contract
+from modelkiln.backends.tinygrad.internals.buffer_numbers import move_counters
+from modelkiln.backends.tinygrad.internals.buffers import to_array, to_tensor
+from modelkiln.base.files import sha256_bytes
+
+# An older TinyJit does not look into a dict for its inputs, so each tensor of one gets a keyword of its own.
+_FLATTEN = (
+    "lambda jit, /, **inputs: jit(**{name if key is None else f'{name}[{key}]': tensor for name, value in "
+    "inputs.items() for key, tensor in (value.items() if isinstance(value, dict) else [(None, value)])})"
+)
+
+
+class Reduced:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return self.function, self.arguments
+
+
+def wrapped(source: str, jit: Any) -> Reduced:
+    """Unpickles as the lambda in `source` with `jit` as its first argument, which needs no module of ours."""
+    return Reduced(functools.partial, Reduced(eval, source, {}), jit)
+
+
+def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
+    """A captured TinyJit of a function that keeps no state. `inputs` are realized tensors, or dicts of them."""
+    if contract.uses(contract.TRACE_ONCE):
+        from modelkiln.backends.tinygrad.internals import trace
+
+        return trace.capture(function, **inputs)
+    return _by_running(function, inputs, prune=True)
+
+
+def capture_with_state(function: Callable[..., Any], inputs: Callable[[], dict[str, Any]]) -> Any:
+    """The same for a function that may write to tensors of its own. They keep their first values."""
+    if contract.uses(contract.TRACE_ONCE):
+        from modelkiln.backends.tinygrad.internals import trace
+
+        trace.realize_lazy_state()
+        return trace.capture(function, **inputs())
+    with _restoring_tensors():
+        # Pruning would run a kernel that reads no input just once, though it may advance a counter.
+        return _by_running(function, inputs(), prune=False)
+
+
+def _by_running(function: Callable[..., Any], inputs: dict[str, Any], prune: bool) -> Any:
+    nested = {name: list(value) for name, value in inputs.items() if isinstance(value, dict)}
+    flattens = bool(nested) and not contract.uses(contract.DICT_ARGUMENTS)
+
+    def from_flat(**flat: Any) -> Any:
+        dicts = {name: {key: flat.pop(f"{name}[{key}]") for key in keys} for name, keys in nested.items()}
+        return function(**flat, **dicts)
+
+    jit = TinyJit(from_flat if flattens else function, prune=prune)
+    call = functools.partial(eval(_FLATTEN), jit) if flattens else jit
+    for _ in range(2):  # the first call runs the function, and the second captures it
+        call(**inputs)
+    return wrapped(_FLATTEN, jit) if flattens else jit
+
+
+@contextlib.contextmanager
+def _restoring_tensors() -> Iterator[None]:
+    """Give each tensor that exists now its present value again afterwards. The values wait on disk."""
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if type(each) is Tensor and _holds_data(each)]
+    # A whole comes before its parts, which then need nothing.
+    tensors.sort(key=lambda tensor: -tensor.numel())
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(index)) for index in range(len(tensors))]
+        for tensor, file in zip(tensors, files, strict=True):
+            file.write_bytes(to_array(tensor.realize()).tobytes())
+        yield
+        for tensor, file in zip(tensors, files, strict=True):
+            if (now := to_array(tensor)).tobytes() != (before := file.read_bytes()):
+                tensor.assign(to_tensor(np.frombuffer(before, now.dtype).reshape(now.shape), tensor.device)).realize()
+
+
+def _holds_data(tensor: Any) -> bool:
+    is_sized = all(isinstance(length, int) and length for length in tensor.shape)
+    return is_sized and isinstance(tensor.device, str) and not tensor.device.startswith("DISK")
+
+
+def number_buffers_from(seed: str) -> None:
+    """Start tinygrad's buffer numbers at a place that `seed` decides, so that no two artifacts share one."""
+    start = int(sha256_bytes(seed.encode())[:9], 16) << 26
+    move_counters(lambda _: start)
+
+
+@contextlib.contextmanager
+def known_settings(**settings: Any) -> Iterator[None]:
+    """A `Context` of those settings that this tree has."""
+    with contextlib.ExitStack() as stack:
+        for name, value in settings.items():
+            with contextlib.suppress(KeyError):
+                stack.enter_context(Context(**{name: value}))
+        yield

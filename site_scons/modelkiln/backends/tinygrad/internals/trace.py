@@ -1,0 +1,112 @@
+"""Turn a function of tensors into a captured TinyJit, tracing it once and running none of it.
+
+TinyJit itself runs the function eagerly, traces it again and runs the result. That doubles the cost, advances any
+state, and leaves scratch buffers allocated, which would then be stored.
+"""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tinygrad import Device, Tensor, TinyJit
+from tinygrad.engine import jit, realize
+from tinygrad.nn.state import get_parameters
+from tinygrad.tensor import all_tensors
+from tinygrad.uop.ops import Ops, UOp, buffers
+
+from modelkiln.backends.tinygrad.internals import cross_cpu, patches
+from modelkiln.backends.tinygrad.internals.schedule import Step, needed_for, split_constants, touching
+from modelkiln.base.errors import KilnError
+
+
+def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
+    """Trace `function` into a TinyJit. `inputs` are allocated tensors, or dicts of them, with any contents."""
+    input_buffers, _, names, input_info = jit._prepare_jit_inputs((), inputs)
+    recorder = _Recorder(set(input_buffers))
+    with recorder.recording(), _without_views_of(set(input_buffers)):
+        result = function(**inputs)
+        if outputs := get_parameters(result):
+            Tensor.realize(*outputs)
+    constant, live = split_constants(recorder.steps, recorder.varying)
+    recorder.steps.clear()
+    run_constants(constant)
+    held = set(buffers) | {uop for output in outputs for uop in output.uop.toposort() if uop.op is Ops.BUFFER}
+    linear = cross_cpu.lowered(lambda: jit.jit_lower(_linear(live), held, input_buffers))
+    return type(TinyJit(function))(None, jit.CapturedJit(result, linear, names, input_info))
+
+
+def _without_views_of(inputs: set[Any]) -> contextlib.AbstractContextManager[None]:
+    """Have a GPU's kernels take whole inputs. For a slice, its graph would keep the address of the first call."""
+    view_of = UOp.contiguous_view
+
+    def contiguous_view(uop: Any) -> Any:
+        base = uop.base
+        while base.op is Ops.BITCAST:
+            base = base.src[0].base
+        is_part = base in inputs and (uop.numel(), uop.dtype) != (base.numel(), base.dtype)
+        return None if is_part and base.device == Device.DEFAULT != "CPU" else view_of(uop)
+
+    return patches.temporary("tinygrad.uop.ops:UOp.contiguous_view", contiguous_view)
+
+
+def realize_lazy_state() -> None:
+    """Allocate the state that a script made lazily. Otherwise its initial value would be set again at each call."""
+    tensors = [tensor for reference in list(all_tensors) if (tensor := reference()) is not None]
+    storage = (Ops.AFTER, Ops.CONTIGUOUS, Ops.COPY)
+    if lazy := [t for t in tensors if t.uop.base.op in storage and not str(t.device).startswith("DISK")]:
+        Tensor.realize(*lazy)
+
+
+def run_constants(steps: list[Step]) -> None:
+    """Run input-independent kernels now; their results become weights. Empties `steps` as it goes, to free memory."""
+    if steps:
+        realize.lower_and_compile(_linear(steps))
+    steps.reverse()
+    while steps:
+        realize.run_linear(_linear([steps.pop()]))
+
+
+def _linear(steps: list[Step]) -> Any:
+    return UOp(Ops.LINEAR, src=tuple(step.call for step in steps))
+
+
+class _Recorder:
+    def __init__(self, inputs: set[Any]) -> None:
+        self.steps: list[Step] = []
+        # Inputs, and state: buffers that held data before a step wrote to them.
+        self.varying = inputs
+
+    def add_linear(self, linear: Any, variables: dict[str, int]) -> None:
+        for call in linear.src:
+            self.steps.append(step := Step.of(call))
+            self.varying |= {buffer for buffer in step.writes if buffer.realized is not None}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        read = Tensor._buffer
+        realize.capturing.append(self)
+        gc.disable()
+        try:
+            with patches.temporary("tinygrad.tensor:Tensor._buffer", lambda tensor: self._read_constant(tensor, read)):
+                yield
+        finally:
+            gc.enable()
+            realize.capturing.clear()
+
+    def _read_constant(self, tensor: Any, read: Callable[[Any], Any]) -> Any:
+        """Let Python read a constant tensor. Reading an input is refused, as its value would be frozen."""
+        sources = {uop for uop in tensor.uop.toposort() if uop.op is Ops.BUFFER}
+        if sources & touching(self.steps, self.varying)[1]:
+            raise KilnError(
+                "the function reads the value of an input in Python (item, tolist or numpy), which a capture would "
+                "freeze",
+                "Compute with tensors instead, or make that input a constant.",
+            )
+        needed, self.steps = needed_for(self.steps, sources)
+        realize.capturing.clear()
+        try:
+            run_constants(needed)
+            return read(tensor)
+        finally:
+            realize.capturing.append(self)

@@ -1,0 +1,96 @@
+"""Read an artifact in any container into tinygrad's buffers."""
+
+import importlib.util
+import io
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from modelkiln.backends.tinygrad.internals import bare
+from modelkiln.backends.tinygrad.internals.arena import arena_reader, buffers_have_dtypes, read_exactly
+from modelkiln.backends.tinygrad.internals.buffer_numbers import skip_scripts_buffer_numbers
+from modelkiln.backends.tinygrad.internals.prepare import make_runnable
+from modelkiln.backends.tinygrad.internals.retarget import compile_missing_binaries
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.pickles.layout import Layout, read_layout
+
+
+def layout_of(path: Path) -> Layout:
+    with chunks.open_joined(path) as stream:
+        return read_layout(stream, chunks.joined_size(path), display_path(path))
+
+
+def unpickle(path: Path, device: str | None, may_configure: bool = False) -> dict[Any, Any]:
+    """Load an artifact. An arena goes to `device`, or with None to tinygrad's default."""
+    layout = layout_of(path)
+    try:
+        with chunks.open_joined(path) as stream:
+            loaded = _unpickle(stream, layout, device, display_path(path))
+    except KilnError:
+        raise
+    except Exception as error:
+        raise load_failure(path, error) from None
+    return prepared(loaded, path, may_configure)
+
+
+def prepared(loaded: Any, path: Path, may_configure: bool = False) -> dict[Any, Any]:
+    """What any loader made of a file, as a dict that is ready for its first call."""
+    skip_scripts_buffer_numbers()
+    if not isinstance(loaded := bare.adapted(loaded), dict):
+        raise KilnError(
+            f"holds a {type(loaded).__name__}, not an artifact's dict or a TinyJit", "Check the path.", path
+        )
+    compile_missing_binaries(loaded)
+    make_runnable(loaded, display_path(path), may_configure)
+    return loaded
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("tinygrad.device", "Buffer") or not buffers_have_dtypes():
+            return super().find_class(module, name)
+        from modelkiln.backends.tinygrad.internals.buffers import pickled_buffer
+
+        return pickled_buffer
+
+
+def _unpickle(stream: BinaryIO, layout: Layout, device: str | None, name: str) -> Any:
+    if layout.container == "plain":
+        return _Unpickler(stream).load()
+    stream.seek(layout.opcodes_start)
+    opcodes = io.BytesIO(stream.read(layout.opcodes_end - layout.opcodes_start))
+    if layout.container == "frames":
+        return _Unpickler(opcodes, buffers=_frames(stream, layout)).load()
+    size = stream.seek(0, os.SEEK_END) - layout.opcodes_end
+    buffer_at = arena_reader(stream, layout.opcodes_end, size, device, name)
+
+    class ArenaUnpickler(pickle.Unpickler):
+        def persistent_load(self, identity: Any) -> Any:
+            return buffer_at(identity)
+
+    return ArenaUnpickler(opcodes).load()
+
+
+def _frames(stream: BinaryIO, layout: Layout) -> Iterator[pickle.PickleBuffer]:
+    for offset, length in layout.buffers:
+        stream.seek(offset)
+        yield pickle.PickleBuffer(read_exactly(stream, length))
+
+
+def load_failure(path: Path, error: Exception) -> KilnError:
+    from modelkiln.pickles.diagnose import explain_load_failure  # only now, or it would be in every key
+
+    if (tree := tree_in_use()) is None:
+        return KilnError("tinygrad is not installed", "Install it, or set MODELKILN_COMPILER_TREE.", path)
+    cause = f"does not load ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+    fix = "Check that this machine has the artifact's device and the tinygrad that built it."
+    return explain_load_failure(path, tree) or KilnError(cause, fix, path)
+
+
+def tree_in_use() -> Path | None:
+    spec = importlib.util.find_spec("tinygrad")
+    return Path(spec.origin).parent.parent if spec and spec.origin else None

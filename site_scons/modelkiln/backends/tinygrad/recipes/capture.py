@@ -1,0 +1,68 @@
+"""The recipe of a file that a user's script describes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError
+from modelkiln.core.job import MEGABYTE
+from modelkiln.core.session import Session
+
+ARGUMENT_ORDER = "order of the arguments"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptureRecipe(TinygradRecipe):
+    kind = "capture"
+    libraries = ("numpy", "onnx", "onnxruntime")
+
+    script: Path
+    function: str = "build"
+    # Both become keyword arguments of the function.
+    files: Mapping[str, Path] = field(default_factory=dict)
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    # Where the script's imports are looked for, after its own folder.
+    import_paths: tuple[Path, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            json.dumps({**self.keywords}, sort_keys=True)
+        except (TypeError, ValueError) as error:
+            raise KilnError(
+                f"its arguments must be plain data ({error})", "Pass files through files=.", self.output
+            ) from None
+
+    def options(self) -> Mapping[str, Any]:
+        arguments = {f"argument {name}": [value] for name, value in self.keywords.items()}
+        # A key sorts what it holds, and a script can see the order.
+        order = _order({**self.files, **self.keywords})
+        arguments |= {ARGUMENT_ORDER: order} if order else {}
+        return {"script": f"{self.script.name}:{self.function}", "import_paths": len(self.import_paths), **arguments}
+
+    def sources(self, session: Session) -> Mapping[str, Path]:
+        # The script is no source: like all that it imports, it counts as read, by its code and not its comments.
+        chunks.parts(self.script)
+        return self.files
+
+    def import_roots(self) -> Mapping[str, Path]:
+        imports = {f"import{n}": path for n, path in enumerate(self.import_paths, 1)}
+        return {"script": self.script.parent, **imports, **super().import_roots()}
+
+    def spec(self, session: Session) -> jobs.ScriptSpec:
+        return jobs.ScriptSpec(self.script, self.function, self.files, json.loads(json.dumps({**self.keywords})))
+
+    def memory(self, session: Session) -> int:
+        return 300 * MEGABYTE + 2 * sum(chunks.joined_size(path) for path in self.files.values())
+
+
+def _order(value: Any) -> list[Any]:
+    """The keys of each dict in `value` that has more than one."""
+    own = [list(map(str, value))] if isinstance(value, Mapping) and len(value) > 1 else []
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return own + [keys for item in items for keys in _order(item)]

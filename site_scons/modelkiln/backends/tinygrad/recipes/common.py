@@ -1,0 +1,198 @@
+"""The base class of the recipes for models, warps and captures."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from modelkiln.backends.tinygrad.constants import STORED_CALLS
+from modelkiln.backends.tinygrad.recipes import bounded_wait, device_checks, jobs
+from modelkiln.backends.tinygrad.recipes.host import Host, find_host
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.backends.tinygrad.recipes.tuning import Tuning
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
+from modelkiln.core.budget import Figures
+from modelkiln.core.freshness import base_key
+from modelkiln.core.job import MEGABYTE, Job, Json, Result, Runtime, Task
+from modelkiln.core.key import Key, option_facts
+from modelkiln.core.outputs import staged_others
+from modelkiln.core.receipt import Check, Receipt
+from modelkiln.core.recipe import Recipe, Resolved
+from modelkiln.core.session import Session
+from modelkiln.core.workspace import Workspace
+
+CONTAINERS = ("plain", "frames", "arena")
+ABIS = ("dict", "jit")
+# A larger job gets the GPU to itself, as the memory budget knows only the host's.
+LARGEST_SHARING_JOB = 512 * MEGABYTE
+
+
+@dataclass(frozen=True, kw_only=True)
+class TinygradResolved(Resolved):
+    host: Host
+    spec: jobs.Spec
+    # The expected peak of a job, in bytes.
+    memory: int
+    tuning: Tuning | None = None
+    # True when a qcom-ir3 artifact is checked on a real Adreno.
+    on_device: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TinygradRecipe(Recipe[TinygradResolved]):
+    backend = "tinygrad"
+    # The libraries whose versions go in the key.
+    libraries: ClassVar[tuple[str, ...]] = ("numpy",)
+
+    target: Target
+    container: str = "plain"
+    # What the pickle holds: a dict, or a bare TinyJit.
+    abi: str = "dict"
+    retargetable: bool = False
+    # The file and the function with which the check loads the artifact.
+    loader: tuple[Path, str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "container", str(self.container).lower())
+        if self.container not in CONTAINERS:
+            raise KilnError(
+                f'there is no container "{self.container}"', f"Choose from {', '.join(CONTAINERS)}.", self.output
+            )
+        object.__setattr__(self, "abi", str(self.abi).lower())
+        if self.abi not in ABIS:
+            raise KilnError(f'there is no abi "{self.abi}"', f"Choose from {', '.join(ABIS)}.", self.output)
+        if self.abi == "jit" and self.target.driver == "scripts":
+            raise KilnError('with driver="scripts" the script chooses the abi', "Use TinygradScript.", self.output)
+        if not isinstance(self.retargetable, bool):
+            raise KilnError(f"retargetable is {self.retargetable!r}", "Give True or False.", self.output)
+        if self.retargetable and (self.target.bounded_wait is not None or self.target.name == "cpu-hcq"):
+            cause = "host programs that are compiled at load cannot be rewritten, for cpu-hcq or a bounded wait"
+            raise KilnError(cause, "Leave out retargetable, or bound the waits with load's deadline=.", self.output)
+
+    @abstractmethod
+    def options(self) -> Mapping[str, Any]:
+        """The user's options, as JSON data with no paths. Each that is not None goes in the key."""
+
+    @abstractmethod
+    def spec(self, session: Session) -> jobs.Spec:
+        """What the workers compile and check."""
+
+    def sources(self, session: Session) -> Mapping[str, Path]:
+        return {}
+
+    def memory(self, session: Session) -> int:
+        return 400 * MEGABYTE
+
+    def import_roots(self) -> Mapping[str, Path]:
+        return {"loader": self.loader[0].parent} if self.loader else {}
+
+    def script_command(self, output: Path) -> list[str]:
+        """For the `scripts` driver: the name of a script in the tree's examples/openpilot, and its arguments."""
+        raise KilnError(f'a {self.kind} cannot be built with driver="scripts"', "Use the builtin driver for it.")
+
+    @property
+    def device(self) -> str | None:
+        return None if self.target.device == "CPU" or self.target.is_stand_in else self.target.device
+
+    @property
+    def shares_device(self) -> bool:
+        # Users' scripts, and these settings, may time kernels.
+        is_timed = any(self.target.all_settings.get(name, "0") != "0" for name in ("BEAM", "JITBEAM", "NOLOCALS"))
+        is_ours = self.kind in ("model", "warp") and self.target.driver != "scripts"
+        return self.device == "CUDA" and is_ours and not is_timed
+
+    def portable_facts(self) -> dict[str, str]:
+        """The part of the key that the recipe alone decides, the same on any machine."""
+        options = {**self.options(), "container": self.container, "driver": self.target.driver or "builtin"}
+        options |= {"abi": None if self.abi == "dict" else self.abi, "retargetable": self.retargetable or None}
+        options["loader"] = self.loader and f"{self.loader[0].name}:{self.loader[1]}"
+        return option_facts({**options, "bounded_wait": self.target.bounded_wait})
+
+    def resolve(self, session: Session) -> TinygradResolved:
+        sources, host = self.sources(session), find_host(self.target, session)
+        facts = {**self.portable_facts(), **host.facts, **host.interpreter.facts(*self.libraries), **host.tree.facts}
+        roots = {**host.runtime.roots, **self.import_roots()}
+        return TinygradResolved(facts, sources, roots, host=host, spec=self.spec(session), memory=self.memory(session))
+
+    def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        made = self._run_script(resolved, work) if self.target.driver == "scripts" else self._compile(resolved, work)
+        details = {"target": self.target.name, **made}
+        if self.target.bounded_wait is not None:
+            task = jobs.Harden(work.artifact, display_path(self.output), self.target.device, self.target.bounded_wait)
+            details["bounded_wait"] = bounded_wait.harden_staged(work, resolved.host.runtime, task)
+        return details
+
+    def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
+        stand_in, cross_cpu = self.target.is_stand_in and not resolved.on_device, resolved.host.cross_cpu
+        # The tree behind a script may be too different for any warm-up of ours.
+        warm_up = None if self.target.driver == "scripts" else jobs.WarmUp("verify")
+        task = jobs.Verify(resolved.spec, work.artifact, stand_in, cross_cpu, loader=self.loader)
+        checks = work.run(self._job(resolved, task, warm_up))
+        if stand_in:
+            checks = device_checks.on_the_host(checks)
+        elif cross_cpu:
+            checks = device_checks.with_host_kernels(checks, cross_cpu)
+        if "bounded_wait" in details:
+            checks.append(bounded_wait.check_staged(work, resolved.host.runtime, details["bounded_wait"]))
+        return checks
+
+    def measure(self, artifact: Path, receipt: Receipt, work: Workspace) -> Figures:
+        from modelkiln.backends.tinygrad.recipes.figures import measure
+
+        return measure(artifact, receipt, self.target, "latency" in self.budget, work)
+
+    def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
+        host = find_host(self.target, work.session)
+        if self.target.is_stand_in and work.run(Job(host.runtime, jobs.FindAdreno(), device="QCOM")):
+            return [self._check_machine_code(receipt, work, host.runtime, "QCOM")]
+        if host.cross_cpu:
+            return [device_checks.arm_code_not_run(host.cross_cpu)]
+        if built_for := receipt.details.get("cross_cpu"):
+            return [self._check_machine_code(receipt, work, host.runtime, built_for.partition(",")[0])]
+        return super().recheck(receipt, work)
+
+    def _check_machine_code(self, receipt: Receipt, work: Workspace, runtime: Runtime, device: str) -> Check:
+        """Run the check that the building machine could not. `device` is "QCOM", or a CPU's architecture."""
+        if STORED_CALLS in receipt.companions:
+            task = jobs.CheckStoredCalls(work.artifact, device)
+            return work.run(Job(runtime, task, device=device if device == "QCOM" else None))
+        details = {name: value for name, value in receipt.details.items() if name != "bounded_wait"}
+        checks = self.verify(replace(self.resolve(work.session), on_device=True), work, details)
+        return device_checks.on_the_device(checks, device)
+
+    def _kernel_scope(self, host: Host) -> str:
+        return Key({"recipe kind": self.kind, **host.facts, **host.interpreter.facts(), **host.tree.facts}).digest
+
+    def _compile_warm_up(self, resolved: TinygradResolved, session: Session) -> jobs.WarmUp:
+        return jobs.WarmUp("compile")
+
+    def _compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        host, choices = resolved.host, resolved.tuning.section.choices if resolved.tuning else None
+        scope, stand_in = self._kernel_scope(host), self.target.is_stand_in
+        task = jobs.Compile(resolved.spec, work.artifact, self.container, scope, choices, stand_in, host.cross_cpu)
+        metadata_file = next(iter(staged_others(self, work)), None)
+        task = replace(task, abi=self.abi, retargetable=self.retargetable, metadata_file=metadata_file)
+        task = replace(task, base_key=base_key(self, resolved, work.session).digest)
+        compiled = work.run(self._job(resolved, task, self._compile_warm_up(resolved, work.session)))
+        work.cost["kernels"] = {"generated": compiled.generated_kernels, "reused": compiled.reused_kernels}
+        return compiled.details
+
+    def _job(self, resolved: TinygradResolved, task: Task[Result], warm_up: jobs.WarmUp | None) -> Job[Result]:
+        runtime = replace(resolved.host.runtime, preload=warm_up)
+        roots = {
+            tag: root for tag, root in self.import_roots().items() if tag != "loader" or isinstance(task, jobs.Verify)
+        }
+        is_small = isinstance(task, jobs.Compile | jobs.Verify) and resolved.memory <= LARGEST_SHARING_JOB
+        return Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)
+
+    def _run_script(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        tree, (name, *arguments) = resolved.host.tree.folder, self.script_command(work.artifact)
+        if not (script := tree / "examples" / "openpilot" / name).is_file():
+            raise KilnError(
+                f'driver="scripts" needs {display_path(script)}, which is missing', "Use the builtin driver."
+            )
+        task = jobs.RunScript([str(script), *arguments], work.artifact, self.container)
+        return work.run(Job(resolved.host.runtime, task, resolved.memory, self.device, {"compiler": tree}))

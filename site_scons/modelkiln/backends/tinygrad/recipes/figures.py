@@ -1,0 +1,25 @@
+"""Measure the figures of a budget that need the artifact to run."""
+
+from pathlib import Path
+
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.host import find_host
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.core.budget import Figures
+from modelkiln.core.job import MEGABYTE, Job
+from modelkiln.core.receipt import Receipt
+from modelkiln.core.workspace import Workspace
+
+SECONDS = 1.0
+
+
+def measure(artifact: Path, receipt: Receipt, target: Target, timed: bool, work: Workspace) -> Figures:
+    """The memory, and if `timed` the latency, summed over the captures. Empty if this machine cannot run them."""
+    host = find_host(target, work.session)
+    if target.is_stand_in or host.cross_cpu:
+        return {}
+    task = jobs.Measure(artifact, receipt.details.get("captures"), SECONDS if timed else 0, None, by_kernel=False)
+    device = target.device if timed or target.device != "CPU" else None
+    report = work.run(Job(host.runtime, task, 400 * MEGABYTE + 2 * receipt.artifact.size, device))
+    latency = sum(capture["median_ms"] for capture in report["captures"].values())
+    return {"memory": report["memory"]["device_bytes"], **({"latency": latency} if timed else {})}

@@ -1,0 +1,147 @@
+"""Find a target's tools on this machine, the key's facts about them, and the workers' environment."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from modelkiln.backends.tinygrad.internals import contract
+from modelkiln.backends.tinygrad.recipes import probes
+from modelkiln.backends.tinygrad.recipes.older_trees import adapt_settings
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.errors import KilnError
+from modelkiln.core.job import Runtime
+from modelkiln.core.session import Session
+from modelkiln.toolchain import compiler_tree, gpus
+from modelkiln.toolchain.compilers import NoClang, find_clang, find_llvm, require_arm_cpu
+from modelkiln.toolchain.cpu import choose_cpu
+from modelkiln.toolchain.gpus import find_mesa
+from modelkiln.toolchain.interpreter import Interpreter, find_interpreter
+from modelkiln.toolchain.opencl import find_opencl
+
+GPUS: dict[str, Callable[[Interpreter, Session], gpus.Gpu]] = {
+    "CL": find_opencl,
+    "CUDA": gpus.find_cuda,
+    "METAL": gpus.find_metal,
+    "QCOM": gpus.find_qcom,
+}
+# What every target starts from.
+COMMON_SETTINGS = {
+    # The core count would change the kernels. We spread their compilation over cores ourselves.
+    "NUM_CPU_THREADS": "1",
+    "PARALLEL": "0",
+    # tinygrad's own binary cache ignores the compiler's version.
+    "CCACHE": "0",
+    # Operation names for the debugger depend on what the process traced earlier.
+    "TRACEMETA": "0",
+}
+
+
+@dataclass(frozen=True)
+class Host:
+    interpreter: Interpreter
+    tree: compiler_tree.CompilerTree
+    # The settings, the toolchain and the hardware: with the compiler's code, all that decides a kernel.
+    facts: dict[str, str]
+    runtime: Runtime
+    # The artifact's CPU, such as "arm64,cortex-a75", if this machine cannot run its code.
+    cross_cpu: str | None = None
+    # The pieces of modelkiln that do not behave on this tree, each with the reason.
+    off: dict[str, str] = field(default_factory=dict)
+
+
+def find_host(target: Target, session: Session) -> Host:
+    interpreter = find_interpreter(target.python, session)
+    tree = compiler_tree.find_tree(Path(target.compiler_tree) if target.compiler_tree else None, interpreter, session)
+    settings = {**COMMON_SETTINGS, **target.all_settings}
+    facts = {"target name": target.name}
+    environment = dict(interpreter.environment)
+    if find_gpu := find_mesa if target.is_stand_in else GPUS.get(target.device):
+        gpu = find_gpu(interpreter, session)
+        if settings.get("IMAGE", "0") != "0" and not gpu.has_images:
+            raise KilnError(
+                f"the {target.name} target needs images made from buffers (cl_khr_image2d_from_buffer), which "
+                f"{gpu.facts['hardware GPU']} lacks",
+                "Choose another OpenCL runtime with OCL_ICD_FILENAMES.",
+            )
+        facts.update(gpu.facts)
+        environment.update(gpu.environment)
+
+    # The CPU device needs clang even to open, and every GPU runtime but CUDA's opens it too.
+    with contextlib.suppress(NoClang) if target.device == "CUDA" else contextlib.nullcontext():
+        clang = find_clang(interpreter, session)
+        facts["toolchain clang"] = clang.fact
+        environment.update(clang.environment)
+    if (
+        target.device == "AMD"
+        and settings["DEV"].upper().endswith(":LLVM")
+        and (llvm := find_llvm(interpreter, session))
+    ):
+        facts["toolchain LLVM"] = llvm.fact
+        environment.update(llvm.environment)
+    cross_cpu = None
+    if target.device == "CPU":
+        renderer, architecture = [*settings["DEV"].split(":"), "", ""][1:3]
+        if renderer.upper() in ("", "LLVM") and (llvm := find_llvm(interpreter, session)):
+            facts["toolchain LLVM"] = llvm.fact
+            environment.update(llvm.environment)
+            renderer = "LLVM"
+        elif renderer.upper() in ("", "LLVM"):
+            renderer = "CLANG"
+        if not architecture or "native" in architecture:
+            cpu = choose_cpu("native" if architecture else target.cpu)
+            facts["hardware CPU"], architecture = cpu.fact, architecture or cpu.architecture
+            if cpu.host:
+                require_arm_cpu(cpu.fact, clang, interpreter, session)
+                _require_cross_buildable(target, cpu.fact)
+                cross_cpu, architecture = architecture, cpu.host.architecture
+        settings["DEV"] = f"CPU:{renderer}:{architecture}"
+
+    adapt_settings(tree, settings, facts, target, session)
+    facts.update({f"setting {name}": value for name, value in settings.items()})
+    if target.cache_dir is None:
+        environment["CACHELEVEL"] = "0"
+    else:
+        environment["XDG_CACHE_HOME"] = os.fspath(target.cache_dir)
+        environment["CACHEDB"] = os.path.join(target.cache_dir, "tinygrad", "cache.db")
+    runtime = Runtime(
+        python=interpreter.executable,
+        environment={**environment, **settings},
+        roots={compiler_tree.TAG: tree.folder},
+        packages={"tinygrad": compiler_tree.TAG},
+        affinity=target.cores,
+    )
+    host = Host(interpreter, tree, facts, runtime, cross_cpu)
+    return host if target.driver == "scripts" else _probed(host, target, session)
+
+
+def _probed(host: Host, target: Target, session: Session) -> Host:
+    """The host, with the pieces that its tree cannot use turned off in the key and in the workers."""
+    runtime, device = host.runtime, None if target.device == "CPU" else target.device
+    # These two targets work through patches of their own, so the pieces are tried on the plain CPU.
+    if is_simulated := target.name in ("cpu-hcq", "qcom-ir3"):
+        plain = {**runtime.environment, "DEV": "CPU", "HCQ2": "0", "IMAGE": "0", "FLOAT16": "0"}
+        runtime, device = replace(runtime, environment=plain), None
+    off = probes.pieces_off(host.tree, runtime, device, {**host.facts, **host.interpreter.facts("numpy")}, session)
+    if (is_simulated or host.cross_cpu) and contract.KERNEL_CACHE in off:
+        what = f"the {target.name} target" if is_simulated else f"a build for {host.cross_cpu}"
+        raise KilnError(
+            f"{what} needs internals that this tinygrad tree has changed ({next(iter(off.values()))})",
+            "Build on the device, or with tinygrad 0.14.",
+        )
+    environment = {**host.runtime.environment, contract.VARIABLE: ",".join(off)}
+    facts = {**host.facts, **{f"piece {name}": "off" for name in off}}
+    return replace(host, facts=facts, runtime=replace(host.runtime, environment=environment), off=off)
+
+
+def _require_cross_buildable(target: Target, cpu: str) -> None:
+    """Refuse settings that run the artifact's kernels during the build."""
+    settings = target.all_settings
+    causes = [f"{name}={settings[name]}" for name in ("HCQ2", "BEAM", "JITBEAM") if settings.get(name, "0") != "0"]
+    causes += ['driver="scripts"'] if target.driver == "scripts" else []
+    if causes:
+        raise KilnError(
+            f"with {causes[0]} the build runs its kernels, and this machine cannot run {cpu} code",
+            "Build without it, or on the device.",
+        )

@@ -1,0 +1,216 @@
+"""The tasks that the build gives to tinygrad workers. `worker/jobs.py` says which function does each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from modelkiln.backends.tinygrad.recipes.geometry import Warp
+from modelkiln.backends.tinygrad.recipes.tuning import Tuning
+from modelkiln.core.job import Json, Result, Task
+from modelkiln.core.receipt import Check
+from modelkiln.onnx.accuracy import Metrics, Samples
+from modelkiln.onnx.interface import Interface
+
+if TYPE_CHECKING:
+    from modelkiln.onnx.graph import Model
+
+
+class _Task(Task[Result]):
+    worker = "modelkiln.backends.tinygrad.worker.jobs"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """An ONNX file, with the options that its compile and its check need."""
+
+    source: Path
+    display_name: str
+    shapes: Mapping[str, Any]
+    constants: Mapping[str, Any]
+    sample: Samples = None
+    expected: Path | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    # The coarsest float type that the target computes in, which sets the tolerance.
+    precision: str = "float32"
+    # The user's `precision=`: "fp32", "tf32" or "fp16".
+    arithmetic: str = "fp32"
+    memory_ceiling: int | None = None
+    interface: Interface = field(default_factory=Interface)
+    reference: Path | None = None
+    metric: Metrics = ()
+    frontend: str = "builtin"
+
+    def scan(self) -> "Model":
+        """The graph that is compiled, and that the oracle must run."""
+        from modelkiln.onnx.preflight import scan
+
+        return scan(self.source, self.display_name, self.interface)
+
+
+@dataclass(frozen=True)
+class ScriptSpec:
+    """A user's function that returns captures, and its keyword arguments."""
+
+    script: Path
+    function: str
+    files: Mapping[str, Path]
+    keywords: Mapping[str, Any]
+
+
+Spec = ModelSpec | Warp | ScriptSpec
+
+
+class WarmUp(_Task[None]):
+    """The imports that a server does once, before it forks."""
+
+    purpose: Literal["compile", "compile with onnx", "verify", "onnxruntime", "any oracle"]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    details: Json
+    generated_kernels: int
+    reused_kernels: int
+
+
+class Compile(_Task[Compiled]):
+    spec: Spec
+    artifact: Path
+    container: str
+    # A digest of the settings, the toolchain and the hardware, under which kernels are cached.
+    kernel_scope: str
+    choices: Mapping[str, str] | None
+    stand_in: bool
+    cross_cpu: str | None
+    abi: str = "dict"
+    retargetable: bool = False
+    # With the "jit" abi, where a model's side file goes.
+    metadata_file: Path | None = None
+    # The digest of the base key, which sets this artifact's buffers apart from another's.
+    base_key: str = ""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong in a probe, and the piece to blame if only one can be."""
+
+    cause: str
+    piece: str | None = None
+
+
+class Probe(_Task[Fault | None]):
+    """With the pieces in `off` unused, build `files[index]`, or with None check all."""
+
+    doing = "probing the compiler tree"
+    off: Sequence[str]
+    files: Sequence[Path]
+    index: int | None
+
+
+class Search(_Task[str]):
+    """Tune a model's kernels and save the choices. The result is a summary."""
+
+    doing = "tuning"
+    model: ModelSpec
+    kernel_scope: str
+    tuning: Tuning
+
+
+class RunScript(_Task[Json]):
+    """Run a tree's own compile script. The result is the receipt's details."""
+
+    command: Sequence[str]
+    artifact: Path
+    container: str
+
+
+class Verify(_Task[list[Check]]):
+    doing = "verifying"
+    spec: Spec
+    artifact: Path
+    stand_in: bool
+    cross_cpu: str | None
+    # The user's file and function that must load it.
+    loader: tuple[Path, str] | None = None
+
+
+class RunAnyScript(_Task[list[str]]):
+    """Run a script, and leave each of its outputs at its place in `staged`. The result is what else it wrote."""
+
+    doing = "running the script"
+    script: Path
+    arguments: Sequence[str]
+    folder: Path
+    inputs: Sequence[Path]
+    outputs: Sequence[Path]
+    staged: Sequence[Path]
+
+
+class CheckScript(_Task[list[Check]]):
+    doing = "verifying"
+    folder: Path
+    outputs: Sequence[Path]
+    staged: Sequence[Path]
+    function: tuple[Path, str] | None
+    model: ModelSpec | None
+    loader: tuple[Path, str] | None
+
+
+class AskOracle(_Task[bool]):
+    """Leave a model's expected outputs in the scratch folder. The result says whether there are any."""
+
+    doing = "running the oracle"
+    model: ModelSpec
+    inputs: Mapping[str, Sequence[int]]
+    outputs: Mapping[str, Sequence[int]]
+    onnxruntime_only: bool = False
+
+
+class RecordExpected(_Task[Json]):
+    """Write the file `model.expected`. The result is the receipt's details."""
+
+    doing = "running the oracle"
+    model: ModelSpec
+
+
+class FindAdreno(_Task[bool]):
+    doing = "opening the GPU"
+
+
+class CheckStoredCalls(_Task[Check]):
+    doing = "verifying"
+    artifact: Path
+    device: str
+
+
+class HashOutputs(_Task[list[str]]):
+    """Hash an artifact's outputs for each label in `inputs`. Equal labels get equal inputs."""
+
+    doing = "running"
+    artifact: Path
+    inputs: Sequence[str]
+
+
+class Harden(_Task[Json]):
+    """Bound the waits in a file. The result is the receipt's "bounded_wait"."""
+
+    doing = "bounding its waits"
+    artifact: Path
+    display_name: str
+    arena_device: str
+    timeout: float
+    expected_device: str | None = None
+    expected_captures: int | None = None
+
+
+class Measure(_Task[Json]):
+    """Time an artifact. The result is what `modelkiln bench --json` prints."""
+
+    doing = "timing"
+    artifact: Path
+    captures: Json | None
+    seconds: float
+    sample: Path | None
+    by_kernel: bool = True

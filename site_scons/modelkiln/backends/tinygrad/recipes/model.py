@@ -1,0 +1,251 @@
+"""The recipe of a model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from modelkiln.backends.tinygrad.constants import EXPECTATION
+from modelkiln.backends.tinygrad.internals.contract import TUNING
+from modelkiln.backends.tinygrad.recipes import footprint, jobs, model_options
+from modelkiln.backends.tinygrad.recipes.bare import first_output_only, metadata_path
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved
+from modelkiln.backends.tinygrad.recipes.tuning import Tuning, checked_budget, checked_precision
+from modelkiln.base import chunks
+from modelkiln.base.errors import KilnError, about
+from modelkiln.base.files import sha256_bytes
+from modelkiln.base.paths import display_path
+from modelkiln.base.quantities import checked_tolerance
+from modelkiln.core.job import Job, Json
+from modelkiln.core.memo import Watch
+from modelkiln.core.receipt import Check, Receipt
+from modelkiln.core.session import Session
+from modelkiln.core.workspace import SourcesChanged, Workspace
+from modelkiln.onnx.accuracy import Metrics, Samples, check_sources, checked_metrics, metric_fact, sample_bytes
+from modelkiln.onnx.interface import Interface
+
+FRONTENDS = ("builtin", "tinygrad")
+_LONGEST_SPELLED_CONSTANTS = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
+    kind = "model"
+    # onnx defines some operators; onnxruntime decides whether the artifact may exist.
+    libraries = ("numpy", "onnx", "onnxruntime")
+
+    source: Path
+    shapes: Mapping[str, model_options.Shape] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    sample: Samples = None
+    reference: Path | None = None
+    metric: Metrics = ()
+    # An expected-outputs file, which takes the oracle's place.
+    expected: Path | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    checked: bool = True
+    precision: str = "fp32"
+    # The file of kernel choices to replay, and the seconds that a search for them may take.
+    tuning: Path | None = None
+    tune: int | None = None
+    # "tinygrad" computes the graph with the compiler tree's own OnnxRunner.
+    frontend: str = "builtin"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "shapes", model_options.checked_shapes(self.shapes))
+        object.__setattr__(self, "constants", model_options.checked_constants(self.constants))
+        self.check_interface()
+        has_calls = bool(self.sample or self.expected)
+        object.__setattr__(self, "metric", checked_metrics(self.metric, self.reference, has_calls))
+        if self.reference and self.expected:
+            raise KilnError("with expected=, no oracle runs the reference", "Give it when you record that file.")
+        for name in ("rtol", "atol"):
+            object.__setattr__(self, name, checked_tolerance(name, getattr(self, name)))
+        if not isinstance(self.checked, bool):
+            raise KilnError(f"verify is {self.checked!r}", "Give True or False.")
+        object.__setattr__(self, "precision", checked_precision(self.precision, self.target))
+        object.__setattr__(self, "tune", checked_budget(self.tune))
+        self._check_frontend()
+        if self.tune and self.tuning is None:
+            object.__setattr__(self, "tuning", self.output.with_suffix(".tuning"))
+        if self.tuning in (self.output, self.source):
+            raise KilnError("the tuning file is also the model or the output", "Give it a name of its own.")
+        if self.target.driver == "scripts" and (self.shapes or self.constants):
+            raise KilnError("compile_onnx.py takes no shapes or constants", 'Use the builtin driver, not "scripts".')
+        if self.target.driver == "scripts" and (given := self.interface_options()):
+            raise KilnError(f"compile_onnx.py takes no {min(given)}", 'Use the builtin driver, not "scripts".')
+        if self.target.driver == "scripts" and (self.tuning or self.precision != "fp32"):
+            raise KilnError("compile_onnx.py takes no tuning or precision", 'Use the builtin driver, not "scripts".')
+
+    def _check_frontend(self) -> None:
+        object.__setattr__(self, "frontend", str(self.frontend).strip().lower())
+        if self.frontend not in FRONTENDS:
+            raise KilnError(f'there is no frontend "{self.frontend:.40}"', f"Choose from {', '.join(FRONTENDS)}.")
+        ours = {"reshape": self.reshape, "random_inputs": self.random_inputs, "fp16": self.precision == "fp16"}
+        if self.frontend == "tinygrad" and (given := [name for name, is_given in ours.items() if is_given]):
+            raise KilnError(f"tinygrad's OnnxRunner takes no {given[0]} option", 'Use frontend="builtin".')
+
+    @property
+    def other_outputs(self) -> tuple[Path, ...]:
+        return (metadata_path(self.output),) if self.abi == "jit" else ()
+
+    def options(self) -> Mapping[str, Any]:
+        return {
+            "shapes": self.shapes or None,
+            "constants": constants_fact(self.constants) if self.constants else None,
+            **self.interface_options(),
+            "metric": metric_fact(self.metric),
+            "rtol": self.rtol,
+            "atol": self.atol,
+            "precision": None if self.precision == "fp32" else self.precision,
+            "frontend": None if self.frontend == "builtin" else self.frontend,
+            "verify": None if self.checked else False,
+        }
+
+    def sources(self, session: Session) -> Mapping[str, Path]:
+        external = {f"external {name}": self.source.parent / name for name in self._survey(session)["external"]}
+        tuning = None if self.tune and self.tuning and not self.tuning.exists() else self.tuning
+        optional = {"expected": self.expected, "tuning": tuning}
+        external |= check_sources(self.sample, self.reference, self.metric, session)
+        return {"onnx": self.source, **external, **{role: path for role, path in optional.items() if path}}
+
+    def resolve(self, session: Session) -> TinygradResolved:
+        resolved = super().resolve(session)
+        file = None if TUNING in resolved.host.off else self.tuning
+        tuning = Tuning.find(file, self.tune, self.target, resolved.facts) if file else None
+        # No artifact is ever filed under this fact, so it always starts a build; the search then removes it.
+        unfinished = {"option tune": f"{self.tune} s"} if tuning and tuning.is_unfinished else {}
+        unused = ("library onnxruntime",) if self.expected else ()
+        facts = {name: value for name, value in resolved.facts.items() if not name.startswith(unused)}
+        return replace(resolved, facts={**facts, **unfinished}, tuning=tuning)
+
+    def spec(self, session: Session) -> jobs.ModelSpec:
+        is_exact = self.target.all_settings.get("FLOAT16", "0") == "0" and self.precision == "fp32"
+        interface = self.interface(self.shapes)
+        return jobs.ModelSpec(
+            self.source,
+            display_path(self.source),
+            self.shapes,
+            self.constants,
+            self.sample,
+            self.expected,
+            self.rtol,
+            self.atol,
+            precision="float32" if is_exact else "float16",
+            arithmetic=self.precision,
+            reference=self.reference,
+            metric=self.metric,
+            frontend=self.frontend,
+            memory_ceiling=footprint.memory_ceiling(session.variables),
+            interface=first_output_only(interface, self.source, session) if self.abi == "jit" else interface,
+        )
+
+    def memory(self, session: Session) -> int:
+        survey = self._survey(session)
+        return footprint.memory_needed(survey["weight_bytes"], survey["input_bytes"], self._held_bytes(survey))
+
+    def _held_bytes(self, survey: Json) -> int:
+        return footprint.held_bytes(survey, sample_bytes(self.sample))
+
+    def script_command(self, output: Path) -> list[str]:
+        container = [] if self.container == "plain" else ["--out-of-band"]
+        container += ["--retargetable"] if self.retargetable else []
+        return ["compile_onnx.py", str(self.source), str(output), *container, "--benchmark-runs", "1"]
+
+    def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        survey, ceiling = self._survey(work.session), footprint.memory_ceiling(work.session.variables)
+        with about(self.source):
+            copies = 2 if self.chunk_size else 1
+            footprint.require_room(
+                survey["weight_bytes"], survey["input_bytes"], ceiling, work.folder, copies, self._held_bytes(survey)
+            )
+        if self.expected and self.checked:
+            self._take_expected(resolved, work)  # so that a wrong file is refused before a compile
+        if (tuning := resolved.tuning) and tuning.is_unfinished:
+            self._search(resolved, work, tuning)
+        details = super().compile(resolved, work)
+        if tuning and tuning.budget and details["tuning"]["unlisted"]:
+            self._search(resolved, work, replace(tuning, section=replace(tuning.section, searched=0)))
+        for remark in tuning.remarks(details["tuning"]) if tuning else ():
+            work.session.report(f"{display_path(self.output)}: {remark}.")
+        return details
+
+    def _search(self, resolved: TinygradResolved, work: Workspace, tuning: Tuning) -> NoReturn:
+        """Write the tuning file and start again, so that the artifact is built as any other checkout builds it."""
+        if cpu := resolved.host.cross_cpu:
+            raise KilnError(f"tune= times kernels, and this machine cannot run {cpu} code", "Tune on the device.")
+        task = jobs.Search(self.spec(work.session), self._kernel_scope(resolved.host), tuning)
+        job = self._job(resolved, task, self._compile_warm_up(resolved, work.session))
+        summary = work.run(replace(job, device=self.target.device, timeout=2 * (tuning.budget or 0) + 3600))
+        work.session.report(f"{display_path(tuning.file)}: written; {summary}")
+        raise SourcesChanged
+
+    def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
+        if not self.checked:
+            return [Check("outputs", "not run", "the check was turned off")]
+        if self.expected:
+            self._take_expected(resolved, work)
+        # The oracle has a process of its own, so that the weights are never in memory twice.
+        elif not self._ask_oracle(resolved, work, details, onnxruntime_only=True):
+            self._ask_oracle(resolved, work, details, onnxruntime_only=False)
+        return super().verify(resolved, work, details)
+
+    def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
+        return super().recheck(receipt, work) if self.checked else replace(self, checked=True).recheck(receipt, work)
+
+    def _take_expected(self, resolved: TinygradResolved, work: Workspace) -> None:
+        if not (work.scratch / EXPECTATION).exists():
+            work.run(Job(resolved.host.runtime, jobs.AskOracle(self.spec(work.session), {}, {})))
+
+    def _ask_oracle(self, resolved: TinygradResolved, work: Workspace, details: Json, onnxruntime_only: bool) -> bool:
+        inputs, outputs = ({port["name"]: port["shape"] for port in details[side]} for side in ("inputs", "outputs"))
+        outputs = {name: shape for name, shape in outputs.items() if name not in details.get("counts_of", ())}
+        task = jobs.AskOracle(self.spec(work.session), inputs, outputs, onnxruntime_only)
+        warm_up = jobs.WarmUp("onnxruntime" if onnxruntime_only else "any oracle")
+        return work.run(Job(replace(resolved.host.runtime, preload=warm_up), task, resolved.memory))
+
+    def _compile_warm_up(self, resolved: TinygradResolved, session: Session) -> jobs.WarmUp:
+        needs_onnx = self._survey(session)["expands"] and "library onnx" in resolved.facts
+        return jobs.WarmUp("compile with onnx" if needs_onnx else "compile")
+
+    def _survey(self, session: Session) -> Json:
+        return cached_survey(
+            self.source,
+            self.shapes,
+            self.constants,
+            self.target.driver,
+            session,
+            self.interface(self.shapes),
+            self.frontend,
+        )
+
+
+def cached_survey(
+    source: Path,
+    shapes: Mapping[str, model_options.Shape],
+    constants: Mapping[str, Any],
+    driver: str | None,
+    session: Session,
+    interface: Interface,
+    frontend: str = "builtin",
+) -> Json:
+    """The preflight, which a build with nothing to do does not repeat."""
+
+    def compute(watch: Watch) -> Json:
+        from modelkiln.backends.tinygrad.recipes.admission import survey
+
+        for path in (source, chunks.manifest_path(source), *chunks.parts(source)):
+            watch(path)
+        return survey(source, shapes, constants, driver != "scripts", watch, interface, frontend != "builtin")
+
+    asked = json.dumps([shapes, sorted(constants), vars(interface), driver, frontend], sort_keys=True)
+    return session.remember(f"model survey 2 {source} {asked}", compute)
+
+
+def constants_fact(constants: Mapping[str, Any]) -> str:
+    """The constants as text for the key. Long text is hashed."""
+    text = json.dumps(constants, sort_keys=True)
+    return sha256_bytes(text.encode()) if len(text) > _LONGEST_SPELLED_CONSTANTS else text

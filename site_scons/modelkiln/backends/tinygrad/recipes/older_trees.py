@@ -1,0 +1,58 @@
+"""Translate our settings and facts for tinygrad trees other than 0.14."""
+
+from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.base.errors import KilnError
+from modelkiln.core.memo import Watch
+from modelkiln.core.session import Session
+from modelkiln.toolchain.compiler_tree import CompilerTree
+from modelkiln.toolchain.cpu import choose_cpu
+
+# How a tree spells its settings, by the text that one of its files holds.
+_SIGNS = {
+    "counts cores": ("helpers.py", b'("CPU_COUNT"'),
+    "bare DEV": ("device.py", b"from_env"),
+    "reads DEV": ("device.py", b'"DEV"'),
+    "native only": ("runtime/support/compiler_cpu.py", b"'x86_64': '-march=native'"),
+    "CLANGJIT": ("renderer/cstyle.py", b"class ClangJITRenderer"),
+    "OpenCL is GPU": ("runtime/ops_gpu.py", b"class "),
+    "images from 2": ("tensor.py", b"IMAGE >= 2"),
+    "host programs": ("device.py", b"class BufferStorage"),
+}
+
+
+def adapt_settings(
+    tree: CompilerTree, settings: dict[str, str], facts: dict[str, str], target: Target, session: Session
+) -> None:
+    """Changes `settings`, and the facts that follow from them, in place."""
+
+    def look(watch: Watch) -> list[str]:
+        def holds(name: str, text: bytes) -> bool:
+            watch(path := tree.folder / "tinygrad" / name)
+            return path.is_file() and text in path.read_bytes()
+
+        return [sign for sign, place in _SIGNS.items() if holds(*place)]
+
+    signs = session.remember(f"spelling 6 {tree.folder}", look)
+    if "OpenCL is GPU" in signs and settings["DEV"] == "CL":
+        settings["DEV"] = "GPU"
+    if "CLANGJIT" in signs:
+        settings["DEV"] = settings["DEV"].replace("CPU:CLANG:", "CPU:CLANGJIT:")
+    if "counts cores" in signs:
+        settings.setdefault("CPU_COUNT", settings["NUM_CPU_THREADS"])
+    if "images from 2" in signs and settings.get("IMAGE") == "1" and "IMAGE" not in target.settings:
+        settings["IMAGE"] = "2"  # there, 1 gives the layout of images and plain buffers
+    if ("bare DEV" in signs or "native only" in signs) and settings["DEV"].startswith("CPU:"):
+        # Until April 2026, DEV names no instruction set, and kernels use all that this very CPU has.
+        if target.cpu and target.cpu.strip().lower() != "native":
+            raise KilnError(
+                f"this tinygrad tree compiles only for the native CPU, not {target.cpu}", "Unset MODELKILN_CPU."
+            )
+        settings["DEV"] = ":".join(settings["DEV"].split(":")[:2])
+        if "bare DEV" in signs:  # nor a renderer
+            settings.update(DEV="CPU", CPU_LLVM=str(int(settings["DEV"] == "CPU:LLVM")))
+        facts["hardware CPU"] = choose_cpu("native").fact
+    if "host programs" in signs and target.device != "CPU":
+        # After 0.14, a GPU's pickle holds code for this very CPU, which submits its kernels.
+        facts["hardware CPU"] = choose_cpu("native").fact
+    if "bare DEV" in signs and "reads DEV" not in signs:
+        settings[settings["DEV"]] = "1"  # before 0.11, each device has a variable of its own

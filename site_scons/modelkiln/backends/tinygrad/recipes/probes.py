@@ -1,0 +1,134 @@
+"""Find out, by trying them, which of modelkiln's faster pieces behave on a compiler tree."""
+
+import json
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from modelkiln.backends.tinygrad.internals import contract
+from modelkiln.backends.tinygrad.internals.contract import PIECES
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
+from modelkiln.base.paths import display_path
+from modelkiln.core.code_digest import code_digest
+from modelkiln.core.job import Job, Runtime
+from modelkiln.core.key import Key
+from modelkiln.core.memo import Watch
+from modelkiln.core.session import Session
+from modelkiln.toolchain.compiler_tree import CompilerTree
+
+# tinygrad 0.14.0, by its bytes and by its code. The tests run the probes on it, so that no build has to.
+TESTED_TREE = (
+    "03f712566f7d40087f8576150875ea3a933cb210160c008df9776caa76c9d0aa",
+    "d810e506808cc5476a6f3b1c2326c4139d7a075de9ee37a660a1649dc5a8ce83",
+)
+_SECONDS = 120
+_BACKEND = Path(__file__).absolute().parent.parent
+
+
+def pieces_off(
+    tree: CompilerTree, runtime: Runtime, device: str | None, facts: Mapping[str, str], session: Session
+) -> dict[str, str]:
+    """Each piece that does not behave on this tree, with the reason. `facts` are the settings and the toolchain."""
+    if runtime.environment.get("PORTABLE", "0") != "0":
+        return {name: "PORTABLE is set" for name in PIECES if name != contract.SEPARATE_BUFFERS}
+    scope = Key(facts).digest
+
+    def compute(watch: Watch) -> dict[str, str]:
+        for path in (sources := source_files(tree)).values():
+            watch(path)
+        if bytes_digest(sources, session) in TESTED_TREE:
+            return {}
+        if (code := code_only_digest(sources, session)) in TESTED_TREE:
+            return {}
+        own = [*sorted((_BACKEND / "internals").glob("*.py")), _BACKEND / "worker" / "probe.py", Path(__file__)]
+        for path in own:
+            watch(path)
+        name = f"{scope} {code} {bytes_digest({path.name: path for path in own}, session)}"
+        if (stored := session.blob_cache.get("probes", name)) is not None:
+            return dict(json.loads(stored))
+        session.report(
+            f"{display_path(tree.folder)}: new tinygrad code or settings, so trying which faster pieces work"
+        )
+        # A warm server cannot tell that the tree has changed since it started, so the digest is in its runtime.
+        prober = Prober(
+            replace(runtime, environment={**runtime.environment, "MODELKILN_PROBED": code}), device, session
+        )
+        off = prober.pieces_off()
+        if prober.is_conclusive:
+            session.blob_cache.put("probes", name, json.dumps(off).encode())
+        else:
+            watch(None)
+        return off
+
+    names = sha256_bytes("\n".join(tree.names).encode())
+    return session.remember(f"pieces off 1 {tree.folder} {names} {scope}", compute)
+
+
+def source_files(tree: CompilerTree) -> dict[str, Path]:
+    """The tree's code, less its generated bindings, which are most of its bytes."""
+    return {name: tree.folder / name for name in tree.names if name.endswith(".py") and "/autogen/" not in name}
+
+
+def bytes_digest(files: Mapping[str, Path], session: Session) -> str:
+    return Key({name: session.memo.sha256(path) or "" for name, path in files.items()}).digest
+
+
+def code_only_digest(files: Mapping[str, Path], session: Session) -> str:
+    return Key({name: code_digest(path.read_bytes(), session.blob_cache) for name, path in files.items()}).digest
+
+
+class Prober:
+    """Builds a small artifact with some pieces on, and checks it in another process."""
+
+    def __init__(self, runtime: Runtime, device: str | None, session: Session) -> None:
+        self._runtime, self._device, self._session = replace(runtime, preload=jobs.WarmUp("verify")), device, session
+        # False after a failure that may be the machine's and not the tree's.
+        self.is_conclusive = True
+
+    def pieces_off(self) -> dict[str, str]:
+        """Try all pieces at once, less those that were blamed. Only a fault with no owner needs them one by one."""
+        off: dict[str, str] = {}
+        while fault := self._fault([name for name in PIECES if name not in off], artifacts=2):
+            if fault.piece is None:
+                off = self._one_by_one(off)
+                break
+            off = _with_dependents({**off, fault.piece: fault.cause})
+        return {name: off[name] for name in PIECES if name in off}
+
+    def _one_by_one(self, off: dict[str, str]) -> dict[str, str]:
+        on: list[str] = []
+        for name, piece in PIECES.items():
+            if name in off:
+                continue
+            artifacts = 2 if name in (contract.SEPARATE_BUFFERS, contract.CANONICAL_BYTES) else 1
+            if (fault := self._fault([*on, name], artifacts * piece.is_tried_by_building)) is None:
+                on.append(name)
+                continue
+            off = _with_dependents({**off, name: fault.cause})
+            if name == contract.SEPARATE_BUFFERS and (fault := self._fault((), artifacts=1)):
+                self.is_conclusive = False  # nothing runs, and the build will say why
+                return dict.fromkeys(PIECES, fault.cause)
+        return off
+
+    def _fault(self, on: Collection[str], artifacts: int) -> jobs.Fault | None:
+        off = [name for name in PIECES if name not in on]
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+            files = [Path(folder, f"{index}.pkl") for index in range(artifacts)]
+            for task in (*(jobs.Probe(off, files, index) for index in range(artifacts)), jobs.Probe(off, files, None)):
+                try:
+                    if fault := self._session.run(Job(self._runtime, task, device=self._device, timeout=_SECONDS)):
+                        return fault
+                except KilnError as error:
+                    self.is_conclusive = False
+                    return jobs.Fault(error.cause)
+        return None
+
+
+def _with_dependents(off: dict[str, str]) -> dict[str, str]:
+    for name, piece in PIECES.items():
+        if lacking := [other for other in piece.needs if other in off]:
+            off.setdefault(name, f"it needs {lacking[0]}")
+    return off

@@ -1,0 +1,48 @@
+"""The recipe of a warp."""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.backends.tinygrad.recipes.geometry import Warp
+from modelkiln.base.errors import KilnError
+from modelkiln.core.session import Session
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarpRecipe(TinygradRecipe):
+    kind = "warp"
+
+    warp: Warp
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        devices = dict.fromkeys((self.target.device, "NPY", "CPU"))
+        if self.warp.transform_device not in (None, *devices):
+            raise KilnError(
+                f'the matrix cannot lie on "{self.warp.transform_device}" for this target',
+                f"Choose from {', '.join(devices)}.",
+                self.output,
+            )
+
+    def options(self) -> Mapping[str, Any]:
+        return {**vars(self.warp), "frame": astuple(self.warp.frame)}
+
+    def spec(self, session: Session) -> Warp:
+        return self.warp
+
+    def script_command(self, output: Path) -> list[str]:
+        warp = self.warp
+        flags = {
+            "--frame": ",".join(map(str, astuple(warp.frame))),
+            "--warp-to": "x".join(map(str, warp.size)),
+            "--layout": warp.layout,
+            "--frames": warp.frames if warp.frames > 1 else None,
+            "--border-fill": warp.border_fill,
+            "--transform-device": warp.transform_device,
+            "--output": output,
+        }
+        words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
+        return ["compile_warp.py", *words, *(["--retargetable"] if self.retargetable else [])]

@@ -1,0 +1,1 @@
+"""Runs in the user's program: load, call and watch artifacts."""

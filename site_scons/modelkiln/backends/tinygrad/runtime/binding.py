@@ -1,0 +1,128 @@
+"""A loaded model or warp with buffers of its own, which every call reuses."""
+
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tinygrad import Device, Tensor
+
+from modelkiln.backends.tinygrad.internals.buffers import (
+    Array,
+    alias,
+    allocate,
+    can_alias,
+    numpy_dtype,
+    to_array,
+    to_tensor,
+)
+from modelkiln.backends.tinygrad.internals.calls import Port, is_synchronous, repeatable
+from modelkiln.backends.tinygrad.runtime.load import TINYGRAD
+from modelkiln.backends.tinygrad.runtime.ports import state_pairs, trimmed
+from modelkiln.backends.tinygrad.runtime.runner import conform, require_inputs
+from modelkiln.base.errors import KilnError
+
+
+class Binding:
+    def __init__(
+        self, path: Path, artifact: Mapping[Any, Any], details: Mapping[str, Any], carries_state: bool
+    ) -> None:
+        self._path, self._function = path, artifact["run"]
+        self._counts_of = details.get("counts_of") or artifact.get("counts_of")
+        self._state = state_pairs(artifact, details) if carries_state else {}
+        self.inputs = {
+            name: Port(to_tensor(np.zeros(shape, numpy_dtype(dtype)), device), numpy_dtype(dtype))
+            for name, (shape, dtype, device) in artifact["input_specs"].items()
+        }
+        # On a tree that cannot give two tensors one buffer, state is copied back after each call.
+        shares = {name for name in self._state if (own := self.inputs[name].tensor).numel() and can_alias(own.device)}
+        self._shared = {name: output for name, output in self._state.items() if name in shares}
+        self._copied = [(self.inputs[name], output) for name, output in self._state.items() if name not in shares]
+        self._returns_output = "output_specs" not in artifact
+        self._outputs = {
+            name: Port(allocate(shape, dtype, device), numpy_dtype(dtype))
+            for name, (shape, dtype, device) in artifact.get("output_specs", {}).items()
+            if name not in self._shared.values()
+        }
+        self._output_names = list(artifact.get("output_specs", ["output"]))
+        self._required = self.inputs.keys() - self._state.keys()
+        self._lock = threading.RLock()
+        # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
+        self._repeat: Callable[[], Any] | None = None
+        self._is_private = False
+        self._busy_devices: list[Any] = []
+        self._redirected: list[Port] = []
+
+    def call(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        try:
+            given = self._conformed(arrays)
+            with self._lock:
+                if self._is_private:
+                    outputs = self._call(given)
+                else:
+                    with TINYGRAD:
+                        outputs = self._call(given)
+            return trimmed(outputs, self._counts_of) if self._counts_of else outputs
+        except KilnError as error:
+            raise error.about(self._path) from None
+
+    def read_state(self) -> dict[str, Array]:
+        with self._lock, TINYGRAD:
+            return {name: self.inputs[name].read() for name in self._state}
+
+    def reset(self) -> None:
+        with self._lock, TINYGRAD:
+            for port in map(self.inputs.__getitem__, self._state):
+                port.write(np.zeros(port.shape, port.dtype))
+                Device[port.tensor.device].synchronize()
+
+    def _conformed(self, arrays: Mapping[str, Any]) -> list[tuple[Port, Array]]:
+        """Every input is examined before any is written, so that a refused call leaves the state as it was."""
+        if arrays.keys() != self._required:
+            require_inputs(self.inputs, {**arrays, **self._state})
+        given = []
+        for name, array in arrays.items():
+            port = self.inputs[name]
+            if type(array) is not np.ndarray or array.shape != port.shape or array.dtype != port.dtype:
+                array = conform(name, array, port.shape, port.dtype.name)
+            given.append((port, array))
+        return given
+
+    def _call(self, given: list[tuple[Port, Array]]) -> dict[str, Array]:
+        for port, array in given:
+            port.write(array)
+        for port in self._redirected:
+            port.redirect()
+        result = self._call_afresh() if self._repeat is None else self._repeat()
+        for device in self._busy_devices:
+            device.synchronize()
+        if not self._outputs and self._returns_output:
+            return {"output": to_array(result)}
+        outputs = {name: self._outputs[name].read() for name in self._output_names}
+        for port, output in self._copied:
+            port.write(outputs[output])
+            Device[port.tensor.device].synchronize()
+        return outputs
+
+    def _call_afresh(self) -> Any:
+        """A call through tinygrad's public API, which examines its arguments. Later ones skip that if they can."""
+        keywords: dict[str, Any] = {name: port.tensor for name, port in self.inputs.items()}
+        for name, output in self._shared.items():
+            self._outputs[output] = Port(alias(self.inputs[name].tensor), self.inputs[name].dtype)
+        if not self._returns_output:
+            keywords["output_buffers"] = {name: self._outputs[name].tensor for name in self._output_names}
+        result = self._function(**keywords)
+        if self._returns_output and not isinstance(result, Tensor):
+            raise KilnError("this capture returns no single Tensor", "Use modelkiln.load, and call it yourself.")
+        if all(port.is_fixed for port in self.inputs.values()):
+            self._repeat = repeatable(self._function, keywords)
+            unshared = (port for name, port in self._outputs.items() if name not in self._shared.values())
+            self._redirected = [port for port in unshared if port.take_over(self._repeat)]
+            if self._returns_output and result is getattr(getattr(self._function, "captured", None), "ret", None):
+                self._outputs["output"] = Port(result, to_array(result).dtype)
+        ports = [*self.inputs.values(), *self._outputs.values()]
+        devices = {port.tensor.device for port in ports}
+        self._busy_devices = [Device[name] for name in sorted(devices) if not is_synchronous(name)]
+        self._is_private = bool(self._outputs) and not self._busy_devices and all(port.is_fixed for port in ports)
+        return result

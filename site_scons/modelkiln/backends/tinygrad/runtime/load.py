@@ -1,0 +1,101 @@
+"""`modelkiln.load`. It imports tinygrad into the caller's process."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln.backends.tinygrad.constants import nanoseconds
+from modelkiln.backends.tinygrad.internals.unpickle import tree_in_use, unpickle
+from modelkiln.backends.tinygrad.runtime.intact import Stamps, read_intact
+from modelkiln.backends.tinygrad.runtime.ports import state_pairs
+from modelkiln.backends.tinygrad.runtime.watchdog import watch
+from modelkiln.base.paths import display_path
+from modelkiln.core.job import Json
+from modelkiln.core.receipt import Receipt
+from modelkiln.pickles.diagnose import refuse_other_tree
+
+# tinygrad's graph, its caches and its device queues are global, and have no locks.
+TINYGRAD = threading.RLock()
+
+
+class Loaded(NamedTuple):
+    artifact: dict[Any, Any]
+    # The receipt's. Empty for a pickle that has none.
+    details: Json
+    stamps: Stamps
+
+
+def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, verify: bool = True) -> dict[Any, Any]:
+    """The dict that an artifact holds, for any container, chunked or not. Load only files that you trust.
+
+    With a `deadline`, each call also waits for the device, and the process exits 73 if that takes more seconds.
+    A file that differs from its receipt, or that failed a later check, is refused unless `verify` is false.
+    """
+    artifact, details, _ = load_unguarded(Path(path), deadline, verify)
+    if is_callable_by_name(artifact):
+        from modelkiln.backends.tinygrad.runtime.guard import Guarded
+
+        artifact["run"] = Guarded(artifact, state_pairs(artifact, details), display_path(Path(path)))
+    return artifact
+
+
+def alias(tensor: Any) -> Any:
+    """A second Tensor over the memory of `tensor`, to pass one buffer as both a state and its next value."""
+    from modelkiln.backends.tinygrad.internals import buffers, calls
+
+    calls.buffer_of(tensor.realize())
+    return buffers.alias(tensor)
+
+
+def is_callable_by_name(artifact: Any) -> bool:
+    """Whether the artifact is a model, a warp or a lone capture."""
+    return isinstance(artifact, dict) and callable(artifact.get("run")) and "input_specs" in artifact
+
+
+def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
+    if deadline is not None:
+        nanoseconds(deadline, "deadline")
+
+    def read(receipt: Receipt | None) -> tuple[dict[Any, Any], Json]:
+        details = receipt.details if receipt else {}
+        if tree := tree_in_use():
+            # Another tree may load the pickle with no error and then misread it.
+            refuse_other_tree(path, tree)
+            from modelkiln.backends.tinygrad.internals.calls import avoid_unusable_disk_cache
+
+            avoid_unusable_disk_cache()
+        with TINYGRAD:
+            return unpickle(path, details.get("device"), is_first_use), details
+
+    with TINYGRAD:
+        is_first_use = "tinygrad" not in sys.modules
+        _provide_tinygrad()
+    (artifact, details), stamps = read_intact(path, read, verify)
+    if deadline is not None:
+        watch(artifact, deadline, display_path(path))
+    return Loaded(artifact, details, stamps)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "run":
+        raise AttributeError(name)
+    return importlib.import_module("modelkiln").run  # it was defined here in the first release
+
+
+def _provide_tinygrad() -> None:
+    """Use the tree that the build was told to use, and pip's clang where the system has none."""
+    if (tree := os.environ.get("MODELKILN_COMPILER_TREE")) and "tinygrad" not in sys.modules:
+        sys.path.insert(0, os.path.abspath(tree))
+    compiler = os.environ.get("CC", "clang")
+    if "clang" in compiler and shutil.which(compiler):
+        return
+    if clang := shutil.which("clang"):
+        os.environ["CC"] = clang
+    elif (zig := importlib.util.find_spec("ziglang")) and zig.origin:
+        from modelkiln.toolchain.compilers import ZIG_CLANG
+
+        os.environ.update(CC=ZIG_CLANG, MODELKILN_ZIG=os.path.join(os.path.dirname(zig.origin), "zig"))

@@ -1,0 +1,34 @@
+"""What a receipt says about an artifact's inputs and outputs, beyond their specs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.base.errors import KilnError
+
+
+def state_pairs(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict[str, str]:
+    """Each state input and the output that is its next value: `X` and `next_X`, and those that `state=` named."""
+    inputs, outputs = artifact["input_specs"], artifact.get("output_specs", {})
+    pairs = {**{name: f"next_{name}" for name in inputs}, **(details.get("state") or artifact.get("state") or {})}
+    return {
+        name: output
+        for name, output in pairs.items()
+        if name in inputs and output in outputs and _alike(inputs[name], outputs[output])
+    }
+
+
+def _alike(first: Any, second: Any) -> bool:
+    return (tuple(first[0]), *first[1:]) == (tuple(second[0]), *second[1:])
+
+
+def trimmed(outputs: dict[str, Any], counts_of: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The outputs with each padded one cut to its live count, and without the counts."""
+    for name, padding in counts_of.items():
+        count, axis = int(outputs[padding["count"]].item()), padding["axis"] % outputs[name].ndim
+        if count > (room := outputs[name].shape[axis]):
+            raise KilnError(
+                f'output "{name}" has {count} entries, and room for {room}', "Build it with a larger bound."
+            )
+        outputs[name] = outputs[name][(slice(None),) * axis + (slice(count),)]
+    counts = {padding["count"] for padding in counts_of.values()}
+    return {name: array for name, array in outputs.items() if name not in counts}

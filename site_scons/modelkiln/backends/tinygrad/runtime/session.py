@@ -1,0 +1,98 @@
+"""`modelkiln.Session` and `modelkiln.run`: numpy in and out."""
+
+import os
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modelkiln.backends.tinygrad.runtime.intact import Stamps
+from modelkiln.backends.tinygrad.runtime.load import TINYGRAD, is_callable_by_name, load_unguarded
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import stamp
+
+if TYPE_CHECKING:
+    from modelkiln.backends.tinygrad.runtime.binding import Binding
+
+MOST_LOADED = 8
+
+_loaded: dict[tuple[str, bool], tuple["Binding", Stamps]] = {}
+_loading = threading.Lock()
+
+
+class Session:
+    """A model or a warp that is loaded once and called on numpy arrays, from any thread.
+
+    State starts as zeros, and stays on the device from call to call. `deadline` and `verify` are as for `load`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], /, *, deadline: float | None = None, verify: bool = True) -> None:
+        self._binding, _ = _bind(Path(path), deadline, verify, carries_state=True)
+
+    def run(self, /, **arrays: Any) -> dict[str, Any]:
+        """Call it once, and return `{output name: array}`. A state input that is given replaces the carried one."""
+        return self._binding.call(arrays)
+
+    __call__ = run
+
+    @property
+    def inputs(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        """The shape and numpy dtype of each input, state included."""
+        return {name: (port.shape, port.dtype) for name, port in self._binding.inputs.items()}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of the state that the next call will get, by input name."""
+        return self._binding.read_state()
+
+    def reset(self) -> None:
+        """Set the state to zeros."""
+        self._binding.reset()
+
+
+def run(path: str | os.PathLike[str], /, **arrays: Any) -> dict[str, Any]:
+    """Call a model or a warp on numpy inputs, state included, and return `{output name: array}`.
+
+    The file is loaded again when it changes. `verify=False` is as for `load`, unless an input has that name.
+    """
+    binding = _current(os.fspath(path), arrays.get("verify") is not False)
+    if "verify" in arrays:
+        if "verify" in binding.inputs:
+            binding = _current(os.fspath(path), True)
+        elif isinstance(arrays["verify"], bool):
+            del arrays["verify"]
+    return binding.call(arrays)
+
+
+def _current(path: str, verify: bool) -> "Binding":
+    """The loaded artifact. Stamps hold the inode, so a relative path in another folder is another file."""
+    if binding := _unchanged((path, verify)):
+        return binding
+    with _loading:
+        if binding := _unchanged((path, verify)):
+            return binding
+        _loaded.pop((path, verify), None)
+        for oldest in list(_loaded)[: 1 - MOST_LOADED]:
+            del _loaded[oldest]
+        _loaded[path, verify] = found = _bind(Path(path), None, verify, carries_state=False)
+        return found[0]
+
+
+def _unchanged(name: tuple[str, bool]) -> "Binding | None":
+    if (found := _loaded.get(name)) is None:
+        return None
+    for file, then in found[1].items():
+        if stamp(file) != then:
+            return None
+    return found[0]
+
+
+def _bind(path: Path, deadline: float | None, verify: bool, carries_state: bool) -> tuple["Binding", Stamps]:
+    artifact, details, stamps = load_unguarded(path, deadline, verify)
+    if not is_callable_by_name(artifact):
+        raise KilnError(
+            "this is neither a model nor a warp", "Use modelkiln.load, and call its captures yourself.", path
+        )
+    from modelkiln.backends.tinygrad.runtime.binding import Binding
+
+    with TINYGRAD:
+        return Binding(path, artifact, details, carries_state), stamps

@@ -1,1 +1,0 @@
-"""Kernel choices: searched once, kept in a text file, and replayed by every build."""

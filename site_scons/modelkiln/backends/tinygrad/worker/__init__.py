@@ -1,0 +1,1 @@
+"""Runs in a worker: compile and check artifacts through tinygrad's public API."""

@@ -1,0 +1,1 @@
+"""Compare a written artifact with its oracle."""

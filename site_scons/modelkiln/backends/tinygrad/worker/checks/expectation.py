@@ -1,0 +1,65 @@
+"""Get a model's expected outputs from the oracle, in a process that runs no tinygrad."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from modelkiln.backends.tinygrad.constants import EXPECTATION
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.base.errors import KilnError, about
+from modelkiln.onnx.arrays import Array
+from modelkiln.oracles.calls import Expected, Rounding
+from modelkiln.oracles.expected import expect, with_given_outputs, with_reference
+from modelkiln.oracles.inputs import constant_inputs
+from modelkiln.oracles.runtimes import RUNTIMES, Runtime
+from modelkiln.oracles.samples import read_samples
+from modelkiln.oracles.tolerance import Tolerance, tolerance_for
+from modelkiln.workers.process import context
+
+
+@dataclass(frozen=True)
+class Expectation:
+    expected: Expected
+    tolerance: Tolerance
+    constants: Mapping[str, Array]
+    # What an expected-outputs file says of this arithmetic's rounding.
+    rounding: Rounding | None = None
+
+
+def ask_oracle(task: jobs.AskOracle) -> bool:
+    inputs, outputs = ({name: tuple(shape) for name, shape in side.items()} for side in (task.inputs, task.outputs))
+    try:
+        found = expectation(task.model, inputs, outputs, RUNTIMES[:1] if task.onnxruntime_only else RUNTIMES)
+    except KilnError:
+        if not (task.onnxruntime_only and task.model.sample):
+            raise
+        return False
+    with (context.scratch / EXPECTATION).open("wb") as file:
+        pickle.dump(found, file, protocol=5)
+    return found.expected.runtime is not None or task.model.expected is not None
+
+
+def expectation(
+    spec: ModelSpec,
+    inputs: Mapping[str, tuple[int, ...]],
+    outputs: Mapping[str, tuple[int, ...]],
+    runtimes: Sequence[type[Runtime]] = RUNTIMES,
+) -> Expectation:
+    path = spec.source
+    model = spec.scan()
+    tolerance = tolerance_for(model, spec.rtol, spec.atol, spec.precision)
+    if spec.expected:
+        from modelkiln.backends.tinygrad.worker.checks.recorded import recording_for
+
+        found = recording_for(model, spec)
+        expected = replace(found.expected, oracle=f"{found.expected.oracle} (recorded)")
+        return Expectation(expected, tolerance, {}, found.roundings.get(tolerance.arithmetic))
+    with about(spec.display_name):
+        constants = constant_inputs(model, spec.constants, spec.shapes)
+        samples = read_samples(spec.sample, model, inputs)
+        expected = expect(model, path, inputs, constants, samples, outputs, runtimes, precision=spec.precision)
+        expected = with_given_outputs(expected, model, samples, bool(spec.metric) and not spec.reference)
+        if spec.reference:
+            expected = with_reference(expected, spec.reference, constants)
+    return Expectation(expected, tolerance, constants)

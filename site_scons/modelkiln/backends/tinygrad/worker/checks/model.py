@@ -1,0 +1,106 @@
+"""Call a loaded model as its users do, and compare it with the oracle."""
+
+import functools
+import importlib.util
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln.backends.tinygrad.constants import EXPECTATION
+from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.runtime.runner import call_in_sequence
+from modelkiln.backends.tinygrad.worker.checks.expectation import Expectation, expectation
+from modelkiln.backends.tinygrad.worker.checks.stored_calls import StoredCalls, keep_for_the_device
+from modelkiln.base.errors import CheckFailed, about
+from modelkiln.core.receipt import Check
+from modelkiln.onnx.arrays import Array, is_float
+from modelkiln.onnx.shapes import quoted
+from modelkiln.oracles.calls import Arrays, Expected, Rounding
+from modelkiln.oracles.judge import judge
+from modelkiln.oracles.metrics import accuracy
+from modelkiln.oracles.rounding import measure
+from modelkiln.workers.process import context
+
+_USE_A_RECORDING = "; run `modelkiln expect` on a machine with onnxruntime, and give its file as expected= (--expected)"
+
+
+def check(loaded: Mapping[Any, Any], spec: ModelSpec, for_device: Path | None) -> list[Check]:
+    """Check a model. What a device needs to do the same is stored beside the artifact `for_device`, if any."""
+    with (context.scratch / EXPECTATION).open("rb") as file:
+        return _checks(loaded, pickle.load(file), spec, "outputs", for_device)
+
+
+def check_model(loaded: Mapping[Any, Any], spec: ModelSpec, name: str) -> Check:
+    """Check `{run, input_specs, output_specs}` against the ONNX file, with the oracle in this process."""
+    inputs, outputs = (
+        {n: tuple(port[0]) for n, port in loaded[key].items()} for key in ("input_specs", "output_specs")
+    )
+    outputs = {port: shape for port, shape in outputs.items() if port not in loaded.get("counts_of", ())}
+    return _checks(loaded, expectation(spec, inputs, outputs), spec, name, None)[0]
+
+
+def outputs_of(loaded: Mapping[Any, Any], expected: Expected) -> list[Arrays]:
+    """What the artifact returns in each call."""
+    return [outputs for inputs in expected.sequences() for outputs in call_in_sequence(loaded, inputs, expected.state)]
+
+
+def _checks(
+    loaded: Mapping[Any, Any], expectation: Expectation, spec: ModelSpec, name: str, for_device: Path | None
+) -> list[Check]:
+    expected, tolerance = expectation.expected, expectation.tolerance
+    actual = outputs_of(loaded, expected)
+
+    @functools.cache
+    def rounding() -> Rounding | None:
+        if expected.runtime is None:
+            return expectation.rounding
+        context.progress("measuring its rounding")
+        return measure(expected, spec.scan(), spec.source, expectation.constants, tolerance.arithmetic)
+
+    with about(spec.display_name):
+        if not expected.has_outputs:
+            _require_finite(actual[0])
+            advice = "" if importlib.util.find_spec("onnxruntime") else _USE_A_RECORDING
+            unchecked = Check(name, "not run", f"no oracle can run this model ({expected.oracle}){advice}")
+            return [unchecked, *_accuracy(expected, actual, spec)]
+        if (wanted := {key for call in expected.calls for key in call.outputs}) - actual[0].keys():
+            raise CheckFailed(f"the artifact returns {quoted(actual[0])}, not {quoted(sorted(wanted))}")
+        verdict = judge(expected, actual, tolerance, rounding)
+        if failure := verdict.failure:
+            where = "A build with onnxruntime and no expected= names the first node that diverges"
+            if expected.runtime is not None:
+                from modelkiln.backends.tinygrad.worker.checks.divergence import first_divergence
+
+                where = first_divergence(spec, expected.runtime, expected.calls[failure.number], tolerance)
+            raise CheckFailed(
+                f"output {failure.subject} differs from {expected.oracle}: {failure.detail} ({verdict.note}). {where}",
+                "Nothing was published. If the inputs do not suit the model, give sample= (--sample); if the error is "
+                "acceptable, rtol= and atol= (--rtol, --atol)",
+            )
+        measured = _accuracy(expected, actual, spec)
+    if for_device:
+        keep_for_the_device(StoredCalls(expected, tolerance, rounding()), for_device)
+    note = f"{expected.oracle} on {expected.describe_calls()}; {verdict.note}"
+    return [Check(name, "passed", note, verdict.largest, verdict.weak), *measured]
+
+
+def _accuracy(expected: Expected, actual: list[Arrays], spec: ModelSpec) -> list[Check]:
+    checks = accuracy(expected, actual, spec.metric)
+    if checks and checks[0].status == "failed":
+        raise CheckFailed(
+            f"it is not accurate enough: {checks[0].note}",
+            "Nothing was published. Calibrate the model better, or set another metric= (--metric)",
+        )
+    return checks
+
+
+def _require_finite(outputs: Mapping[str, Array]) -> None:
+    for name, array in outputs.items():
+        if is_float(array.dtype.name) and not np.isfinite(array).all():
+            raise CheckFailed(
+                f'output "{name}" is not finite, and no oracle can say whether it should be',
+                "Give inputs that suit the model with sample= (--sample), or verify=False (--no-verify)",
+            )

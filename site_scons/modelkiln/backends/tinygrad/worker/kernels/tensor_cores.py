@@ -1,0 +1,137 @@
+"""Convolutions and matrix products on NVIDIA's tensor cores, in their weights' type and summed in float32.
+
+A block makes one tile of output pixels by channels. Its warps split the sum, so that a batch of one still fills the
+card, and add their parts in shared memory in a fixed order. Both operands lie with the summed axis last.
+"""
+
+import math
+
+from tinygrad import Tensor
+
+from modelkiln.backends.tinygrad.internals.launch import launch
+from modelkiln.backends.tinygrad.internals.views import in_place
+from modelkiln.backends.tinygrad.worker.kernels import fragments
+from modelkiln.backends.tinygrad.worker.kernels.finish import Finish
+from modelkiln.backends.tinygrad.worker.kernels.window import Window2d
+
+# Tiles as (pixels, channels), each with the number of blocks from which it pays. The first that has them is taken.
+_TILES = (((64, 32), 512), ((32, 32), 80), ((16, 32), 96), ((16, 16), 48), ((16, 8), 0))
+# These and the tiles are the best of a grid, timed on an H200 over the products of BERT, ConvNeXt and ResNet.
+_PROCESSORS, _MOST_WARPS, _FEWEST_WARPS, _SHARED_BYTES = 132, 16, 4, 40 << 10
+
+_PRODUCT = """
+  const int DEPTH = KERNEL_H * KERNEL_W * TAP;
+  const bool RAGGED = DEPTH % (SPLIT * STEP) != 0;
+  const unsigned across = (CHANNELS + COLUMNS - 1) / COLUMNS, down = (PIXELS + ROWS - 1) / ROWS;
+  const int batch = blockIdx.x / (across * down), first = blockIdx.x / across % down * ROWS;
+  const int first_channel = blockIdx.x % across * COLUMNS;
+  const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+  __shared__ __align__(16) float parts[SPLIT][ROWS][COLUMNS + 8];
+  if (warp < SPLIT) {
+    Sums sums[ROWS / 16][COLUMNS / 8];
+    int top[ROWS / 8], left[ROWS / 8], corner[ROWS / 8];
+    #pragma unroll
+    for (int r = 0; r < ROWS / 8; r++) {
+      unsigned pixel = min(first + r * 8 + line, PIXELS - 1);
+      top[r] = (int)(pixel / OUT_W % OUT_H) * STRIDE_H - PAD_H;
+      left[r] = (int)(pixel % OUT_W) * STRIDE_W - PAD_W;
+      int image = batch * (PIXELS / (OUT_H * OUT_W)) + pixel / (OUT_H * OUT_W);
+      corner[r] = ((image * IN_H + top[r]) * IN_W + left[r]) * IN_C + first_channel / (CHANNELS / GROUPS) * TAP;
+    }
+    #pragma unroll UNROLL
+    for (int step = 0; step < (DEPTH + SPLIT * STEP - 1) / (SPLIT * STEP); step++) {
+      const int start = (step * SPLIT + warp) * STEP + quarter * RUN;
+      uint4 a[ROWS / 8], b[COLUMNS / 8];
+      #pragma unroll
+      for (int r = 0; r < ROWS / 8; r++) a[r] = run_from<X_IN_RUNS>(x, start, [&](unsigned k) {
+        int i = k / TAP / KERNEL_W * DILATION_H, j = k / TAP % KERNEL_W * DILATION_W;
+        bool outside = PADDED && ((unsigned)(top[r] + i) >= IN_H || (unsigned)(left[r] + j) >= IN_W);
+        return (RAGGED && k >= DEPTH) || outside ? -1 : corner[r] + (i * IN_W + j) * IN_C + (int)(k % TAP);
+      }, [](unsigned at) { MOVE_X return at; });
+      #pragma unroll
+      for (int c = 0; c < COLUMNS / 8; c++) b[c] = run_from<WEIGHTS_IN_RUNS>(weights, start, [&](int k) {
+        int channel = min(first_channel + c * 8 + line, CHANNELS - 1);
+        return RAGGED && k >= DEPTH ? -1 : (batch * CHANNELS + channel) * DEPTH + k;
+      }, [](unsigned at) { MOVE_WEIGHTS return at; });
+      #pragma unroll
+      for (int r = 0; r < ROWS / 16; r++)
+        #pragma unroll
+        for (int c = 0; c < COLUMNS / 8; c++) multiply_step(sums[r][c], a[2 * r], a[2 * r + 1], b[c]);
+    }
+    #pragma unroll
+    for (int r = 0; r < ROWS / 8; r++)
+      #pragma unroll
+      for (int c = 0; c < COLUMNS / 8; c++) {
+        const Sums &own = sums[r / 2][c];
+        *(float2 *)&parts[warp][r * 8 + line][c * 8 + quarter * 2] = {own[r % 2 * 2], own[r % 2 * 2 + 1]};
+      }
+  }
+  __syncthreads();
+  #pragma unroll 4
+  for (int turn = 0; turn < (ROWS * COLUMNS + THREADS - 1) / THREADS; turn++) {
+    const int r = (turn * THREADS + threadIdx.x) / COLUMNS, c = threadIdx.x % COLUMNS;
+    if ((ROWS * COLUMNS % THREADS && r >= ROWS) || (PIXELS % ROWS && first + r >= PIXELS)) continue;
+    if (CHANNELS % COLUMNS && first_channel + c >= CHANNELS) continue;
+    float sum = 0;
+    #pragma unroll
+    for (int part = 0; part < SPLIT; part++) sum += parts[part][r][c];
+    FINISH(sum, first_channel + c, (batch * PIXELS + first + r) * CHANNELS + first_channel + c)
+  }
+"""
+
+
+def convolve(x: Tensor, weights: Tensor, channels: int, window2d: Window2d, finish: Finish, groups: int = 1) -> Tensor:
+    """Convolve channels-last `x` with weights that are (channels, window rows, window columns, input channels).
+
+    With `groups`, each must make a multiple of eight channels.
+    """
+    images, height, width, depth = x.shape
+    shape = (images, *window2d.output_size(height, width), channels)
+    name = f"conv_{'_'.join(map(str, shape[1:]))}_k{window2d.kernel[0]}x{window2d.kernel[1]}x{depth}"
+    constants = {**window2d.constants(images, height, width), "PADDED": any(map(any, window2d.pads)), "GROUPS": groups}
+    return _product(name, x, weights, shape, constants, finish)
+
+
+def multiply(a: Tensor, weights: Tensor, channels: int, finish: Finish) -> Tensor:
+    """Multiply `a`, which is (..., rows, depth), by (..., channels, depth), with the same leading axes or none."""
+    batches = math.prod(weights.shape[:-2])
+    rows = math.prod(a.shape[:-1]) // batches
+    name = f"matmul_{batches}_{rows}_{channels}_k{a.shape[-1]}"
+    constants = {**Window2d().constants(rows, 1, 1), "PADDED": 0, "GROUPS": 1}
+    return _product(name, a, weights, (*a.shape[:-1], channels), constants, finish)
+
+
+def _product(
+    name: str, x: Tensor, weights: Tensor, shape: tuple[int, ...], constants: dict[str, int], finish: Finish
+) -> Tensor:
+    pixels, channels, groups = constants["PIXELS"], shape[-1], constants["GROUPS"]
+    tap, run = x.shape[-1] // groups, fragments.run_length(weights.dtype)
+    depth = constants["KERNEL_H"] * constants["KERNEL_W"] * tap
+    for (rows, columns), enough in _TILES:
+        blocks = math.prod(shape[:-1]) // pixels * -(-pixels // rows) * -(-channels // columns)
+        if groups > 1 and channels // groups % columns:
+            continue
+        if blocks >= enough and rows < 2 * max(pixels, 16) and columns < 2 * max(channels, 8):
+            break
+    steps = -(-depth // (4 * run))
+    most = min(
+        steps, _SHARED_BYTES // (4 * rows * (columns + 8)), _FEWEST_WARPS if blocks > _PROCESSORS else _MOST_WARPS
+    )
+    split = min(range(1, most + 1), key=lambda warps: -(-steps // warps))
+    threads = 32 * max(split + split % 2, _FEWEST_WARPS)
+    tile = {"ROWS": rows, "COLUMNS": columns, "SPLIT": split, "THREADS": threads}
+    # Operands are read where they lie, so splitting and merging attention heads costs no kernel.
+    (a, move_a, a_in_runs), (b, move_b, b_in_runs) = in_place(x.cast(weights.dtype), run), in_place(weights, run)
+    tile |= {"X_IN_RUNS": a_in_runs and tap % run == 0, "WEIGHTS_IN_RUNS": b_in_runs and depth % run == 0}
+    unroll = 1 if blocks > 2 * _PROCESSORS or tap % run else 3
+    moves = f"#define MOVE_X {move_a}\n#define MOVE_WEIGHTS {move_b}\n"
+    return launch(
+        name,
+        _PRODUCT.replace("UNROLL", str(unroll)),
+        Tensor.empty(*shape, dtype=finish.dtype),
+        {"x": a, "weights": b, **finish.inputs},
+        {**constants, **tile, "IN_C": x.shape[-1], "TAP": tap, "CHANNELS": channels},
+        operations=2 * math.prod(shape) * depth,
+        preamble=finish.source + moves + fragments.source(weights.dtype),
+        grid=(blocks, threads),
+    )

@@ -1,0 +1,1 @@
+"""Compile ONNX models into tinygrad captures."""

@@ -1,0 +1,75 @@
+"""A transposed convolution as an ordinary one, which makes a stride's worth of pixels in its channels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from modelkiln.backends.tinygrad.worker.onnx import tensors
+from modelkiln.backends.tinygrad.worker.onnx.fusion import operators
+from modelkiln.backends.tinygrad.worker.onnx.fusion.pending import channels_at, channels_last
+from modelkiln.backends.tinygrad.worker.onnx.fusion.weights import Weights
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import halves
+from modelkiln.backends.tinygrad.worker.onnx.values import Value
+
+# A window that is no multiple of its stride is filled up with zeros, which are stored.
+_MOST_GROWTH = 2
+
+
+def conv_transpose(
+    weights: Weights,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Any = (),
+    output_padding: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    **others: Any,
+) -> Tensor | None:
+    rank = len(x.shape) - 2
+    if others or group != 1 or set(dilations) - {1} or rank not in (1, 2):
+        return None
+    if not w.is_on_host or not weights.can_arrange(w) or w.shape[0] != x.shape[1] or len(w.shape) != rank + 2:
+        return None
+    if bias and not (bias.is_on_host and bias.shape == w.shape[1:2]):
+        return None
+    strides, pads, extra = tuple(strides or [1] * rank), pads or [0] * 2 * rank, output_padding or [0] * rank
+    if auto_pad.startswith("SAME"):
+        totals = [size + more - stride for size, more, stride in zip(w.shape[2:], extra, strides, strict=True)]
+        pads = [halves(total, auto_pad)[end] for end in (0, 1) for total in totals]
+    taps = [-(-size // stride) for size, stride in zip(w.shape[2:], strides, strict=True)]
+    if min(pads) < 0 or math.prod(taps) * math.prod(strides) > _MOST_GROWTH * math.prod(w.shape[2:]):
+        return None
+    ends = [(x.shape[2 + i] - 1) * strides[i] + w.shape[2 + i] + extra[i] - pads[rank + i] for i in range(rank)]
+    after = [max(-(-end // stride) - size, 0) for end, stride, size in zip(ends, strides, x.shape[2:], strict=True)]
+    if any(end <= start for start, end in zip(pads, ends, strict=False)):
+        return None
+    biases = bias and Value.of_array(np.tile(bias.array, math.prod(strides)), is_weight=True)
+    pending = operators.conv(weights, x, _by_phase(w, taps, strides), biases, pads=[*(n - 1 for n in taps), *after])
+    if not pending:
+        return None
+    sizes = pending.shape[2:]
+    phases = channels_last(pending.tensor(x.dtype)).reshape(x.shape[0], *sizes, *strides, w.shape[1])
+    spread = phases.permute(0, *(axis for i in range(rank) for axis in (1 + i, 1 + rank + i)), 2 * rank + 1)
+    whole = spread.reshape(x.shape[0], *np.multiply(sizes, strides).tolist(), w.shape[1])
+    return channels_at(whole[(slice(None), *map(slice, pads[:rank], ends))].contiguous())
+
+
+def _by_phase(w: Value, taps: list[int], strides: tuple[int, ...]) -> Value:
+    """(inputs, outputs, *window) as the weights of a convolution: (phases and outputs, inputs, *taps)."""
+    shape, rank = (math.prod(strides) * w.shape[1], w.shape[0], *taps), len(taps)
+
+    def array() -> Any:
+        filling = [(0, n * stride - size) for n, stride, size in zip(taps, strides, w.shape[2:], strict=True)]
+        split = np.pad(w.array, [(0, 0), (0, 0), *filling]).reshape(*w.shape[:2], *np.ravel([taps, strides], "F"))
+        of_taps = range(2, 2 + 2 * rank, 2)
+        return np.flip(split, tuple(of_taps)).transpose(*(axis + 1 for axis in of_taps), 1, 0, *of_taps).reshape(shape)
+
+    return Value(shape, w.dtype, lambda: tensors.buffer(array()), array, is_weight=True, is_on_host=True)

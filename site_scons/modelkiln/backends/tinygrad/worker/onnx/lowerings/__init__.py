@@ -1,0 +1,25 @@
+"""ONNX operators as tinygrad expressions. Importing a module registers its lowerings."""
+
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import (  # noqa: F401
+    borrowed,
+    casts,
+    classical,
+    contrib,
+    contrib_quantized,
+    convolution,
+    elementwise,
+    indexing,
+    movement,
+    normalization,
+    quantized,
+    recurrent,
+    reduction,
+    resize,
+    sampling,
+    scatter,
+    signal,
+    transformer,
+)
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import LOWERINGS, Site
+
+__all__ = ["LOWERINGS", "Site"]

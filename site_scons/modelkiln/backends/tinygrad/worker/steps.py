@@ -1,0 +1,146 @@
+"""The compile and verify steps that every kind of tinygrad artifact goes through."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from modelkiln.backends.tinygrad.constants import uses_hcq2
+from modelkiln.backends.tinygrad.internals import contract
+from modelkiln.backends.tinygrad.internals.bare import storable
+from modelkiln.backends.tinygrad.internals.unpickle import prepared, unpickle
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.base.errors import KilnError
+from modelkiln.core.code_digest import code_digest
+from modelkiln.core.job import Json
+from modelkiln.core.receipt import Check
+from modelkiln.workers.process import context
+
+
+def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
+    from tinygrad import Device
+
+    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, portable
+
+    cache = None
+    if contract.uses(contract.KERNEL_CACHE):
+        from modelkiln.backends.tinygrad.internals import kernel_cache
+
+        cache = kernel_cache.install(task.kernel_scope, task.choices)
+    if not contract.uses(contract.CANONICAL_BYTES):
+        portable.number_buffers_from(f"{task.base_key} {_script_digest(task.spec)}")
+    if task.stand_in and cache:
+        _use_stand_in()
+        cache.keep_uops = True  # they are what the host runs
+    cross_cpu.architecture = task.cross_cpu
+    if task.retargetable:
+        if task.cross_cpu:
+            raise KilnError("a retargetable file is compiled for the CPU that loads it", "Unset MODELKILN_CPU.")
+        os.environ["NATIVE"] = "0"  # our own kernels are C, which the loader's compiler may not take
+        if cache:
+            cache.keep_uops = True
+    if task.abi == "jit":
+        from modelkiln.backends.tinygrad.worker import bare
+
+        artifact, details = bare.make(task.spec, task.metadata_file)
+    else:
+        artifact, details = _make(task.spec)
+    if task.retargetable:
+        from modelkiln.backends.tinygrad.internals.retarget import drop_cpu_binaries
+
+        drop_cpu_binaries(artifact)
+        details["retargetable"] = True
+    if task.cross_cpu:
+        cross_cpu.finish(artifact, context.scratch)
+        details["cross_cpu"] = task.cross_cpu
+    details["counts"] = counts.count(artifact)
+    if off := contract.pieces_off():
+        details["pieces_off"] = {name: contract.PIECES[name].cost for name in off}
+    if task.choices is not None and cache:
+        details["tuning"] = cache.replay_outcome()
+    if uses_hcq2() and Device.DEFAULT == "CPU":
+        from modelkiln.backends.tinygrad.internals.addresses import unbind
+
+        unbind(artifact)
+    if isinstance(task.spec, jobs.ModelSpec) and contract.uses(contract.JOINED_KERNELS) and not task.cross_cpu:
+        from modelkiln.backends.tinygrad.internals.joining import join_kernels
+
+        join_kernels(artifact)
+    write_artifact(storable(artifact), task.artifact, task.container)
+    generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
+    return jobs.Compiled({**describe(artifact, task.container), **details}, generated, reused)
+
+
+def write_artifact(artifact: Any, path: Path, container: str) -> None:
+    if contract.uses(contract.CANONICAL_BYTES):
+        from modelkiln.backends.tinygrad.internals.containers import write
+    else:
+        from modelkiln.backends.tinygrad.internals.portable_containers import write
+    write(artifact, path, container)
+
+
+def _script_digest(spec: jobs.Spec) -> str:
+    """What tells two scripts of one name apart, which their base keys do not."""
+    return code_digest(spec.script.read_bytes(), context.blob_cache) if isinstance(spec, jobs.ScriptSpec) else ""
+
+
+def verify_artifact(task: jobs.Verify) -> list[Check]:
+    if task.stand_in:
+        _use_stand_in()
+    if task.cross_cpu:
+        from modelkiln.backends.tinygrad.internals.cross_cpu import use_host_kernels
+
+        use_host_kernels(context.scratch)
+    if task.loader:
+        from modelkiln.backends.tinygrad.worker.user_functions import load_with
+
+        checks = _check(prepared(load_with(task.loader, task.artifact), task.artifact), task)
+        return [*checks, Check("loader", "passed", f"{task.loader[0].name}:{task.loader[1]} loaded it")]
+    return _check(unpickle(task.artifact, None), task)
+
+
+def _check(loaded: dict[Any, Any], task: jobs.Verify) -> list[Check]:
+    if isinstance(task.spec, jobs.ModelSpec):
+        from modelkiln.backends.tinygrad.worker.checks import model
+
+        return model.check(loaded, task.spec, task.artifact if task.stand_in or task.cross_cpu else None)
+    if isinstance(task.spec, jobs.ScriptSpec):
+        from modelkiln.backends.tinygrad.worker.capture import script
+
+        return script.check(loaded, task.spec)
+    from modelkiln.backends.tinygrad.worker.checks import warp
+
+    return warp.check(loaded, task.spec)
+
+
+def _make(spec: jobs.Spec) -> tuple[dict[Any, Any], Json]:
+    """The dict to pickle, and the receipt's details. Only this kind's code is imported, and so goes in the key."""
+    make: Callable[[Any], tuple[dict[Any, Any], Json]]
+    if isinstance(spec, jobs.ModelSpec):
+        from modelkiln.backends.tinygrad.worker.onnx.compile import make
+    elif isinstance(spec, jobs.ScriptSpec):
+        from modelkiln.backends.tinygrad.worker.capture.script import make
+    else:
+        from modelkiln.backends.tinygrad.worker.warp.compile import make
+    return make(spec)
+
+
+def _use_stand_in() -> None:
+    from modelkiln.backends.tinygrad.worker.adreno import stand_in
+
+    stand_in.install()
+
+
+def describe(artifact: Json, container: str) -> Json:
+    """An artifact's keys, inputs and outputs, as the receipt gives them."""
+    import numpy as np
+    from tinygrad import Device
+
+    keys = [key if isinstance(key, str) else repr(key) for key in artifact]
+    described: Json = {"device": Device.DEFAULT, "container": container, "keys": keys}
+    for name, key in (("inputs", "input_specs"), ("outputs", "output_specs")):
+        described[name] = [
+            {"name": port, "shape": list(shape), "dtype": np.dtype(dtype).name if dtype[0] in "<|" else dtype}
+            for port, (shape, dtype, _) in artifact.get(key, {}).items()
+        ]
+    return described

@@ -1,0 +1,45 @@
+"""What a user's script learns from the file system without opening a file. Each answer is a fact of the key.
+
+A probe is named "<probe> <root's tag> <relative path>". The worker and the build get its value from `observe`.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from modelkiln.base.files import sha256_bytes
+
+# Whether a path is a file, a folder or absent; the paths that match a pattern; where a path's links lead.
+EXISTS, GLOB, RESOLVED = PROBES = ("exists", "glob", "resolved")
+# The tag of data files in system folders, whose root is "/".
+SYSTEM = "system"
+
+_LEFT_BY_BUILDS = re.compile(r"(^|/)(__pycache__|\.sconsign[^/]*|\.[^/]*\.(kiln-)?tmp)(/|$)|\.receipt\.json$")
+_CHUNK = re.compile(r"\.chunk(manifest|\d+of\d+)$")
+
+
+def observe(probe: str, root: str, relative: str) -> str | None:
+    """A SHA-256 that stands for the answer, or None where there is no such path."""
+    path = os.path.normpath(os.path.join(root, relative))
+    if probe == EXISTS:
+        answer = ["folder" if os.path.isdir(path) else "file"] if os.path.exists(path) else None
+    elif probe == RESOLVED:
+        answer = [os.path.relpath(os.path.realpath(path), root)]
+    else:
+        answer = _matches(root, relative)
+    return None if answer is None else sha256_bytes(os.fsencode("\0".join(answer)))
+
+
+def _matches(root: str, pattern: str) -> list[str]:
+    """What a build writes is left out, or an artifact beside its script would make itself stale."""
+    while pattern.startswith("../"):
+        root, pattern = os.path.dirname(root), pattern[3:]
+    pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", pattern) + "/*" * (os.path.basename(pattern) == "**")
+    try:
+        paths = [] if pattern in (".", "..") else [os.fspath(path) for path in Path(root).glob(pattern)]
+    except (OSError, ValueError):
+        paths = []
+    if os.path.basename(pattern) == "*":
+        paths = [path for path in paths if not os.path.exists(_CHUNK.sub("", path) + ".receipt.json")]
+    names = (os.path.relpath(path, root) for path in paths)
+    return sorted(name for name in names if not _LEFT_BY_BUILDS.search(name))

@@ -1,0 +1,33 @@
+"""`modelkiln script`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from modelkiln.app.script import OPTIONS, script_recipe
+from modelkiln.backends.tinygrad.recipes.script import ScriptRecipe
+from modelkiln.frontends.cli import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # the script's own flags may start like ours
+    paths: dict[str, Any] = {"action": "append", "type": common.artifact_path, "metavar": "FILE"}
+    parser.add_argument(
+        "--output", dest="outputs", required=True, help="a file that it writes; repeat for each", **paths
+    )
+    parser.add_argument(
+        "--source", dest="files", default=[], help="a file that it reads, as ${SOURCES[1]} and on", **paths
+    )
+    common.add_options(parser, OPTIONS)
+    common.add_target_arguments(parser)
+    parser.add_argument("script", type=common.absolute, metavar="SCRIPT.py", help="put our own flags before it")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ARGUMENT", help="the script's arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    def make(output: Path, **values: Any) -> ScriptRecipe:
+        given = {"script": args.script, "files": tuple(args.files), "arguments": tuple(args.words)}
+        return script_recipe(outputs=args.outputs, folder=Path.cwd(), **given, **values)
+
+    args.output = args.outputs[0]
+    return common.build_and_report(args, OPTIONS, make, target=common.target_from)

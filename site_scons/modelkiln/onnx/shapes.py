@@ -1,0 +1,89 @@
+"""Gives every input a static shape, from sizes given by input name or by dimension name."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from modelkiln.base.errors import KilnError
+from modelkiln.onnx.graph import Port
+
+Shapes = Mapping[str, int | Sequence[int]]
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
+
+
+def check_names(what: str, given: Iterable[str], inputs: Sequence[Port]) -> None:
+    """Refuse an unknown input name, and list the valid ones."""
+    valid = [port.name for port in inputs]
+    for name in given:
+        if name not in valid:
+            raise KilnError(f'{what} names "{name}", which is not an input', f"The inputs are: {quoted(valid)}")
+
+
+def bind_shapes(inputs: Sequence[Port], shapes: Shapes, frozen: Collection[str] = ()) -> dict[str, tuple[int, ...]]:
+    """The shape of each input that is not frozen. The caller puts the file's name before an error."""
+    ports = {port.name: port for port in inputs}
+    dimensions = list(dict.fromkeys(size for port in inputs for size in port.shape or () if isinstance(size, str)))
+    by_input: dict[str, tuple[int, ...]] = {}
+    sizes: dict[str, int] = {}
+    for name, value in shapes.items():
+        shape = (value,) if isinstance(value, int) else tuple(value)
+        if name in dimensions and len(shape) == 1 and (isinstance(value, int) or name not in ports):
+            sizes[name] = shape[0]
+        elif name in ports:
+            by_input[name] = _checked(ports[name], shape)
+        elif name in dimensions:
+            raise KilnError(f'dimension "{name}" takes one size, not {shape}')
+        else:
+            named = f"; the named dimensions are: {quoted(dimensions)}" if dimensions else ""
+            raise KilnError(f'shapes names "{name}", which is not an input', f"The inputs are: {quoted(ports)}{named}")
+    # Exporters reuse a name for dimensions that may differ, so a name passes on a size only when it has just one.
+    seen: dict[str, set[int]] = {}
+    for name, shape in by_input.items():
+        for dimension, size in zip(ports[name].shape or (), shape, strict=False):
+            if isinstance(dimension, str):
+                if sizes.get(dimension, size) != size:
+                    raise KilnError(f'dimension "{dimension}" is {sizes[dimension]}, but {size} in input "{name}"')
+                seen.setdefault(dimension, set()).add(size)
+    sizes |= {dimension: min(found) for dimension, found in seen.items() if len(found) == 1}
+    live = [port for port in inputs if port.name not in frozen]
+    unbound = [problem for port in live if port.name not in by_input and (problem := _unbound(port, sizes))]
+    if unbound:
+        raise KilnError("\n".join(unbound))
+    return {port.name: by_input[port.name] if port.name in by_input else _filled(port, sizes) for port in live}
+
+
+def _checked(port: Port, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if port.shape is None:
+        return shape
+    # Some exporters write 0 for a size that they do not know.
+    fixed = zip(port.shape, shape, strict=False)
+    if len(port.shape) != len(shape) or any(isinstance(was, int) and was not in (0, now) for was, now in fixed):
+        declared = ", ".join("?" if size is None else str(size) for size in port.shape)
+        fix = "If that is only the size it was exported with, give reshape=True (--reshape)"
+        raise KilnError(
+            f'input "{port.name}" is declared as ({declared}), which the shape {shape} does not fit',
+            fix if len(port.shape) == len(shape) else f"Give {len(port.shape)} sizes",
+        )
+    return shape
+
+
+def _filled(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else sizes.get(size or "", 1) for size in port.shape or ())
+
+
+def _unbound(port: Port, sizes: Mapping[str, int]) -> str | None:
+    example: tuple[int, ...]
+    if port.shape is None:
+        problem, example = "declares no shape", (1, 3)
+    else:
+        missing = [
+            f'{axis} ("{size}")' if size else str(axis)
+            for axis, size in enumerate(port.shape)
+            if not isinstance(size, int) and size not in sizes
+        ]
+        if not missing:
+            return None
+        problem, example = f"has no size for dimension {' or '.join(missing)}", _filled(port, sizes)
+    flag = "x".join(map(str, example))
+    return f'input "{port.name}" {problem}. Give one: shapes={{"{port.name}": {example}}} or --shape {port.name}={flag}'

@@ -1,0 +1,156 @@
+"""Edit a graph so that it makes random errors of the size of its arithmetic's rounding."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from modelkiln.onnx.arrays import Array
+from modelkiln.onnx.graph import ELEMENT_TYPES, LAYERS, Model, Node, dtype_name
+from modelkiln.oracles.flow import Flow, interpolates, is_quantizer
+from modelkiln.oracles.probes import expose
+from modelkiln.oracles.runtimes import Edit, OnnxRuntime, Runtime
+
+_NUMBERS = {name: number for number, (name, _) in ELEMENT_TYPES.items()}
+# The largest relative error of one operation. That of float32 covers a long sum in another order.
+_RELATIVE = {"float32": 4e-6, "float16": 1e-3, "bfloat16": 8e-3}
+# Where a function is approximated or subtracts from one, its error near zero is absolute.
+_ABSOLUTE = {"float32": 3e-7, "float16": 5e-4, "bfloat16": 4e-3}
+_APPROXIMATED = {
+    "Acos", "Asin", "Asinh", "Atanh", "BiasGelu", "Celu", "Cos", "Elu", "Erf", "FastGelu", "GRU", "Gelu", "HardSigmoid",
+    "HardSwish", "If", "LSTM", "Log", "LogSoftmax", "Loop", "Mish", "QuickGelu", "RNN", "Scan", "Selu", "Sin", "Sinh",
+    "Softplus", "Tanh",
+}  # fmt: skip
+# A float16 sigmoid ends at 1 / 65504, and any float16 at its smallest step.
+_SIGMOID = {"float32": 2e-7, "float16": 1e-5, "bfloat16": 2e-7}
+_SMALLEST = {"float32": 0.0, "float16": 6e-8, "bfloat16": 0.0}
+# Enough to round about one value in a hundred the other way.
+_BEFORE_A_QUANTIZER = 2e-4
+_FLIPPED_STEPS = 0.02
+_LARGEST_DISTURBED_WEIGHT = 1 << 23
+_SUMS = LAYERS | {
+    "AveragePool", "BatchNormalization", "CumSum", "DFT", "GlobalAveragePool", "GroupNormalization",
+    "InstanceNormalization", "LayerNormalization", "ReduceMean", "ReduceSum", "Resize", "STFT",
+}  # fmt: skip
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def element_types(model: Model, load: Callable[[Edit], Runtime]) -> dict[str, str]:
+    """The type of each value in the main graph, as the oracle has it."""
+    import onnx
+
+    types: dict[str, str] = {}
+
+    def infer(proto: Any) -> None:
+        graph = onnx.shape_inference.infer_shapes(proto).graph
+        ports = (*graph.input, *graph.value_info, *graph.output)
+        types.update({p.name: dtype_name(kind) for p in ports if (kind := p.type.tensor_type.elem_type)})
+        types.update({tensor.name: dtype_name(tensor.data_type) for tensor in graph.initializer})
+        expose([name for node in model.graph.nodes for name in node.outputs if name and name not in types], proto)
+
+    runtime = load(infer)
+    # onnx does not know onnxruntime's own operators.
+    return (runtime.output_types() if isinstance(runtime, OnnxRuntime) else {}) | types
+
+
+def disturb(
+    model: Model,
+    flow: Flow,
+    types: Mapping[str, str],
+    arithmetic: str,
+    gain: float,
+    held: Mapping[str, Array],
+    proto: Any,
+) -> None:
+    """Add the errors, times `gain`. A decision `x` with "x held" in `held` is replaced by an input of that name."""
+    from onnx import helper
+
+    rounding, decisions = ({node.outputs: node for node in nodes} for nodes in (flow.rounding, flow.decisions))
+    editor, originals = (
+        _Editor(types, gain),
+        [type(node).FromString(node.SerializeToString()) for node in proto.graph.node],
+    )
+    for entry in originals:
+        outputs = tuple(entry.output)
+        if held and (node := decisions.get(outputs)):
+            given = f"{outputs[-1]} held"
+            proto.graph.input.append(helper.make_tensor_value_info(given, _NUMBERS[held[given].dtype.name], None))
+            editor.nodes.append(helper.make_node("Identity", [given], outputs[-1:]))
+            if node.op == "TopK":
+                axis = node.attributes.get("axis", -1)
+                editor.nodes.append(helper.make_node("GatherElements", [node.inputs[0], given], outputs[:1], axis=axis))
+        elif node := rounding.get(outputs):
+            _disturb_node(editor, entry, node, model, flow, arithmetic)
+        else:
+            editor.nodes.append(entry)
+    del proto.graph.node[:]
+    proto.graph.node.extend(editor.nodes)
+
+
+def _disturb_node(editor: "_Editor", entry: Any, node: Node, model: Model, flow: Flow, arithmetic: str) -> None:
+    relative = _RELATIVE[arithmetic]
+    for position, name in enumerate(node.inputs):
+        if editor.types.get(name) not in _FLOATS:
+            continue
+        weight = model.graph.weights.get(name)
+        is_weight = arithmetic != "float32" and node.op in LAYERS and name not in flow.live
+        if is_quantizer(node) and position == 0:
+            entry.input[position] = editor.noisy(name, _BEFORE_A_QUANTIZER, 0)
+        elif (node.op in _SUMS and name in flow.live and (position == 0 or node.op in LAYERS)) or (
+            is_weight and (weight is None or math.prod(weight.shape) <= _LARGEST_DISTURBED_WEIGHT)
+        ):
+            entry.input[position] = editor.noisy(name, relative, 0)
+    editor.nodes.append(entry)
+    absolute = (_ABSOLUTE if node.op in _APPROXIMATED else _SIGMOID if node.op == "Sigmoid" else _SMALLEST)[arithmetic]
+    if node.op in ("Add", "Sub"):
+        absolute = 0  # A sum that should be zero is exactly zero, as in `1 - mask`.
+    # A quantizer's other outputs are its scale and zero point.
+    for position, name in enumerate(node.outputs[:1] if is_quantizer(node) else node.outputs):
+        dtype, exact = editor.types.get(name), f"{name} exact"
+        if dtype in _FLOATS:
+            entry.output[position], editor.types[exact] = exact, dtype
+            editor.add("Identity", editor.noisy(exact, relative, absolute), output=name)
+        elif dtype in ("int8", "uint8") and (interpolates(node) or node.op.startswith(("QLinear", "QGemm"))):
+            entry.output[position] = exact
+            editor.stepped(exact, dtype, 0.5 if interpolates(node) else _FLIPPED_STEPS, name)
+
+
+class _Editor:
+    def __init__(self, types: Mapping[str, str], gain: float) -> None:
+        self.types, self.nodes, self._gain = dict(types), list[Any](), gain
+        self._number = functools.cache(self._constant)
+
+    def add(self, op: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        from onnx import helper
+
+        output = output or f"disturbance {len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def noisy(self, name: str, relative: float, absolute: float) -> str:
+        """`x * (1 + relative * u) + absolute * u`, with u uniform from -1 to 1."""
+        wide = self.add("Cast", name, to=_NUMBERS["float32"])
+        uniform = self._uniform(wide, -1.0)
+        share = self.add("Mul", uniform, self._number(relative * self._gain))
+        result = self.add("Mul", wide, self.add("Add", share, self._number(1.0)))
+        if absolute:
+            result = self.add("Add", result, self.add("Mul", uniform, self._number(absolute * self._gain)))
+        return self.add("Cast", result, to=_NUMBERS[self.types[name]])
+
+    def stepped(self, name: str, dtype: str, share: float, output: str) -> None:
+        """Move a share of an 8-bit tensor's elements by one."""
+        wide, low = self.add("Cast", name, to=_NUMBERS["float32"]), -128.0 if dtype == "int8" else 0.0
+        chosen = self.add("Floor", self.add("Add", self._uniform(wide, 0.0), self._number(share)))
+        moved = self.add("Add" if self._gain > 0 else "Sub", wide, chosen)
+        clipped = self.add("Min", self.add("Max", moved, self._number(low)), self._number(low + 255))
+        self.add("Cast", clipped, to=_NUMBERS[dtype], output=output)
+
+    def _uniform(self, like: str, low: float) -> str:
+        # Seeds that lie close give onnxruntime's generator nearly equal first values.
+        seed = float((len(self.nodes) + 1) ** 2 * 40503 % (1 << 24))
+        return self.add("RandomUniformLike", like, low=low, high=1.0, seed=seed)
+
+    def _constant(self, value: float) -> str:
+        from onnx import helper
+
+        return self.add("Constant", value=helper.make_tensor("", _NUMBERS["float32"], [], [value]))

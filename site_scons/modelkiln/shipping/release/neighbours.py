@@ -1,0 +1,57 @@
+"""The files that share a folder with a release, such as the ONNX files in `models/`."""
+
+import os
+import shutil
+from pathlib import Path
+
+from modelkiln.base.documents import read_small
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import fsync
+from modelkiln.base.paths import display_path
+from modelkiln.shipping.release import manifest
+from modelkiln.shipping.release.survey import CHUNK_SUFFIX
+
+
+class Neighbours:
+    """An install swaps the whole folder in one step, so other files go into the new folder as hard links."""
+
+    def __init__(self) -> None:
+        self._replaced = {manifest.NAME, manifest.SIGNATURE_NAME}
+        self._artifacts: set[str] = set()
+        self._folders: tuple[str, ...] = ()
+        self._seen: dict[str, int] = {}
+
+    def survey(self, folder: Path) -> None:
+        """Note the files and empty folders of the release that is installed now."""
+        if folder.exists() and not folder.is_dir():
+            raise KilnError("is a file", "Name a folder for the release.", folder)
+        if (path := folder / manifest.NAME).exists():
+            installed = manifest.Manifest.from_bytes(read_small(path), display_path(path))
+            self._replaced |= {*installed.files, *(f"{name}/" for name in installed.folders)}
+        if Path.cwd().is_relative_to(folder) and set(os.listdir(folder)) - {n.split("/")[0] for n in self._replaced}:
+            raise KilnError("holds the working directory, and is swapped whole", "Install from outside it.", folder)
+
+    def give_way_to(self, release: manifest.Manifest) -> None:
+        """Older forms of the new artifacts go too: a stale chunk manifest would hide the new file."""
+        self._replaced |= release.files.keys()
+        self._artifacts = set(release.artifacts)
+        self._folders = release.folders
+
+    def carry_over(self, old: Path, new: Path, inside: str = "") -> None:
+        for entry in list(os.scandir(old / inside)):
+            name = f"{inside}{entry.name}"
+            if entry.is_dir(follow_symlinks=False):
+                was_ours = any(file.startswith(f"{name}/") for file in self._replaced)
+                (new / name).mkdir(exist_ok=True)
+                self.carry_over(old, new, f"{name}/")
+                if was_ours and name not in self._folders and not os.listdir(new / name):
+                    (new / name).rmdir()
+            elif name not in self._replaced and CHUNK_SUFFIX.sub("", name) not in self._artifacts:
+                if name not in self._seen and os.path.lexists(new / name):
+                    raise KilnError("is in the way of a folder of the release", "Move it.", old / name)
+                if self._seen.get(name) != entry.inode():
+                    (new / name).unlink(missing_ok=True)
+                    os.link(entry.path, new / name, follow_symlinks=False)
+                    self._seen[name] = entry.inode()
+        shutil.copymode(old / inside, new / inside)
+        fsync(new / inside)

@@ -1,0 +1,34 @@
+"""Recipes as the first release wrote them, with classes named by module path."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from modelkiln import KilnError
+from modelkiln.core.recipe import encode_recipe
+from modelkiln.shipping.packages.stored_recipes import STORED_CLASSES, decode_recipe
+
+STORED = json.loads((Path(__file__).parent / "stored" / "recipes-1.json").read_text())
+ARTIFACT = Path("/project/models/out")
+
+
+def holds(new, old):
+    """Later releases add fields and shorten tags, and change nothing else."""
+    if isinstance(old, dict):
+        old = {name: value.rpartition(":")[2] if name == "$type" else value for name, value in old.items()}
+        return all(holds(new[name], value) for name, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_every_released_recipe_decodes_whole(kind):
+    recipe = decode_recipe(STORED[kind], ARTIFACT)
+    assert holds(encode_recipe(recipe), STORED[kind])
+    assert decode_recipe(encode_recipe(recipe), ARTIFACT) == recipe
+
+
+def test_a_receipt_can_name_no_other_class():
+    assert "Check" not in STORED_CLASSES
+    with pytest.raises(KilnError, match="holds no recipe"):
+        decode_recipe({"$type": "modelkiln.core.receipt:Check", "name": "x", "status": "passed"}, ARTIFACT)

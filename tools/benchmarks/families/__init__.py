@@ -1,0 +1,1 @@
+"""Run time over families of models, beside the runtime that users would pick instead."""

@@ -1,0 +1,1 @@
+"""Plants faults in right artifacts, and counts those that the check calls verified."""
