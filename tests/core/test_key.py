@@ -38,6 +38,11 @@ def test_changes_are_named(name, before, after, words):
     assert Key({name: before} if before else {}).changes_to(Key({name: after} if after else {})) == [words]
 
 
+def test_two_facts_about_one_file_are_one_change():
+    before, after = (Key({"source onnx": digest, "source reference": digest}) for digest in (A, B))
+    assert before.changes_to(after, dict.fromkeys(before.facts, "net.onnx")) == ["net.onnx changed"]
+
+
 def digest(text):
     return code_digest(text.encode(), BlobCache(None))
 
