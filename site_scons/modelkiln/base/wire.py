@@ -1,4 +1,4 @@
-"""The protobuf wire format, read in place from mapped files so that skipped fields are never paged in."""
+"""The protobuf wire format. It is read in place from mapped files, so that skipped fields are never paged in."""
 
 import bisect
 import itertools
@@ -125,3 +125,21 @@ def integers(data: Data, values: Sequence[int | Span]) -> list[int]:
 
 def text(data: Data, span: Span) -> str:
     return bytes(data[span[0] : span[1]]).decode(errors="replace")
+
+
+def encode_field(number: int, value: int | str | bytes) -> bytes:
+    if isinstance(value, int):
+        return _encode_varint(number << 3 | VARINT) + _encode_varint(value)
+    data = value.encode() if isinstance(value, str) else value
+    return encode_header(number, len(data)) + data
+
+
+def encode_header(number: int, size: int) -> bytes:
+    """What precedes a field of `size` bytes."""
+    return _encode_varint(number << 3 | BYTES) + _encode_varint(size)
+
+
+def _encode_varint(number: int) -> bytes:
+    number &= (1 << 64) - 1
+    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])

@@ -3,26 +3,8 @@
 import struct
 from collections.abc import Sequence
 
-from modelkiln.base import wire
+from modelkiln.base.wire import encode_field as field
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Port
-
-
-def varint(number: int) -> bytes:
-    number &= (1 << 64) - 1
-    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
-
-
-def header(number: int, size: int) -> bytes:
-    """What precedes a field of `size` bytes."""
-    return varint(number << 3 | wire.BYTES) + varint(size)
-
-
-def field(number: int, value: int | str | bytes) -> bytes:
-    if isinstance(value, int):
-        return varint(number << 3 | wire.VARINT) + varint(value)
-    data = value.encode() if isinstance(value, str) else value
-    return header(number, len(data)) + data
 
 
 def port(given: Port) -> bytes:

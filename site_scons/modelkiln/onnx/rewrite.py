@@ -51,7 +51,7 @@ def rewritten(model: Model, interface: Interface) -> Model:
         message = wire.grouped(model.data, (0, len(model.data)))
         body = list(_graph_fields(model, message.pop(_GRAPH)[-1], graph, interface, replaced))
         head = [piece for n, values in message.items() for value in values for piece in _kept(model.data, n, value)]
-        data = _joined([*head, encode.header(_GRAPH, sum(map(len, body))), *body])
+        data = _joined([*head, wire.encode_header(_GRAPH, sum(map(len, body))), *body])
         drawn = {replaced[node.span].port.name: noise.distribution_of(node) for node in random}
         model = replace(Parser(data).model(), is_rewritten=True, noise=drawn)
     _check_state(model.graph, interface)
@@ -95,14 +95,14 @@ def _graph_fields(
 
     for node in kept.nodes:
         if node.span in replaced:
-            yield from (encode.field(_NODE, each) for each in replaced[node.span].nodes)
+            yield from (wire.encode_field(_NODE, each) for each in replaced[node.span].nodes)
         else:
             yield from _kept(data, _NODE, node.span)
     for number, value in wire.fields(data, span):
         if number in ports and (port := ports[number].get(name_in(value))):
             changed = _resized(port, interface) if number == _INPUT else replace(port, shape=None)
             if interface.reshaped and port.dtype in ELEMENT_NUMBERS:
-                yield encode.field(number, encode.port(changed))
+                yield wire.encode_field(number, encode.port(changed))
                 continue
             keep = True
         elif number == _INPUT:
@@ -117,7 +117,7 @@ def _graph_fields(
             keep = number not in (_NODE, _OUTPUT)
         if keep:
             yield from _kept(data, number, value)
-    yield from (encode.field(_INPUT, encode.port(each.port)) for each in replaced.values())
+    yield from (wire.encode_field(_INPUT, encode.port(each.port)) for each in replaced.values())
 
 
 def _resized(port: Port, interface: Interface) -> Port:
@@ -132,10 +132,10 @@ def _resized(port: Port, interface: Interface) -> Port:
 
 def _kept(data: wire.Data, number: int, value: int | wire.Span) -> Iterator[bytes | _View]:
     if isinstance(value, int):
-        yield encode.field(number, value)
+        yield wire.encode_field(number, value)
         return
     start, end = value
-    yield encode.header(number, end - start)
+    yield wire.encode_header(number, end - start)
     yield _View(data, start, end) if end - start > _LARGEST_COPY else bytes(data[start:end])
 
 

@@ -30,8 +30,9 @@ class Digest(NamedTuple):
 def encode_outputs(digests: list[Digest]) -> bytes:
     message = b""
     for number, (sha256, size) in enumerate(digests):
-        digest = _delimited(HASH, sha256.encode()) + _varint(SIZE_BYTES << 3 | wire.VARINT) + _varint(size)
-        message += _delimited(OUTPUT_FILES, _delimited(PATH, b"entry%d.json" % number) + _delimited(DIGEST, digest))
+        digest = wire.encode_field(HASH, sha256) + wire.encode_field(SIZE_BYTES, size)
+        output = wire.encode_field(PATH, f"entry{number}.json") + wire.encode_field(DIGEST, digest)
+        message += wire.encode_field(OUTPUT_FILES, output)
     return message
 
 
@@ -48,14 +49,6 @@ def decode_outputs(message: bytes) -> list[Digest]:
                 raise ValueError("an output has no SHA-256 digest")
             digests.append(Digest(sha256.decode(), size))
     return digests
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
-
-
-def _delimited(number: int, payload: bytes) -> bytes:
-    return _varint(number << 3 | wire.BYTES) + _varint(len(payload)) + payload
 
 
 def _fields(message: bytes | int) -> Iterator[tuple[int, bytes | int]]:
