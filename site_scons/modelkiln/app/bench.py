@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.footprint import memory_to_run
 from modelkiln.backends.tinygrad.recipes.host import find_host
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.freshness import require_intact
-from modelkiln.core.job import MEGABYTE, Job, Json
+from modelkiln.core.job import Job, Json
 from modelkiln.core.receipt import read_receipt, receipt_path
 from modelkiln.core.session import Session
 
@@ -24,7 +25,7 @@ def check_seconds(seconds: float) -> None:
 def bench(artifact: Path, target: Target, seconds: float, sample: Path | None, session: Session) -> Json:
     """The report that `modelkiln bench --json` prints."""
     check_seconds(seconds)
-    memory, captures = 400 * MEGABYTE + 2 * chunks.joined_size(artifact), None
+    memory, captures = memory_to_run(chunks.joined_size(artifact)), None
     if receipt_path(artifact).exists():
         if (receipt := read_receipt(artifact)).backend != "tinygrad":
             raise KilnError("is neither a tinygrad artifact nor a plan", "Give one of those.")

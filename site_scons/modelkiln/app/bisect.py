@@ -14,11 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modelkiln.app.diff.preview import on_tree
+from modelkiln.app.diff.preview import failure_cause, on_tree
 from modelkiln.app.diff.side import Side
 from modelkiln.app.variables import open_session, with_chosen_tools
 from modelkiln.base.errors import KilnError, error_text
-from modelkiln.base.paths import display_path
 from modelkiln.core.job import OWN_CODE, Json, from_message, to_message
 from modelkiln.core.pipeline import build
 from modelkiln.core.publish import published_files
@@ -163,7 +162,7 @@ def _first_failure(request: Request, session: Session) -> tuple[str, str, str]:
     try:
         how = build(recipe, session).how
     except KilnError as error:
-        cause = error.cause if error.subject == display_path(recipe.output) else error.problem
+        cause = failure_cause(error, recipe)
         try:
             is_compiled = getattr(recipe, "checked", False) and build(replace(recipe, checked=False), session)
         except KilnError:

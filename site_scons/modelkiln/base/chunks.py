@@ -14,6 +14,7 @@ from modelkiln.base.files import BLOCK, sha256_stream
 
 CHUNK_SIZE = 47_185_920
 MOST_CHUNKS = 9999
+CHUNK_SUFFIX = re.compile(r"\.(chunkmanifest|chunk\d+of\d+)$")
 
 
 def check_chunk_size(path: Path, size: int | None) -> None:

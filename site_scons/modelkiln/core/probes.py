@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.files import sha256_bytes
 
 # Whether a path is a file, a folder or absent; the paths that match a pattern; where a path's links lead.
@@ -15,7 +16,6 @@ EXISTS, GLOB, RESOLVED = PROBES = ("exists", "glob", "resolved")
 SYSTEM = "system"
 
 _LEFT_BY_BUILDS = re.compile(r"(^|/)(__pycache__|\.sconsign[^/]*|\.[^/]*\.(kiln-)?tmp)(/|$)|\.receipt\.json$")
-_CHUNK = re.compile(r"\.chunk(manifest|\d+of\d+)$")
 
 
 def observe(probe: str, root: str, relative: str) -> str | None:
@@ -40,6 +40,6 @@ def _matches(root: str, pattern: str) -> list[str]:
     except (OSError, ValueError):
         paths = []
     if os.path.basename(pattern) == "*":
-        paths = [path for path in paths if not os.path.exists(_CHUNK.sub("", path) + ".receipt.json")]
+        paths = [path for path in paths if not os.path.exists(CHUNK_SUFFIX.sub("", path) + ".receipt.json")]
     names = (os.path.relpath(path, root) for path in paths)
     return sorted(name for name in names if not _LEFT_BY_BUILDS.search(name))

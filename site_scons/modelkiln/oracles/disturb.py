@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from modelkiln.onnx.arrays import Array
-from modelkiln.onnx.graph import ELEMENT_TYPES, LAYERS, Model, Node, dtype_name
+from modelkiln.onnx.graph import ELEMENT_NUMBERS, LAYERS, Model, Node, dtype_name
 from modelkiln.oracles.flow import Flow, interpolates, is_quantizer
 from modelkiln.oracles.probes import expose
 from modelkiln.oracles.runtimes import Edit, OnnxRuntime, Runtime
 
-_NUMBERS = {name: number for number, (name, _) in ELEMENT_TYPES.items()}
 # The largest relative error of one operation. That of float32 covers a long sum in another order.
 _RELATIVE = {"float32": 4e-6, "float16": 1e-3, "bfloat16": 8e-3}
 # Where a function is approximated or subtracts from one, its error near zero is absolute.
@@ -74,7 +73,9 @@ def disturb(
         outputs = tuple(entry.output)
         if held and (node := decisions.get(outputs)):
             given = f"{outputs[-1]} held"
-            proto.graph.input.append(helper.make_tensor_value_info(given, _NUMBERS[held[given].dtype.name], None))
+            proto.graph.input.append(
+                helper.make_tensor_value_info(given, ELEMENT_NUMBERS[held[given].dtype.name], None)
+            )
             editor.nodes.append(helper.make_node("Identity", [given], outputs[-1:]))
             if node.op == "TopK":
                 axis = node.attributes.get("axis", -1)
@@ -129,21 +130,21 @@ class _Editor:
 
     def noisy(self, name: str, relative: float, absolute: float) -> str:
         """`x * (1 + relative * u) + absolute * u`, with u uniform from -1 to 1."""
-        wide = self.add("Cast", name, to=_NUMBERS["float32"])
+        wide = self.add("Cast", name, to=ELEMENT_NUMBERS["float32"])
         uniform = self._uniform(wide, -1.0)
         share = self.add("Mul", uniform, self._number(relative * self._gain))
         result = self.add("Mul", wide, self.add("Add", share, self._number(1.0)))
         if absolute:
             result = self.add("Add", result, self.add("Mul", uniform, self._number(absolute * self._gain)))
-        return self.add("Cast", result, to=_NUMBERS[self.types[name]])
+        return self.add("Cast", result, to=ELEMENT_NUMBERS[self.types[name]])
 
     def stepped(self, name: str, dtype: str, share: float, output: str) -> None:
         """Move a share of an 8-bit tensor's elements by one."""
-        wide, low = self.add("Cast", name, to=_NUMBERS["float32"]), -128.0 if dtype == "int8" else 0.0
+        wide, low = self.add("Cast", name, to=ELEMENT_NUMBERS["float32"]), -128.0 if dtype == "int8" else 0.0
         chosen = self.add("Floor", self.add("Add", self._uniform(wide, 0.0), self._number(share)))
         moved = self.add("Add" if self._gain > 0 else "Sub", wide, chosen)
         clipped = self.add("Min", self.add("Max", moved, self._number(low)), self._number(low + 255))
-        self.add("Cast", clipped, to=_NUMBERS[dtype], output=output)
+        self.add("Cast", clipped, to=ELEMENT_NUMBERS[dtype], output=output)
 
     def _uniform(self, like: str, low: float) -> str:
         # Seeds that lie close give onnxruntime's generator nearly equal first values.
@@ -153,4 +154,4 @@ class _Editor:
     def _constant(self, value: float) -> str:
         from onnx import helper
 
-        return self.add("Constant", value=helper.make_tensor("", _NUMBERS["float32"], [], [value]))
+        return self.add("Constant", value=helper.make_tensor("", ELEMENT_NUMBERS["float32"], [], [value]))

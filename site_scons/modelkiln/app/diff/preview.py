@@ -50,7 +50,7 @@ def preview(side: Side, tree: Path, settings: Settings, scratch: Path, session: 
     try:
         outcome = build(recipe, building)
     except KilnError as error:
-        entry: Json = {"name": side.label, "verdict": "failed", "build_error": _cause(error, recipe)}
+        entry: Json = {"name": side.label, "verdict": "failed", "build_error": failure_cause(error, recipe)}
     else:
         rebuilt = Side(recipe.output, f"built on {display_path(tree)}", outcome.receipt, tree)
         entry = compare_pair(Pair(side.label, side, rebuilt), settings, session)
@@ -70,7 +70,8 @@ def without_building(side: Side, why: str, tree: Path, settings: Settings, sessi
     return {**entry, "old_pickle": _under_other_tree(side, tree, settings, session)}
 
 
-def _cause(error: KilnError, recipe: Recipe[Any]) -> str:
+def failure_cause(error: KilnError, recipe: Recipe[Any]) -> str:
+    """Why a build failed, without the name of its temporary output."""
     return error.cause if error.subject == display_path(recipe.output) else error.problem
 
 

@@ -12,12 +12,13 @@ from modelkiln.app.diff.side import Runner, Side, find_runner
 from modelkiln.backends.tinygrad.constants import STORED_CALLS
 from modelkiln.backends.tinygrad.recipes import diff_jobs
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observed
+from modelkiln.backends.tinygrad.recipes.footprint import memory_to_run
 from modelkiln.backends.tinygrad.recipes.host import find_host
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.quantities import checked_tolerance
-from modelkiln.core.job import MEGABYTE, Job, Json, Runtime
+from modelkiln.core.job import Job, Json, Runtime
 from modelkiln.core.session import Session
 
 MOST_STEPS = 10_000
@@ -125,7 +126,7 @@ def _observe(runs: list[Run], settings: Settings, folder: Path, session: Session
         return
     # A turn on "CPU" gives the whole machine, and so also covers two different GPUs.
     device = "CPU" if len(devices) > 1 else None if devices == {"CPU"} and not settings.seconds else min(devices)
-    memory = sum(400 * MEGABYTE + 2 * chunks.joined_size(run.side.path) for run in runs if run.runner)
+    memory = sum(memory_to_run(chunks.joined_size(run.side.path)) for run in runs if run.runner)
     with session.workers.reserve(memory, device, tick), ThreadPoolExecutor(2) as threads:
         try:
             list(threads.map(observe, (0, 1)))

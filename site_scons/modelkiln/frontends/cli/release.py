@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from modelkiln.app.variables import with_chosen_tools
+from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import display_path
 from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
@@ -19,7 +20,7 @@ from modelkiln.shipping.release.extras import is_triton_repository
 from modelkiln.shipping.release.install import check_bundle, install
 from modelkiln.shipping.release.manifest import Manifest
 from modelkiln.shipping.release.provenance import checked_target
-from modelkiln.shipping.release.survey import CHUNK_SUFFIX, survey
+from modelkiln.shipping.release.survey import survey
 
 JSON_VERSION = 1
 

@@ -16,6 +16,7 @@ from modelkiln.core.job import Json, Runtime
 from modelkiln.core.outputs import staged_others
 from modelkiln.core.receipt import Check, Receipt
 from modelkiln.core.recipe import Recipe, Resolved
+from modelkiln.core.requirements import BOUNDED_WAIT
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
 from modelkiln.shipping.archive import Refused
@@ -134,7 +135,7 @@ class ImportRecipe(Recipe[_Matched]):
         if receipt is None:
             checks.append(Check("outputs", "not run", "a version 1 package records no check, and it has not run here"))
         else:
-            theirs = [check for check in receipt.checks if check.name not in (bounded_wait.CHECK, "package")]
+            theirs = [check for check in receipt.checks if check.name not in (BOUNDED_WAIT, "package")]
             checks += [dataclasses.replace(check, note=f"{check.note} (as packaged)") for check in theirs]
         if resolved.runtime is not None:
             # First, so that the build's line says so if the waits that were to be bounded are not.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln.base import signing
+from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import display_path
@@ -16,7 +17,7 @@ from modelkiln.pickles.scan import Scan, scan_file
 from modelkiln.pickles.source import SourceTree
 from modelkiln.shipping.packages.opaque import is_opaque
 from modelkiln.shipping.release import compatibility, integrity, manifest, provenance
-from modelkiln.shipping.release.survey import CHUNK_SUFFIX, PLAN_SUFFIXES, is_compiler_tree, survey
+from modelkiln.shipping.release.survey import PLAN_SUFFIXES, is_compiler_tree, survey
 
 ANY_TARGET = ""
 

@@ -4,12 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
+from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import fsync
 from modelkiln.base.paths import display_path
 from modelkiln.shipping.release import manifest
-from modelkiln.shipping.release.survey import CHUNK_SUFFIX
 
 
 class Neighbours:

@@ -2,18 +2,17 @@
 
 import fnmatch
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import SUFFIX
 from modelkiln.shipping.release import manifest
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 PLAN_SUFFIXES = (".plan", ".engine")
-CHUNK_SUFFIX = re.compile(r"\.(chunkmanifest|chunk\d+of\d+)$")
 
 
 @dataclass

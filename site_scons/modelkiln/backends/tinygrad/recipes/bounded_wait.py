@@ -11,9 +11,8 @@ from modelkiln.base.files import sha256_file
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import MEGABYTE, Job, Json, Runtime
 from modelkiln.core.receipt import Check
+from modelkiln.core.requirements import BOUNDED_WAIT
 from modelkiln.core.workspace import Workspace
-
-CHECK = "bounded wait"
 
 
 def harden_staged(work: Workspace, runtime: Runtime, task: jobs.Harden) -> Json:
@@ -26,14 +25,14 @@ def harden_staged(work: Workspace, runtime: Runtime, task: jobs.Harden) -> Json:
 def check_staged(work: Workspace, runtime: Runtime, report: Json) -> Check:
     """Rewrite the file again: that must change nothing, and find the original payloads and weights."""
     if report["status"] == NO_HOST_LOOP:
-        return Check(CHECK, "not run", f"the bounded wait, as it has {summary(report)}")
+        return Check(BOUNDED_WAIT, "not run", f"the bounded wait, as it has {summary(report)}")
     task = jobs.Harden(work.artifact, display_path(work.output), report["arena_device"], report["timeout_seconds"])
     again = harden_staged(work, runtime, task)
     if again["status"] == REWRITTEN:
         raise KilnError("failed its check: the written file still holds an unbounded wait", "Nothing was published.")
     if any(again[part] != report[part] for part in ("captures", "weights_sha256")):
         raise KilnError("failed its check: the rewrite changed a GPU payload or a weight", "Nothing was published.")
-    return Check(CHECK, "passed", f"{summary(report)}; read back from the file, not run on a stalled device")
+    return Check(BOUNDED_WAIT, "passed", f"{summary(report)}; read back from the file, not run on a stalled device")
 
 
 def summary(report: Mapping[str, Any]) -> str:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.footprint import memory_to_run
 from modelkiln.backends.tinygrad.recipes.host import find_host
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.core.budget import Figures
-from modelkiln.core.job import MEGABYTE, Job
+from modelkiln.core.job import Job
 from modelkiln.core.receipt import Receipt
 from modelkiln.core.workspace import Workspace
 
@@ -20,6 +21,6 @@ def measure(artifact: Path, receipt: Receipt, target: Target, timed: bool, work:
         return {}
     task = jobs.Measure(artifact, receipt.details.get("captures"), SECONDS if timed else 0, None, by_kernel=False)
     device = target.device if timed or target.device != "CPU" else None
-    report = work.run(Job(host.runtime, task, 400 * MEGABYTE + 2 * receipt.artifact.size, device))
+    report = work.run(Job(host.runtime, task, memory_to_run(receipt.artifact.size), device))
     latency = sum(capture["median_ms"] for capture in report["captures"].values())
     return {"memory": report["memory"]["device_bytes"], **({"latency": latency} if timed else {})}

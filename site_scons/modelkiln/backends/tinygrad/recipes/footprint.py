@@ -19,6 +19,11 @@ def memory_needed(weight_bytes: int, input_bytes: int, held: int = 0) -> int:
     return int(_PROCESS + _WEIGHT_OVERHEAD * weight_bytes + _INPUT_COPIES * input_bytes + held)
 
 
+def memory_to_run(artifact_bytes: int) -> int:
+    """The expected peak of a job that only loads an artifact and calls it."""
+    return 400 * MEGABYTE + 2 * artifact_bytes
+
+
 def held_bytes(survey: Json, sample_bytes: int) -> int:
     """What a check holds besides: the samples, and with state each step's inputs and the artifact's next state."""
     step = survey["state_bytes"] and survey["state_bytes"] + survey["input_bytes"]

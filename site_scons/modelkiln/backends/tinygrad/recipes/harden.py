@@ -16,6 +16,7 @@ from modelkiln.core.job import Json, Runtime
 from modelkiln.core.key import option_facts
 from modelkiln.core.receipt import Check, Receipt, read_receipt
 from modelkiln.core.recipe import Recipe, Resolved
+from modelkiln.core.requirements import BOUNDED_WAIT
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
 
@@ -66,7 +67,7 @@ class HardenRecipe(Recipe[Resolved]):
 
     def verify(self, resolved: Resolved, work: Workspace, details: Json) -> Sequence[Check]:
         original = self._original(work.session)
-        earlier = [check for check in (original.checks if original else ()) if check.name != bounded_wait.CHECK]
+        earlier = [check for check in (original.checks if original else ()) if check.name != BOUNDED_WAIT]
         inherited = [replace(check, note=f"before the rewrite: {check.note}") for check in earlier]
         return [bounded_wait.check_staged(work, self._runtime(work), details["bounded_wait"]), *inherited]
 

@@ -20,7 +20,7 @@ from modelkiln.backends.tinygrad.internals.buffers import (
 from modelkiln.backends.tinygrad.internals.calls import Port, is_synchronous, repeatable
 from modelkiln.backends.tinygrad.runtime.load import TINYGRAD
 from modelkiln.backends.tinygrad.runtime.ports import state_pairs, trimmed
-from modelkiln.backends.tinygrad.runtime.runner import conform, require_inputs
+from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
 from modelkiln.base.errors import KilnError
 
 
@@ -80,7 +80,7 @@ class Binding:
     def _conformed(self, arrays: Mapping[str, Any]) -> list[tuple[Port, Array]]:
         """Every input is examined before any is written, so that a refused call leaves the state as it was."""
         if arrays.keys() != self._required:
-            require_inputs(self.inputs, {**arrays, **self._state})
+            require_names("input", self.inputs, {**arrays, **self._state})
         given = []
         for name, array in arrays.items():
             port = self.inputs[name]

@@ -12,6 +12,7 @@ from tinygrad import Device, Tensor
 
 from modelkiln.backends.tinygrad.internals.buffers import alias, allocate, numpy_dtype, tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.calls import Port, buffer_of, is_misaligned
+from modelkiln.backends.tinygrad.runtime.runner import require_names
 from modelkiln.base.errors import KilnError
 
 OUTPUTS = "output_buffers"
@@ -75,10 +76,7 @@ class Guarded:
         return arrangement
 
     def _require(self, role: str, specs: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        for name in (*given, *specs):
-            if (name in given) != (name in specs):
-                fault = f'{role} "{name}" is missing' if name in specs else f'there is no {role} "{name}"'
-                raise KilnError(fault, f"The {role}s are: {', '.join(specs)}.", self._name)
+        require_names(role, specs, given, self._name)
         for name, (shape, dtype, device) in specs.items():
             tensor, wanted = given[name], (tuple(shape), tinygrad_dtype(dtype), Device.canonicalize(device))
             if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype, tensor.device) != wanted:

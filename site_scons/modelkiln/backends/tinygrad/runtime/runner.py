@@ -62,15 +62,16 @@ def _filled_with_ones(shape: tuple[int, ...], dtype_name: str, device: str) -> A
 
 
 def input_tensors(specs: Mapping[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
-    require_inputs(specs, arrays)
+    require_names("input", specs, arrays)
     return {name: to_tensor(conform(name, arrays[name], *spec[:2]), spec[2]) for name, spec in specs.items()}
 
 
-def require_inputs(specs: Collection[str], given: Collection[str]) -> None:
+def require_names(role: str, specs: Collection[str], given: Collection[str], subject: str | None = None) -> None:
+    """Refuse a missing or unknown name. `role` is "input" or "output"."""
     for name in (*given, *specs):
         if (name in given) != (name in specs):
-            fault = f'input "{name}" is missing' if name in specs else f'there is no input "{name}"'
-            raise KilnError(fault, f"The inputs are: {', '.join(specs)}.")
+            fault = f'{role} "{name}" is missing' if name in specs else f'there is no {role} "{name}"'
+            raise KilnError(fault, f"The {role}s are: {', '.join(specs)}.", subject)
 
 
 def conform(name: str, value: Any, shape: tuple[int, ...], dtype_name: str) -> Array:
