@@ -29,9 +29,9 @@ from modelkiln.base.errors import KilnError
 def _assignments(texts: list[str], flag: str, read: Callable[[str], Any], form: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for text in texts:
-        name, _, normalized = text.rpartition("=")
+        name, _, written = text.rpartition("=")
         try:
-            value = read(normalized.strip())
+            value = read(written.strip())
         except (ValueError, RecursionError):
             name = ""
         if not name.strip():

@@ -168,11 +168,11 @@ class PlanRecipe(Recipe[PlanResolved]):
         work.cost.update(built.cost)
         for warning in built.details["warnings"]:
             work.session.report(f"{display_path(self.output)}: {package} warns: {warning}")
-        is_compared = self.pins.compared_with_manifest(self.onnx)
+        compared_roles = self.pins.compared_with_manifest(self.onnx)
         if manifest := self.pins.export_manifest:
             copy = work.companion(MANIFEST_SUFFIX + ".json" * (manifest.suffix.lower() == ".json"))
             chunks.joined_sha256(manifest, copy_to=copy)
-            if not is_compared:
+            if not compared_roles:
                 work.session.report(f"{display_path(manifest)}: copied but not compared, as it gives no onnx_sha256")
         plugins = [
             {
@@ -189,7 +189,7 @@ class PlanRecipe(Recipe[PlanResolved]):
             "settings": dataclasses.asdict(self.settings),
             "environment": resolved.host.environment,
             "sha256": hashes,
-            "compared_with_manifest": is_compared,
+            "compared_with_manifest": compared_roles,
             "plugins": plugins,
             **built.details,
         }

@@ -21,13 +21,13 @@ class Range(NamedTuple):
     max: Sizes
 
     def __str__(self) -> str:
-        return ":".join(map(normalized, self))
+        return ":".join(map(format_sizes, self))
 
 
 Profile = dict[str, Range]
 
 
-def normalized(sizes: Sizes) -> str:
+def format_sizes(sizes: Sizes) -> str:
     return "x".join(map(str, sizes)) or "scalar"
 
 
@@ -100,7 +100,7 @@ def _entries(flag: str, text: str) -> list[tuple[str, dict[str, str]]]:
             example = "NAME=1x8:1x128:8x512" if flag == "profile" else "NAME:1x128"
             raise KilnError(f'--{flag} cannot read "{entry}"', f"Write {example}")
         if flag == "profile":
-            entries.append((name, dict(zip(POINTS, map(normalized, read_range(name, sizes)), strict=True))))
+            entries.append((name, dict(zip(POINTS, map(format_sizes, read_range(name, sizes)), strict=True))))
         else:
             entries.append((name.strip("\\'\""), {"opt" if flag == "shapes" else flag[:3]: sizes}))
     return entries

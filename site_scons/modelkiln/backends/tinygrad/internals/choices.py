@@ -69,11 +69,11 @@ def _our_default(ast: Any, renderer: Any) -> tuple[Any, ...] | None:
 
 
 def settings_in(choice: str, tunables: dict[str, list[int]]) -> dict[str, int]:
-    normalized = {f"{name}={value}": (name, value) for name, values in tunables.items() for value in values}
+    allowed = {f"{name}={value}": (name, value) for name, values in tunables.items() for value in values}
     words = [] if choice == DEFAULT else choice.split()
-    if not all(word in normalized for word in words):
+    if not all(word in allowed for word in words):
         raise ChoiceDoesNotFit
-    return dict(normalized[word] for word in words)
+    return dict(allowed[word] for word in words)
 
 
 def format_opts(opts: Any) -> str:
