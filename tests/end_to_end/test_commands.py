@@ -86,7 +86,7 @@ def test_a_damaged_receipt_is_refused(cli, field):
 
 def test_doctor_builds_a_trial(cli):
     rows = dict(line.split(None, 1) for line in cli("doctor").out.splitlines())
-    assert rows["trial"].startswith("compiled in") and "verified" in rows["trial"]
+    assert rows["trial"].startswith("compiled in") and ", verified" in rows["trial"]
     assert {"python", "tinygrad", "clang", "onnxruntime", "settings"} <= rows.keys()
 
 

@@ -145,7 +145,7 @@ def assert_refusal(name, text):
 def test_the_command_builds(name, cli, tmp_path):
     source = save(tmp_path / "m.onnx", GOOD[name].model)
     shapes = [f"--shape={key}={'x'.join(map(str, np.ravel(size)))}" for key, size in GOOD[name].shapes.items()]
-    assert "verified" in cli("model", source, "m.pkl", *shapes).out
+    assert ", verified" in cli("model", source, "m.pkl", *shapes).out
     assert_good(name, tmp_path / "m.pkl", source)
 
 

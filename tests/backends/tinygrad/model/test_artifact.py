@@ -77,7 +77,7 @@ def test_a_chunked_model_with_chunked_weights_builds(cli, tmp_path):
     onnx.save(linear(4), whole, save_as_external_data=True, location="w.bin", size_threshold=0)
     write_chunks(tmp_path / "m.onnx", whole.read_bytes(), 50, surplus=1)
     write_chunks(tmp_path / "w.bin", whole.with_name("w.bin").read_bytes(), 300)
-    assert "verified" in cli("model", "m.onnx", "m.pkl").out
+    assert ", verified" in cli("model", "m.onnx", "m.pkl").out
     assert_right(tmp_path / "m.pkl", whole, {"x": floats(1, 16)})
 
 

@@ -41,7 +41,7 @@ CHOSEN = """(float[5,3] x) => (float[5,3] assigned, float[1,3] mean, float[a] jo
 @pytest.mark.parametrize("flags", [[], pytest.param([TENSOR_FORMS], marks=pytest.mark.slow)])
 def test_a_detector_with_suppression(cli, flags):
     save("m.onnx", DETECTOR, overlap=np.float32([0.2]), **NUMBERS)
-    assert "verified" in cli("model", "m.onnx", "m.pkl", *flags).out
+    assert ", verified" in cli("model", "m.onnx", "m.pkl", *flags).out
     assert read_receipt(Path("m.pkl")).details["counts_of"] == {"found": {"count": "found_count", "axis": 0}}
     for shift in (9, -1.8, -9):  # every box, a few, and none
         assert_right("m.pkl", "m.onnx", {"x": floats(70, 5) + np.float32([0, 0, 0, 0, shift])})

@@ -86,7 +86,7 @@ def test_a_detector_is_right(cli, tmp_path, head, dtype, target):
     weights = {"k": [ROWS], "classes": CLASSES, "columns": [4, 1, 1], "half": np.array(0.5, dtype)}
     weights |= {"apart": np.float32(4), "overlap": np.float32([0.2871]), "by2": [1, 2], "by4": [1, 1, 4]}
     source = save(tmp_path / "m.onnx", text, by8=[1, 1, CLASSES], **weights, **NUMBERS)
-    assert "verified" in cli("model", source, "m.pkl", target).out
+    assert ", verified" in cli("model", source, "m.pkl", target).out
     sizes = {"sizes": np.array([[640, 480]])} if head == "rt_detr" else {}
     calls = {f"{sure} sure": {"x": predictions(sure, sure, dtype), **sizes} for sure in (1000, 40, 0)}
     for name, inputs in calls.items():
@@ -101,7 +101,7 @@ def test_off_the_cpu_no_kernel_takes_a_slice_of_an_input(cli, tmp_path):
     """A GPU's graph follows an input to its new buffer, but not a slice of one."""
     text = "(float[4,8] x, int64[3] at) => (float[3,8] y) { half = Slice(x, two, four, zero) y = Gather(half, at) }"
     source = save(tmp_path / "m.onnx", text, **NUMBERS)
-    assert "verified" in cli("model", source, "m.pkl", "--flags=DEV=PYTHON").out
+    assert ", verified" in cli("model", source, "m.pkl", "--flags=DEV=PYTHON").out
     arguments = [each for call in modelkiln.load("m.pkl")["run"].captured.linear.src for each in call.src[1:]]
     inputs = [each for each in arguments if any(part.op.name == "PARAM" for part in each.toposort())]
     assert {each.op.name for each in inputs} == {"PARAM"}

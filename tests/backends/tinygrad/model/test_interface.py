@@ -83,7 +83,7 @@ def test_a_large_weight_is_read_in_place(tmp_path):
 
 def test_narrow_integers_are_passed_as_bytes(cli):
     save("m.onnx", "(int4[3] x) => (uint4[3] y) { f = Cast<to=1>(x) a = Abs(f) y = Cast<to=21>(a) }", opset=21)
-    assert "verified" in cli("model", "m.onnx", "m.pkl").out
+    assert ", verified" in cli("model", "m.onnx", "m.pkl").out
     y = modelkiln.run("m.pkl", x=np.int8([-8, 7, -1]))["y"]
     assert (y.dtype, y.tolist()) == (np.uint8, [8, 7, 1])
 

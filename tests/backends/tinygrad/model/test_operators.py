@@ -189,7 +189,7 @@ def test_it_agrees_with_onnxruntime(name, cli, tmp_path):
     made.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, re.findall(r"\by\d?\b", body)))
     onnx.save(made, source := tmp_path / "m.onnx")
     np.savez(tmp_path / "sample.npz", **inputs)
-    assert "verified" in cli("model", source, "m.pkl", "--sample=sample.npz").out
+    assert ", verified" in cli("model", source, "m.pkl", "--sample=sample.npz").out
     expected = OnnxRuntime(scan(source), source).run(inputs)
     assert_same(modelkiln.run(tmp_path / "m.pkl", **inputs), expected, tolerance)
 

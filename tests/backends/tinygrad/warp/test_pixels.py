@@ -57,7 +57,7 @@ def inputs_for(warp, matrix=MATRIX):
     ids=["luma filled", "yuv420 twice", "yuv420 filled"],
 )
 def test_every_pixel_is_the_nearest(cli, warp, flags):
-    assert "verified" in cli("warp", *subjects.warp_arguments(warp), "--flags", flags, "--output", "warp.pkl").out
+    assert ", verified" in cli("warp", *subjects.warp_arguments(warp), "--flags", flags, "--output", "warp.pkl").out
     for matrix in (MATRIX, PARTLY_INSIDE, RISING, MIRRORED):
         inputs = inputs_for(warp, matrix)
         expected = [by_hand(warp, frame, matrix) for frame in inputs["input_frame"].reshape(warp.frames, -1)]
