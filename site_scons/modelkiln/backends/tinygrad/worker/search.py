@@ -9,7 +9,7 @@ import statistics
 import time
 from typing import Any
 
-from modelkiln.backends.tinygrad.internals import kernel_cache, launch
+from modelkiln.backends.tinygrad.internals import exact, kernel_cache, launch
 from modelkiln.backends.tinygrad.internals.choices import DEFAULT, Kernel, identity, program_for
 from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
 from modelkiln.backends.tinygrad.internals.proposals import NativeProposals, OptProposals
@@ -94,6 +94,7 @@ def search(task: jobs.Search) -> str:
     tuning, started = task.tuning, time.monotonic()
     budget, searched = tuning.budget or 0, tuning.section.searched
     deadline = started + budget - searched
+    exact.install()
     cache = kernel_cache.install(task.kernel_scope, tuning.section.choices)
     compile.make(task.model)
     draw, count = random.Random(searched), min(max(4 * usable_cores(), 8), 64)

@@ -10,6 +10,7 @@ from modelkiln.backends.tinygrad.internals import contract
 from modelkiln.backends.tinygrad.internals.bare import storable
 from modelkiln.backends.tinygrad.internals.unpickle import prepared, unpickle
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.worker.approximations import approximations_on
 from modelkiln.base.errors import KilnError
 from modelkiln.core.code_digest import code_digest
 from modelkiln.core.job import Json
@@ -20,8 +21,9 @@ from modelkiln.workers.process import context
 def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
     from tinygrad import Device
 
-    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, portable
+    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, exact, portable
 
+    is_exact = exact.install()
     cache = None
     if contract.uses(contract.KERNEL_CACHE):
         from modelkiln.backends.tinygrad.internals import kernel_cache
@@ -54,6 +56,8 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
         cross_cpu.finish(artifact, context.scratch)
         details["cross_cpu"] = task.cross_cpu
     details["counts"] = counts.count(artifact)
+    if approximations := approximations_on(Device.DEFAULT, is_exact):
+        details["approximations"] = approximations
     if off := contract.pieces_off():
         details["pieces_off"] = {name: contract.PIECES[name].cost for name in off}
     if task.choices is not None and cache:
@@ -108,8 +112,10 @@ def _check(loaded: dict[Any, Any], task: jobs.Verify) -> list[Check]:
 
         return model.check(loaded, task.spec, task.artifact if task.stand_in or task.cross_cpu else None)
     if isinstance(task.spec, jobs.ScriptSpec):
+        from modelkiln.backends.tinygrad.internals import exact
         from modelkiln.backends.tinygrad.worker.capture import script
 
+        exact.install()  # its functions run again here
         return script.check(loaded, task.spec)
     from modelkiln.backends.tinygrad.worker.checks import warp
 

@@ -22,12 +22,17 @@ FUNCTION float exponential(float x) {
   result = x < -87.f ? 0 : result;
   return x > 88.f ? __builtin_inff() : result;
 }
+FUNCTION float rounded_product(float a, float b) {
+  #pragma clang fp contract(off)
+  return a * b;
+}
 #define magnitude __builtin_fabsf
 #define square_root __builtin_sqrtf
 """
 _CUDA_FUNCTIONS = """
 #define FUNCTION __device__ __forceinline__
 #define exponential __expf
+#define rounded_product __fmul_rn
 #define magnitude fabsf
 #define square_root sqrtf
 """
@@ -39,12 +44,22 @@ FUNCTION float hyperbolic_tangent(float x) {
   float near_zero = x * (1 + x * x * (x * x * (2.f / 15) - 1.f / 3)), elsewhere = 1 - 2 / (1 + exponential(2 * x));
   return magnitude(x) < 0.1f ? near_zero : elsewhere;
 }
-// Abramowitz and Stegun, 7.1.26.
-FUNCTION float error_function(float x) {
+FUNCTION float exponential_less_one(float x) {
+  float near_zero = x * (1 + x * (0.5f + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120)))));
+  float elsewhere = exponential(x) - 1;
+  return magnitude(x) < 0.1f ? near_zero : elsewhere;
+}
+// Abramowitz and Stegun, 7.1.26. Its error is absolute, which does for 1 + erf(x).
+FUNCTION float rough_error_function(float x) {
   float t = 1 / (1 + 0.3275911f * magnitude(x));
   float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   float size = 1 - series * exponential(-x * x);
   return x < 0 ? -size : size;
+}
+FUNCTION float error_function(float x) {
+  float s = x * x, near_zero = x * (1.12837917f + s * (-0.37612639f + s * (0.11283792f - s * 0.02686617f)));
+  float elsewhere = rough_error_function(x);
+  return s < 0.0625f ? near_zero : elsewhere;
 }
 """
 

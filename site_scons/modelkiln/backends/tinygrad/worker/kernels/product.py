@@ -22,6 +22,8 @@ _BLOCK_BYTES = 192 << 10
 _FEWEST_PIXELS = 200
 # With fewer channels than this, finding a tap's pixels costs as much as using them.
 _SHALLOW = 8
+# A sum of more terms would drift, so it is taken in stages of about its square root.
+_DEEP = 8192
 
 _PRODUCT = """
   #pragma clang fp contract(fast)
@@ -36,7 +38,8 @@ _PRODUCT = """
     // The last tile overlaps the one before it, so that every tile is whole.
     const long first = PIXELS % ROWS == 0 || start + ROWS <= PIXELS ? start : PIXELS - ROWS;
     const long group = GROUPS > 1 ? p * PANEL / (CHANNELS / GROUPS) : 0;
-    panel sums[ROWS];
+    panel sums[ROWS], totals[ROWS];
+    long summed = 0;
     long top[ROWS], left[ROWS], corner[ROWS];
     #pragma unroll
     for (int r = 0; r < ROWS; r++) {
@@ -45,7 +48,7 @@ _PRODUCT = """
       left[r] = (long)(pixel % OUT_W) * STRIDE_W - PAD_W;
       long image = batch * (PIXELS / (OUT_H * OUT_W)) + pixel / (OUT_H * OUT_W);
       corner[r] = ((image * IN_H + top[r]) * IN_W + left[r]) * IN_C;
-      sums[r] = 0;
+      sums[r] = totals[r] = 0;
     }
     const stored *w = (const stored *)weights + (batch * panels + p) * KERNEL_H * KERNEL_W * DEPTH;
     #pragma nounroll
@@ -57,17 +60,25 @@ _PRODUCT = """
         int outside = ((unsigned long)(top[r] + down) >= IN_H) | ((unsigned long)(left[r] + across) >= IN_W);
         rows[r] = PADDED && outside ? zeros : x + (corner[r] + (down * IN_W + across) * IN_C + group * DEPTH);
       }
-      #pragma clang loop unroll_count(UNROLL)
-      for (long k = 0; k < DEPTH; k++, w++) {
-        if (AHEAD) __builtin_prefetch(w + AHEAD);
-        panel column = __builtin_convertvector(*w, panel);
-        #pragma unroll
-        for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k] * column;
+      for (long from = 0; from < DEPTH; from += STAGE) {
+        const long to = from + STAGE < DEPTH ? from + STAGE : DEPTH;
+        #pragma clang loop unroll_count(UNROLL)
+        for (long k = from; k < to; k++, w++) {
+          if (AHEAD) __builtin_prefetch(w + AHEAD);
+          panel column = __builtin_convertvector(*w, panel);
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k] * column;
+        }
+        if (IS_DEEP && (summed += to - from) >= STAGE) {
+          summed = 0;
+          #pragma unroll
+          for (int r = 0; r < ROWS; r++) totals[r] += sums[r], sums[r] = 0;
+        }
       }
     }
     float tile[ROWS][PANEL];
     #pragma unroll
-    for (int r = 0; r < ROWS; r++) *(panel *)tile[r] = sums[r];
+    for (int r = 0; r < ROWS; r++) *(panel *)tile[r] = IS_DEEP ? totals[r] + sums[r] : sums[r];
     // With only 16 registers, clang would keep the epilogue's constants in them and the sums in memory.
     #if defined(__x86_64__) && !defined(__AVX512F__)
     __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
@@ -166,14 +177,16 @@ def _product(
     }
     width = panels.shape[-1]
     lanes = {"LANES": min(width, 16), "FEWER_LANES": max(math.gcd(shape[-1], 16), 4)}
+    terms = panels.shape[-2]
+    stages = {"IS_DEEP": terms > _DEEP, "STAGE": max(math.isqrt(terms), 256) if terms > _DEEP else terms}
     weight = "__fp16" if panels.dtype == dtypes.float16 else "float"
     return launch(
         name,
         _PRODUCT,
         Tensor.empty(*shape, dtype=dtypes.float32),
         {"x": x, "weights": panels, **finish.inputs},
-        {"GROUPS": 1, **constants, "CHANNELS": shape[-1], "PANEL": width, **lanes},
+        {"GROUPS": 1, **constants, "CHANNELS": shape[-1], "PANEL": width, **lanes, **stages},
         tunables,
-        2 * math.prod(shape) * panels.shape[-2],
+        2 * math.prod(shape) * terms,
         f"{finish.source}#define WEIGHT {weight}\n{FULL_WIDTH}",
     )

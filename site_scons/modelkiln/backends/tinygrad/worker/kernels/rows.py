@@ -10,6 +10,8 @@ from modelkiln.backends.tinygrad.worker.kernels.window import FULL_WIDTH
 
 # One warp is too few for a longer row.
 WIDEST_ON_GPU = 4096
+# In a longer row, the sum in each lane would drift.
+WIDEST_ON_CPU = 16384
 _WARPS = 4
 
 _ON_CPU = """

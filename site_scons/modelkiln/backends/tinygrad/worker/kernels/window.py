@@ -85,14 +85,16 @@ _IN_STRIPS = """
 """
 _MEAN = """
   for (long image = 0; image < IMAGES; image++, out += CHANNELS) {
-    for (long c = 0; c < CHANNELS; c++) out[c] = 0;
+    double totals[CHANNELS];
+    for (long c = 0; c < CHANNELS; c++) totals[c] = 0;
     for (long first = 0; first < PIXELS; first += 64) {
       float sums[CHANNELS];  // a sum in two stages loses fewer digits
       for (long c = 0; c < CHANNELS; c++) sums[c] = *x++;
       for (long pixel = first + 1; pixel < first + 64 && pixel < PIXELS; pixel++)
         for (long c = 0; c < CHANNELS; c++) sums[c] += *x++;
-      for (long c = 0; c < CHANNELS; c++) out[c] += sums[c] / PIXELS;
+      for (long c = 0; c < CHANNELS; c++) totals[c] += sums[c];
     }
+    for (long c = 0; c < CHANNELS; c++) out[c] = totals[c] / PIXELS;
   }
 """
 # A thread makes RUN neighbouring channels of one pixel.

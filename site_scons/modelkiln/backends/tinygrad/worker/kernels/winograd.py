@@ -56,7 +56,47 @@ _OUTPUT = """
             float sum = j ? MIX(1) - MIX(2) - MIX(3) : MIX(0) + MIX(1) + MIX(2);
             FINISH(sum, c, ((image * OUT_H + top + i) * OUT_W + left + j) * CHANNELS + c)
           }
+    // An infinite input shows in every channel. The transforms have subtracted it from itself, so they are not used.
+    float witness = 0;
+    for (long place = 0; place < 16; place++) witness += x[(place * PATCHES + patch) * CHANNELS];
+    if (__builtin_expect(witness - witness == 0, 1)) continue;
+    #pragma nounroll
+    for (long corner = 0; corner < 4; corner++) {
+      const long row = top + corner / 2, column = left + corner % 2;
+      if (row >= OUT_H || column >= OUT_W) continue;
+      float sums[CHANNELS];
+      sum_directly(sums, images + image * IN_H * IN_W * DEPTH, panels, row - PAD_H, column - PAD_W);
+      #pragma clang loop vectorize(disable) unroll(disable)
+      for (long c = 0; c < CHANNELS; c++) FINISH(sums[c], c, ((image * OUT_H + row) * OUT_W + column) * CHANNELS + c)
+    }
   }
+"""
+# Along each axis, the first and the last tap are stored as they are, and the middle one is a difference of two places.
+_DIRECT_SUM = """
+FUNCTION void sum_directly(float *restrict sums, const float *image, const float *panels, long top, long left) {
+  #define STORED(i, j) panels[((i * 4 + j) * CHANNELS + c / PANEL * PANEL) * DEPTH + d * PANEL + c % PANEL]
+  for (long c = 0; c < CHANNELS; c++) sums[c] = 0;
+  #pragma nounroll
+  for (long tap = 0; tap < 9; tap++) {
+    const unsigned long row = top + tap / 3, column = left + tap % 3;
+    if (row >= IN_H || column >= IN_W) continue;
+    const long i = tap / 3 * 3 / 2, j = tap % 3 * 3 / 2;
+    for (long d = 0; d < DEPTH; d++) {
+      const float value = image[(row * IN_W + column) * DEPTH + d];
+      if (value != value) {
+        for (long c = 0; c < CHANNELS; c++) sums[c] = value;
+        return;
+      }
+      #pragma clang loop vectorize(disable) unroll(disable)
+      for (long c = 0; value != 0 && c < CHANNELS; c++) {
+        float own = STORED(i, j), below = (i == 1) * STORED(2, j), beside = (j == 1) * STORED(i, 2);
+        float weight = own - below - beside + (i == 1 && j == 1) * STORED(2, 2);
+        float rounding = 2.4e-7f * (magnitude(own) + magnitude(below) + magnitude(beside));
+        sums[c] += value * (magnitude(weight) < rounding ? 0 : weight);
+      }
+    }
+  }
+}
 """
 
 
@@ -94,8 +134,8 @@ def convolve(x: Tensor, panels: Tensor, channels: int, window2d: Window2d, finis
         f"winograd_out_{suffix}",
         _EACH_PATCH + _OUTPUT,
         Tensor.empty(*shape, dtype=dtypes.float32),
-        {"x": product.multiply(spread, panels, channels, Finish()), **finish.inputs},
-        {**constants, "CHANNELS": channels},
+        {"x": product.multiply(spread, panels, channels, Finish()), "images": x, "panels": panels, **finish.inputs},
+        {**constants, "CHANNELS": channels, "DEPTH": depth, "PANEL": panels.shape[-1]},
         operations=8 * math.prod(shape),
-        preamble=finish.source,
+        preamble=finish.source + _DIRECT_SUM,
     )

@@ -24,6 +24,10 @@ from modelkiln.onnx.parse import MAX_NESTING, MAX_NODES
 
 # tinygrad fuses a run of elementwise nodes into one expression, and recurses over it.
 _LONGEST_CHAIN = 32
+# These expand to so long an expression that each counts as several.
+_CHAIN_LINKS = dict.fromkeys(("Cos", "Mod", "Sin", "Tan"), 12) | dict.fromkeys(
+    ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Mish", "Pow", "Softplus"), 3
+)
 # A constant from one of these, or from a reduction, is stored. Fused into its reader, every call would compute it.
 _COSTLY = {"Cos", "Erf", "Exp", "Gelu", "Log", "Pow", "Sigmoid", "Sin", "Softplus", "Tanh"}
 # How many elements they may have in all: this many, or for a large model an eighth of its float32 weights.
@@ -144,7 +148,8 @@ class Interpreter:
     ) -> list[Item]:
         lowering, given = LOWERINGS[node.kind], [value for value in inputs if value]
         site = Site(scope.opsets.get(node.domain, 1), node.outputs, [v.dtype if v else None for v in inputs], readers)
-        chain = 0 if lowering.reduces else 1 + max((value.chain for value in given), default=0)
+        links = _CHAIN_LINKS.get(node.op, 1) + max((value.chain for value in given), default=0)
+        chain = 0 if lowering.reduces else links
         host = functools.cache(lambda: _on_host(node, inputs, scope.opsets))
         results: list[Item] = []
         for index, tensor in enumerate(lowering.apply(node, inputs, site)):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tinygrad import Device, Tensor
 
+from modelkiln.backends.tinygrad.internals import exact
 from modelkiln.backends.tinygrad.internals.buffers import allocate
 from modelkiln.backends.tinygrad.recipes.admission import admit
 from modelkiln.backends.tinygrad.worker.kernels import transpose
@@ -46,6 +47,7 @@ class OnnxProgram:
         halved: bool = False,
         interface: Interface | None = None,
     ) -> None:
+        exact.install()
         self.path, self.display_name = path, display_name
         self.model = scan(path, display_name, interface)
         with about(display_name):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tinygrad import Device, Tensor
 
+from modelkiln.backends.tinygrad.internals import exact
 from modelkiln.backends.tinygrad.internals.graphs import onnx_module
 from modelkiln.backends.tinygrad.recipes.admission import admit
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
@@ -27,6 +28,7 @@ _USE_OURS = 'Use frontend="builtin"'
 
 class RunnerProgram(OnnxProgram):
     def __init__(self, spec: ModelSpec) -> None:
+        exact.install()
         self.path, self.display_name, self.model = spec.source, spec.display_name, spec.scan()
         with about(self.display_name):
             self.shapes = admit(self.model, spec.shapes, spec.constants, any_operator=True)

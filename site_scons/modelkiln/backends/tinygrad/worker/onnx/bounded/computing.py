@@ -19,6 +19,7 @@ from modelkiln.backends.tinygrad.worker.onnx.bounded.step import (
     require_static,
     spread,
 )
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import quotient
 from modelkiln.backends.tinygrad.worker.onnx.sizes import Length, high, tensor_of
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
 
@@ -103,7 +104,7 @@ def _reduce(step: Step) -> list[Value]:
     terms = terms.float() if is_float and terms.dtype.itemsize < 4 else terms
     total = step.plain(terms, node=replace(step.node, op="ReduceSum"))[0].tensor
     count = tensor_of(math.prod(extent_of(x)[axis] for axis in axes)).maximum(1)
-    mean = total.div(count, rounding_mode=None if is_float else "trunc")
+    mean = quotient(total, count.cast(total.dtype)) if is_float else total.div(count, rounding_mode="trunc")
     return [step.result(mean.cast(x.tensor.dtype), _reduced(step, axes))]
 
 

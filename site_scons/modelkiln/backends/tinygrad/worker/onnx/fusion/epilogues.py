@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from modelkiln.onnx.graph import Graph, Node
 
-_ERF_GELU = "0.5f * {0} * (1 + error_function({0} * 0.70710678f))"
+_ERF_GELU = "0.5f * {0} * (1 + rough_error_function({0} * 0.70710678f))"
 _TANH_GELU = "{0} * sigmoid(1.59576912f * ({0} + 0.044715f * {0} * {0} * {0}))"
 # By operator: the expression, and the defaults of its attributes.
 _FORMS: dict[str, tuple[str, dict[str, float]]] = {
     "Add": ("{0} + {1}", {}),
     "Div": ("{0} / {1}", {}),
-    "Elu": ("{0} < 0 ? ALPHA * (exponential({0}) - 1) : {0}", {"alpha": 1.0}),
+    "Elu": ("{0} < 0 ? ALPHA * exponential_less_one({0}) : {0}", {"alpha": 1.0}),
     "Erf": ("error_function({0})", {}),
     "HardSigmoid": ("at_most(at_least(ALPHA * {0} + BETA, 0), 1)", {"alpha": 0.2, "beta": 0.5}),
     "HardSwish": ("{0} * at_most(at_least({0} * (1.f / 6) + 0.5f, 0), 1)", {}),
     "LeakyRelu": ("{0} < 0 ? ALPHA * {0} : {0}", {"alpha": 0.01}),
-    "Mul": ("{0} * {1}", {}),
+    "Mul": ("rounded_product({0}, {1})", {}),
     "PRelu": ("{0} < 0 ? {1} * {0} : {0}", {}),
     "Relu": ("at_least({0}, 0)", {}),
     "Sigmoid": ("sigmoid({0})", {}),

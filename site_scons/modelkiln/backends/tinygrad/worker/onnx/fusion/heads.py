@@ -42,7 +42,7 @@ class Heads:
                 move = (True, tuple(order)) if node.kind == "Transpose" else (False, result.shape)
                 self._moved[result] = (earlier[0], (*earlier[1], move))
         elif node.kind in ("Div", "Mul") and not node.attributes:
-            if not (factor := inputs[1]).sources and factor.size == 1 and result.shape == x.shape:
+            if not (factor := inputs[1]).sources and _is_moderate(factor) and result.shape == x.shape:
                 self._scaled[result] = (x, ("{0} * {1}" if node.kind == "Mul" else "{0} / {1}", factor))
         elif node.kind == "Softmax" and x in self._pending and operators.is_along_rows(node, x, opset):
             self._scores[result] = self._pending[x]
@@ -91,3 +91,8 @@ class Heads:
             for is_transposition, axes in moves:
                 heads[i] = heads[i].permute(axes) if is_transposition else heads[i].reshape(axes)
         return heads
+
+
+def _is_moderate(factor: Value) -> bool:
+    """Whether a factor may wait until after a product. An extreme one may be there to keep the product in range."""
+    return factor.size == 1 and (not factor.is_on_host or 2**-16 <= abs(factor.array.item()) <= 2**16)

@@ -15,6 +15,7 @@ from modelkiln.backends.tinygrad.worker.onnx.fusion import operators
 from modelkiln.backends.tinygrad.worker.onnx.fusion.pending import Pending, channels_at, channels_last
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import resize
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import Window
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.totals import LONGEST_PLAIN_SUM
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
 from modelkiln.onnx.arrays import Array
 from modelkiln.onnx.graph import Node
@@ -74,7 +75,7 @@ def _average_pool(
     if len(x.shape) != 4 or placement.keys() - {"auto_pad", "ceil_mode", "pads", "strides"}:
         return None
     placed = Window.over(x.shape[2:], kernel_shape, slack=None, **placement)
-    if not (found := operators.slide(x, placed)):
+    if np.prod(kernel_shape) > LONGEST_PLAIN_SUM or not (found := operators.slide(x, placed)):
         return None
     window2d, size = found
     counts = []

@@ -24,7 +24,7 @@ from modelkiln.backends.tinygrad.worker.onnx.fusion.pending import (
 )
 from modelkiln.backends.tinygrad.worker.onnx.fusion.weights import Weights
 from modelkiln.backends.tinygrad.worker.onnx.interpreter import Interpreter
-from modelkiln.backends.tinygrad.worker.onnx.lowerings import LOWERINGS, Site
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import LOWERINGS, Site, totals
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import along
 from modelkiln.backends.tinygrad.worker.onnx.scope import Item, Scope
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
@@ -162,8 +162,8 @@ class FastInterpreter(Interpreter):
             elif _is_plain_batch_norm(node, inputs) and position == 0 and pending.axis == 1:
                 fused = pending.affine(*folded_batch_norm(inputs[1:], node.attributes.get("epsilon", 1e-5)))
             elif (text := epilogues.expression(node)) and all(other.dtype == value.dtype for other in given):
-                if node.kind in ("Add", "Mul") and is_alone and isinstance(other := operands[1 - position], Value):
-                    fused = (pending.plus if node.kind == "Add" else pending.times)(other)
+                if node.kind == "Add" and is_alone and isinstance(other := operands[1 - position], Value):
+                    fused = pending.plus(other)
                 else:
                     fused = pending.then(text, operands)
             if fused:
@@ -192,7 +192,7 @@ class FastInterpreter(Interpreter):
         is_generated = Device.DEFAULT == "CUDA" and not is_native and x.dtype == "float32"
         if node.kind == "GlobalAveragePool" and is_generated and x.size >= _LARGE:
             # Fused with the pool, the convolution before it would have one thread for each channel.
-            return x.tensor.contiguous().mean(tuple(range(2, len(x.shape))), keepdim=True)
+            return totals.mean(x.tensor.contiguous(), range(2, len(x.shape)))
         if _averages_images(node, x) and x in self._channels_last and is_native and Device.DEFAULT == "CPU":
             return operators.global_average(x)
         if node.kind == "ConvTranspose" and is_native and x.sources and all(v.dtype == x.dtype for v in inputs if v):

@@ -152,7 +152,9 @@ def is_along_rows(node: Node, x: Value, opset: int) -> bool:
 def along_rows(node: Node, inputs: Sequence[Value | None], opset: int) -> Tensor | None:
     """A softmax or a layer normalization over the last axis."""
     x, *parameters = filter(None, inputs)
-    if not is_along_rows(node, x, opset) or (has_tensor_cores() and x.shape[-1] > rows.WIDEST_ON_GPU):
+    if not is_along_rows(node, x, opset) or x.shape[-1] > (
+        rows.WIDEST_ON_GPU if has_tensor_cores() else rows.WIDEST_ON_CPU
+    ):
         return None
     if node.kind == "Softmax":
         return None if node.attributes.keys() - {"axis"} else rows.softmax(x.tensor)

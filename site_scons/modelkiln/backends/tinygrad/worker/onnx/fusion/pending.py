@@ -47,35 +47,30 @@ class Pending:
         stored = (*self.shape[: self.axis], *self.shape[self.axis + 1 :], self.shape[self.axis])
         return channels_at(result.reshape(stored), self.axis).cast(tensors.device_dtype(dtype))
 
-    def affine(self, scale: Array | None, bias: Array | None) -> "Pending | None":
-        """This result times `scale` plus `bias`, both by channel."""
+    def affine(self, scale: Array, bias: Array) -> "Pending | None":
+        """This result after a batch norm's `scale` and `bias`, both by channel."""
         if self.steps:
-            return None
-        if scale is None:
-            return replace(self, bias=bias if self.bias is None or bias is None else self.bias + bias)
-        shifts = [shift for shift in (None if self.bias is None else self.bias * scale, bias) if shift is not None]
+            return self._with_step(Term("{0} * {1} + {2}", (self.steps, _vector(scale), _vector(bias))))
         return replace(
             self,
             scale=scale if self.scale is None else self.scale * scale,
-            bias=sum(shifts[1:], shifts[0]) if shifts else None,
+            bias=bias if self.bias is None else self.bias * scale + bias,
         )
 
     def plus(self, other: Value) -> "Pending | None":
-        if (bias := self.by_channel(other)) is not None and not self.steps:
-            return self.affine(None, bias)
+        # A second constant is a step of its own, as adding the two first would round differently.
+        if (bias := self.by_channel(other)) is not None and not self.steps and self.bias is None:
+            return replace(self, bias=bias)
         return self.then("{0} + {1}", [self, other])
-
-    def times(self, other: Value) -> "Pending | None":
-        if (scale := self.by_channel(other)) is not None and not self.steps:
-            return self.affine(scale, None)
-        return self.then("{0} * {1}", [self, other])
 
     def then(self, text: str, operands: Sequence["Pending | Value"]) -> "Pending | None":
         """With one more step in the epilogue. An operand that is pending is an earlier step of this kernel."""
         terms = [operand.term if isinstance(operand, Pending) else self._operand(operand) for operand in operands]
         if None in terms:
             return None
-        step = Term(text, tuple(filter(None, terms)))
+        return self._with_step(Term(text, tuple(filter(None, terms))))
+
+    def _with_step(self, step: Term) -> "Pending | None":
         fits = len(step.parts) <= _MOST_TERMS and len(Finish(step).inputs) <= _MOST_ARRAYS
         return replace(self, steps=step) if fits else None
 

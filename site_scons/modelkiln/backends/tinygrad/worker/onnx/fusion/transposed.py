@@ -1,6 +1,6 @@
 """A transposed convolution as an ordinary one, which makes a stride's worth of pixels in its channels."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +14,8 @@ from modelkiln.backends.tinygrad.worker.onnx.fusion.weights import Weights
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import halves
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
 
-# A window that is no multiple of its stride is filled up with zeros, which are stored.
-_MOST_GROWTH = 2
+# An output pixel's place within a stride, along each axis.
+Phase = tuple[int, ...]
 
 
 def conv_transpose(
@@ -44,32 +44,39 @@ def conv_transpose(
     if auto_pad.startswith("SAME"):
         totals = [size + more - stride for size, more, stride in zip(w.shape[2:], extra, strides, strict=True)]
         pads = [halves(total, auto_pad)[end] for end in (0, 1) for total in totals]
-    taps = [-(-size // stride) for size, stride in zip(w.shape[2:], strides, strict=True)]
-    if min(pads) < 0 or math.prod(taps) * math.prod(strides) > _MOST_GROWTH * math.prod(w.shape[2:]):
+    if min(pads) < 0 or any(size < stride for size, stride in zip(w.shape[2:], strides, strict=True)):
         return None
     ends = [(x.shape[2 + i] - 1) * strides[i] + w.shape[2 + i] + extra[i] - pads[rank + i] for i in range(rank)]
     after = [max(-(-end // stride) - size, 0) for end, stride, size in zip(ends, strides, x.shape[2:], strict=True)]
     if any(end <= start for start, end in zip(pads, ends, strict=False)):
         return None
-    biases = bias and Value.of_array(np.tile(bias.array, math.prod(strides)), is_weight=True)
-    pending = operators.conv(weights, x, _by_phase(w, taps, strides), biases, pads=[*(n - 1 for n in taps), *after])
-    if not pending:
-        return None
-    sizes = pending.shape[2:]
-    phases = channels_last(pending.tensor(x.dtype)).reshape(x.shape[0], *sizes, *strides, w.shape[1])
+    # Phases with as many taps share a convolution. Zeros in place of the taps that one lacks would spread an infinity.
+    groups: dict[tuple[int, ...], list[Phase]] = {}
+    for phase in (every_phase := list(itertools.product(*map(range, strides)))):
+        taps = tuple(len(range(*span)) for span in zip(phase, w.shape[2:], strides, strict=True))
+        groups.setdefault(taps, []).append(phase)
+    by_phase: dict[Phase, Tensor] = {}
+    for taps, members in groups.items():
+        biases = bias and Value.of_array(np.tile(bias.array, len(members)), is_weight=True)
+        filters = _filters(w, members, taps, strides)
+        if not (pending := operators.conv(weights, x, filters, biases, pads=[*(n - 1 for n in taps), *after])):
+            return None
+        phases = channels_last(pending.tensor(x.dtype))
+        by_phase |= zip(members, phases.split(w.shape[1], -1), strict=True)
+    sizes = phases.shape[1:-1]
+    phases = Tensor.cat(*map(by_phase.get, every_phase), dim=-1) if len(groups) > 1 else phases
+    phases = phases.reshape(x.shape[0], *sizes, *strides, w.shape[1])
     spread = phases.permute(0, *(axis for i in range(rank) for axis in (1 + i, 1 + rank + i)), 2 * rank + 1)
     whole = spread.reshape(x.shape[0], *np.multiply(sizes, strides).tolist(), w.shape[1])
     return channels_at(whole[(slice(None), *map(slice, pads[:rank], ends))].contiguous())
 
 
-def _by_phase(w: Value, taps: list[int], strides: tuple[int, ...]) -> Value:
+def _filters(w: Value, phases: list[Phase], taps: tuple[int, ...], strides: tuple[int, ...]) -> Value:
     """(inputs, outputs, *window) as the weights of a convolution: (phases and outputs, inputs, *taps)."""
-    shape, rank = (math.prod(strides) * w.shape[1], w.shape[0], *taps), len(taps)
+    shape = (len(phases) * w.shape[1], w.shape[0], *taps)
 
     def array() -> Any:
-        filling = [(0, n * stride - size) for n, stride, size in zip(taps, strides, w.shape[2:], strict=True)]
-        split = np.pad(w.array, [(0, 0), (0, 0), *filling]).reshape(*w.shape[:2], *np.ravel([taps, strides], "F"))
-        of_taps = range(2, 2 + 2 * rank, 2)
-        return np.flip(split, tuple(of_taps)).transpose(*(axis + 1 for axis in of_taps), 1, 0, *of_taps).reshape(shape)
+        parts = [w.array[(..., *map(slice, phase, itertools.repeat(None), strides))] for phase in phases]
+        return np.flip(np.concatenate(parts, 1).swapaxes(0, 1), tuple(range(2, len(shape))))
 
     return Value(shape, w.dtype, lambda: tensors.buffer(array()), array, is_weight=True, is_on_host=True)

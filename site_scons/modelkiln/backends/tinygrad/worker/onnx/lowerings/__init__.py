@@ -1,6 +1,7 @@
 """ONNX operators as tinygrad expressions. Importing a module registers its lowerings."""
 
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import (  # noqa: F401
+    activations,
     borrowed,
     casts,
     classical,
@@ -8,6 +9,7 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings import (  # noqa: F401
     contrib_quantized,
     convolution,
     elementwise,
+    exponentials,
     indexing,
     movement,
     normalization,
@@ -19,6 +21,7 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings import (  # noqa: F401
     scatter,
     signal,
     transformer,
+    trigonometry,
 )
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import LOWERINGS, Site
 

@@ -6,8 +6,8 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
-from modelkiln.backends.tinygrad.worker.onnx.lowerings import images
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import absolute, round_even
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import images, integers
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import absolute, round_even
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import gather
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, lowers
 from modelkiln.onnx.arrays import numpy_dtype
@@ -60,13 +60,16 @@ def convert(x: Tensor, dtype: str, saturate: bool = True) -> Tensor:
             # The standard leaves a float out of range undefined. Its reference evaluator gives 0.
             x = ((x > -sign - 1) & (x < (1 << BITS[dtype]) - sign)).where(x, 0)
         return (((x.int() + sign) & (1 << BITS[dtype]) - 1) - sign).cast(tensors.device_dtype(dtype))
+    target = tensors.device_dtype(dtype)
     if x.is_floating_point() and "int" in dtype:
         # Fused, the cast would be applied to an infinity or NaN that a `where` holds as a constant, and raise.
-        x = x.contiguous()
+        return integers.from_float(x.contiguous(), target)
+    if "int" in source and "int" in dtype and (x.dtype.min < target.min or x.dtype.max > target.max):
+        return integers.low_bits(x, target)
     # OPENPILOT_HACKS takes whatever is cast to float16 for float32.
     if "bfloat16" in (source, dtype) or (dtype == "float16" and images.are_on()):
         x = x.float()
-    return x.cast(tensors.device_dtype(dtype))
+    return x.cast(target)
 
 
 def _encode(x: Tensor, dtype: str, saturate: bool) -> Tensor:

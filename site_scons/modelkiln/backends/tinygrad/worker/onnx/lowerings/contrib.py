@@ -12,11 +12,6 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings.reduction import gemm
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import lowers
 
 
-@lowers("com.microsoft.QuickGelu", widen=True)
-def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return x * (x * alpha).sigmoid()
-
-
 @lowers("com.microsoft.FusedConv", widen=True, reduces=True)
 def fused_conv(
     x: Tensor,

@@ -8,7 +8,8 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.backends.tinygrad.internals.graphs import windows
 from modelkiln.backends.tinygrad.worker.onnx import tensors
-from modelkiln.backends.tinygrad.worker.onnx.lowerings import images
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import images, totals
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import quotient
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints, Site, lowers
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.scatter import scatter_rows
 
@@ -136,26 +137,13 @@ def conv_transpose(
         return x.conv_transpose2d(w, bias, group, window.strides, window.dilations, _last_axis_first(widths), extra)
 
 
-def _largest(x: Tensor, axes: Ints, keepdim: bool = False) -> Tensor:
-    """The maximum, or NaN if there is one. It is one reduction, over integers that are in the floats' order."""
-    if not x.is_floating_point():
-        return x.max(axes, keepdim=keepdim)
-    wide, whole = (x, dtypes.int64) if x.dtype == dtypes.float64 else (x.float(), dtypes.int32)
-
-    def reordered(bits: Tensor) -> Tensor:
-        return (bits < 0).where(bits ^ whole.max, bits)
-
-    ranks = wide.isnan().where(whole.max, reordered(wide.bitcast(whole))).cast(whole)
-    return reordered(ranks.max(axes, keepdim=keepdim)).bitcast(wide.dtype).cast(x.dtype)
-
-
 @lowers("MaxPool", reduces=True)
 def max_pool(x: Tensor, *, storage_order: int = 0, site: Site, **placement: Any) -> list[Tensor]:
     window = Window.over(x.shape[2:], slack=None, **placement)
     if not any(site.outputs[1:]):
-        return [_largest(window.patches(x, x.dtype.min), window.axes)]
+        return [totals.largest(window.patches(x, x.dtype.min), window.axes).flatten(x.ndim - 1)]
     patches, sizes = window.patches(x.contiguous(), x.dtype.min), x.shape[2:]
-    largest = _largest(patches, window.axes, keepdim=True)
+    largest = totals.largest(patches, window.axes)
     hit = (patches == largest) | (patches != patches)
     index = hit.where(window.patches(Tensor.arange(x.numel()).reshape(x.shape), x.numel()), x.numel()).min(window.axes)
     if storage_order:
@@ -170,33 +158,33 @@ def average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> 
     window = Window.over(x.shape[2:], slack=None, **placement)
     if count_include_pad and max(window.dilations) > 1 and any(map(any, window.overhang)):
         raise NotImplementedError("with dilations, ceil_mode and count_include_pad, onnxruntime and ONNX disagree")
-    total = window.patches(x).sum(window.axes)
+    total = totals.total(window.patches(x), window.axes).flatten(x.ndim - 1)
     uncounted = window.overhang if count_include_pad else window.overhang + window.pads
     if not any(map(any, uncounted)):
-        return total / math.prod(window.kernel)
+        return quotient(total, math.prod(window.kernel))
     ones = tensors.filled(x.shape[2:], 1, tensors.dtype_of(x))
-    return total / window.patches(ones, count_include_pad, 0).sum(window.axes)
+    return quotient(total, window.patches(ones, count_include_pad, 0).sum(window.axes))
 
 
 @lowers("LpPool", widen=True, reduces=True)
 def lp_pool(x: Tensor, *, p: float = 2, **placement: Any) -> Tensor:
     window = Window.over(x.shape[2:], slack=0, **placement)
-    return window.patches(x.abs() ** p).sum(window.axes) ** (1 / p)
+    return totals.total(window.patches(x.abs() ** p), window.axes).flatten(x.ndim - 1) ** (1 / p)
 
 
 @lowers("GlobalAveragePool", widen=True, reduces=True)
 def global_average_pool(x: Tensor) -> Tensor:
-    return x.mean(tuple(range(2, x.ndim)), keepdim=True)
+    return totals.mean(x, range(2, x.ndim))
 
 
 @lowers("GlobalMaxPool", reduces=True)
 def global_max_pool(x: Tensor) -> Tensor:
-    return _largest(x, tuple(range(2, x.ndim)), keepdim=True)
+    return totals.largest(x, tuple(range(2, x.ndim)))
 
 
 @lowers("GlobalLpPool", widen=True, reduces=True)
 def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
-    return (x.abs() ** p).sum(tuple(range(2, x.ndim)), keepdim=True) ** (1 / p)
+    return totals.total(x.abs() ** p, range(2, x.ndim)) ** (1 / p)
 
 
 @lowers("MaxUnpool", reduces=True)

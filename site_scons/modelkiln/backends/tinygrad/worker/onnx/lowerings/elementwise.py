@@ -1,119 +1,156 @@
-"""Arithmetic, logic and activations, where tinygrad's own differ from ONNX at the edges."""
+"""Arithmetic and logic, where tinygrad's own differ from ONNX at the edges."""
 
 import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Device, Tensor, dtypes
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import floats, integers
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, lowers
 
 _LARGEST_UNROLLED_POWER = 16
+# Whole exponents of up to this many bits are taken by repeated squaring.
+_SQUARINGS = 6
+# A product that only these read cannot be fused with a sum of the graph's.
+_NO_SUMS = {"Conv", "Gemm", "MatMul", "Mul"}
 
-lowers("Add")(lambda a, b: a + b)
-lowers("Sub")(lambda a, b: a - b)
 lowers("And")(lambda a, b: a & b)
 lowers("Or")(lambda a, b: a | b)
-# tinygrad's own turns NaN into 0.
-lowers("Relu")(lambda x: (x < 0).where(tensors.filled_like(x, 0), x))
 # tinygrad's >= is "not <", which holds for NaN.
 lowers("GreaterOrEqual")(lambda a, b: (a > b) | (a == b))
 lowers("LessOrEqual")(lambda a, b: (a < b) | (a == b))
-lowers("HardSwish", widen=True)(lambda x: x * (x / 6 + 0.5).clip(0, 1))
+lowers("Clip")(lambda x, min=None, max=None: floats.clip(x, min, max))
+lowers("Floor", widen=True)(floats.floor)
+lowers("Ceil", widen=True)(lambda x: -floats.floor(-x))
+lowers("Round", widen=True)(floats.round_even)
+lowers("Sqrt", widen=True)(floats.square_root)
 
 
-def keeping_nan(x: Tensor, result: Tensor) -> Tensor:
-    return x.isnan().where(x, result) if x.is_floating_point() else result
+def _applied(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    return integers.wrapping(operation, *operands) if dtypes.is_int(operands[0].dtype) else operation(*operands)
+
+
+lowers("Add")(lambda a, b: _applied(operator.add, a, b))
+lowers("Sub")(lambda a, b: _applied(operator.sub, a, b))
+
+
+@lowers("Sum", widen=True)
+def add_all(*xs: Tensor) -> Tensor:
+    return functools.reduce(functools.partial(_applied, operator.add), xs)
+
+
+@lowers("Mean", widen=True)
+def mean_of_all(*xs: Tensor) -> Tensor:
+    return floats.quotient(add_all(*xs), len(xs))
+
+
+@lowers("Mul")
+def multiply(a: Tensor, b: Tensor, *, site: Site) -> Tensor:
+    return _rounded_for(site, _applied(operator.mul, a, b))
+
+
+def _rounded_for(site: Site, product: Tensor) -> Tensor:
+    may_be_added = not site.readers or not _NO_SUMS.issuperset(site.readers)
+    return floats.unfused(product) if may_be_added and product.is_floating_point() else product
+
+
+@lowers("Neg")
+def negated(x: Tensor) -> Tensor:
+    return -x if x.is_floating_point() else integers.negated(x)
 
 
 @lowers("Abs")
 def absolute(x: Tensor) -> Tensor:
-    return x if dtypes.is_unsigned(x.dtype) else (x < 0).where(-x, x)
+    return x if dtypes.is_unsigned(x.dtype) else (x < 0).where(negated(x), x)
+
+
+def _keeping_nan(x: Tensor, result: Tensor) -> Tensor:
+    return x.isnan().where(x, result) if x.is_floating_point() else result
 
 
 @lowers("Sign")
 def sign(x: Tensor) -> Tensor:
-    return keeping_nan(x, x.sign())
+    return _keeping_nan(x, x.sign())
 
 
 @lowers("Max")
 def maximum(*xs: Tensor) -> Tensor:
-    return functools.reduce(lambda a, b: keeping_nan(b, (a < b).where(b, a)), xs)
+    return functools.reduce(lambda a, b: _keeping_nan(b, (a < b).where(b, a)), xs)
 
 
 @lowers("Min")
 def minimum(*xs: Tensor) -> Tensor:
-    return functools.reduce(lambda a, b: keeping_nan(b, (b < a).where(b, a)), xs)
-
-
-@lowers("Round", widen=True)
-def round_even(x: Tensor) -> Tensor:
-    """Round half to even. floor(x + 0.5) is wrong just under a half, and for large odd numbers."""
-    low = x.floor()
-    rest = x - low
-    return ((rest > 0.5) | ((rest == 0.5) & ((low * 0.5).floor() * 2 != low))).where(low + 1, low)
-
-
-def exact_quotient(a: Tensor, b: Tensor | float) -> Tensor:
-    """A correctly rounded quotient, for where its last bit decides a rounding.
-
-    Compilers multiply by the reciprocal of a divisor that stays the same, so this one appears to vary with `a`.
-    """
-    return a / a.isnan().where(a, b)
-
-
-def _whole_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """A quotient that is exact where `b` divides `a`, even on a device that has only reciprocals."""
-    quotient = exact_quotient(a, b)
-    nearest = (quotient + 0.5).floor()
-    return (nearest * b == a).where(nearest, quotient)
+    return functools.reduce(lambda a, b: _keeping_nan(b, (b < a).where(b, a)), xs)
 
 
 @lowers("Div", widen=True)
-def divide(a: Tensor, b: Tensor, *, site: Site) -> Tensor:
-    if not a.is_floating_point():
-        return a.div(_safe_divisor(b), rounding_mode="trunc")
-    if {"Cast", "Ceil", "Floor"} & {*site.readers}:
-        return _whole_quotient(a, b)
-    # A single number is often a quantizer's scale.
-    return exact_quotient(a, b) if "Round" in site.readers or a.numel() == 1 else a / b
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return floats.quotient(a, b) if a.is_floating_point() else integers.quotient(a, b)
 
 
-def _safe_divisor(b: Tensor) -> Tensor:
-    """Replace zero divisors. Integer division by zero crashes, even in a branch that is not taken."""
-    return (b == 0).where(tensors.filled_like(b, 1), b)
+@lowers("Reciprocal", widen=True)
+def reciprocal(x: Tensor) -> Tensor:
+    return floats.unfused(floats.quotient(tensors.filled_like(x, 1), x))
 
 
 @lowers("Mod", widen=True)
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     if not a.is_floating_point():
-        # The smallest integer over -1 overflows; any remainder by -1 is that by 1.
-        b = _safe_divisor(b if dtypes.is_unsigned(b.dtype) else (b == -1).where(tensors.filled_like(b, 1), b))
-        return a.fmod(b) if fmod else a % b
-    rest = (b.isinf() & a.isfinite()).where(a, a - _whole_quotient(a, b).trunc() * b)
+        return integers.remainder(a, b, has_sign_of_dividend=bool(fmod))
+    rest = floats.remainder(a, b)
     return rest if fmod else ((rest != 0) & ((rest < 0) != (b < 0))).where(rest + b, rest)
 
 
 @lowers("Pow", peek=(1,), widen=True)
-def power(x: Tensor, exponent: Any) -> Tensor:
+def power(x: Tensor, exponent: Any, *, site: Site) -> Tensor:
     if not isinstance(exponent, Tensor):
         number = float(exponent.flat[0]) if exponent.size == 1 else math.nan
         x = x.reshape((1,) * (exponent.ndim - x.ndim) + x.shape)
         if number.is_integer() and 0 < number <= _LARGEST_UNROLLED_POWER:
-            return functools.reduce(Tensor.mul, [x] * int(number))
+            return _rounded_for(site, _applied(lambda x: functools.reduce(operator.mul, [x] * int(number)), x))
         if x.is_floating_point() and number in (0.5, -0.5, -1, -2):
-            return x**number
+            root = floats.square_root(x) if abs(number) == 0.5 else x if number == -1 else x * x
+            return root if number > 0 else reciprocal(root)
         exponent = tensors.buffer(exponent)
     if x.is_floating_point():
-        return x.pow(exponent.cast(x.dtype))
+        return _real_power(x, exponent)
     if exponent.is_floating_point():
-        approximate = x.float().pow(exponent).contiguous()
-        return (exponent == exponent.trunc()).where(approximate.round(), approximate).cast(x.dtype)
-    result, square, magnitude = tensors.filled_like(x, 1), x, absolute(exponent)
-    for bit in range(6):
-        result, square = ((magnitude >> bit) & 1 == 1).where(result * square, result), square * square
-    return ((exponent < 0) & (absolute(x) != 1)).where(0, result)
+        return integers.from_float(_real_power(x.cast(_widest_float()), exponent).contiguous(), x.dtype)
+    magnitude = absolute(exponent)
+    result = integers.wrapping(lambda x: _by_squaring(x, magnitude), x)
+    # A larger exponent overflows, unless the base is 0, 1 or -1.
+    return (((exponent < 0) & (absolute(x) != 1)) | ((exponent > 0) & (x == 0))).where(0, result)
+
+
+def _widest_float() -> Any:
+    return dtypes.float64 if Device.DEFAULT in ("CPU", "CUDA") else dtypes.float32
+
+
+def _real_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """C's `pow`. The logarithm's rounding grows with the result, so float32 goes through float64 where there is one."""
+    wide = dtypes.float64 if floats.is_double(base) else _widest_float()
+    x, y = base.cast(wide), exponent.cast(wide)
+    size, count, is_whole = absolute(x), absolute(y), floats.floor(y) == y
+    result = (size.log2() * y).exp2()
+    if wide.itemsize == base.dtype.itemsize:
+        is_short = is_whole & (count < 1 << _SQUARINGS)
+        product = _by_squaring(size, is_short.where(count, 0).int())
+        is_short = is_short & ((y > 0) | floats.is_finite(product))
+        result = is_short.where((y < 0).where(reciprocal(product), product), result)
+    result = ((size == 1) | (y == 0)).where(1, result)
+    negative = is_whole.where(floats.is_odd(y).where(-result, result), (size == math.inf).where(result, math.nan))
+    return ((x < 0) & (y != 0)).where(negative, result).cast(dtypes.float64 if floats.is_double(base) else "float32")
+
+
+def _by_squaring(x: Tensor, exponent: Tensor) -> Tensor:
+    result = tensors.filled_like(x, 1)
+    for bit in range(_SQUARINGS):
+        result, x = ((exponent & 1 << bit) != 0).where(result * x, result), x * x
+    return result
 
 
 @lowers("BitShift")
@@ -122,59 +159,8 @@ def shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
     within = (by >= 0) & (by < bits)
     by = within.where(by, bits - 1)
     if direction == "LEFT":
-        return within.where(x << by, 0)
+        return within.where(integers.wrapping(operator.lshift, x, by), 0)
     return within.where(x >> by, 0) if dtypes.is_unsigned(x.dtype) else x >> by
-
-
-@lowers("Log1p", widen=True)
-def log1p(x: Tensor) -> Tensor:
-    # Near zero, the series of 2 artanh(x / (2 + x)).
-    t = x / (2 + x)
-    return (absolute(x) < 0.1).where(2 * t * _series(t * t, [1 / (2 * n + 1) for n in range(6)]), (1 + x).log())
-
-
-@lowers("Expm1", widen=True)
-def expm1(x: Tensor) -> Tensor:
-    return (absolute(x) < 0.1).where(x * _series(x, [1 / math.factorial(n) for n in range(1, 10)]), x.exp() - 1)
-
-
-def _series(x: Tensor, coefficients: list[float]) -> Tensor:
-    return functools.reduce(
-        lambda total, coefficient: total * x + coefficient, reversed(coefficients), tensors.filled_like(x, 0)
-    )
-
-
-@lowers("Softplus", widen=True)
-def softplus(x: Tensor) -> Tensor:
-    return x.relu() + log1p((-absolute(x)).exp())
-
-
-@lowers("Mish", widen=True)
-def mish(x: Tensor) -> Tensor:
-    return x * softplus(x).tanh()
-
-
-@lowers("Asinh", widen=True)
-def asinh(x: Tensor) -> Tensor:
-    return x.sign() * absolute(x).asinh()
-
-
-@lowers("Atan", widen=True)
-def atan(x: Tensor) -> Tensor:
-    """The arctangent. Above 1 it uses the reciprocal, as tinygrad's loses half its digits there."""
-    large = absolute(x) > 1
-    angle = large.where(x.reciprocal(), x).atan()
-    return large.where(x.sign() * (math.pi / 2) - angle, angle)
-
-
-@lowers("Selu", widen=True)
-def selu(x: Tensor, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Tensor:
-    return gamma * (x > 0).where(x, alpha * (x.exp() - 1))
-
-
-@lowers("Celu", widen=True)
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return (x > 0).where(x, alpha * ((x / alpha).exp() - 1))
 
 
 @lowers("Dropout", peek=(1,))

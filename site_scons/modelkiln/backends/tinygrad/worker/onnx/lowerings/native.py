@@ -85,8 +85,8 @@ _COMBINED = {
     "none": ("0", "b"),
     "add": ("0", "a + b"),
     "mul": ("1", "a * b"),
-    "max": ("-__builtin_inff()", "a < b ? b : a"),
-    "min": ("__builtin_inff()", "b < a ? b : a"),
+    "max": ("-__builtin_inff()", "(a < b) | (b != b) ? b : a"),
+    "min": ("__builtin_inff()", "(b < a) | (b != b) ? b : a"),
 }
 
 # Sums are taken for this many columns at once, in registers.
@@ -99,7 +99,9 @@ _RECURRENT = """
   float whole = n.f - 12583039.0f, r = x - whole * 0.693359375f + whole * 2.12194440e-4f; n.u <<= 23; \\
   n.f * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f))))))); })
 #define SIGMOID(v) (1 / (1 + EXP(-(v))))
-#define TANH(v) (2 * SIGMOID(2 * (v)) - 1)
+#define TANH(of) ({ \\
+  float t = (of), series = t * (1 + t * t * (t * t * (2.f / 15) - 1.f / 3)), other = 2 * SIGMOID(2 * t) - 1; \\
+  t * t < 0.01f ? series : other; })
 #define PRODUCT(vector, from, to) for (long p = (from) / 64; p * 64 < (to); p++) { \\
   const lanes *w = (const lanes *)panels + p * H * 4; lanes *sums = (lanes *)s + p * 4; \\
   lanes s0 = 0, s1 = 0, s2 = 0, s3 = 0; \\

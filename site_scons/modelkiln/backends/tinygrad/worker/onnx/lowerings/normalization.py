@@ -3,7 +3,8 @@
 from tinygrad import Tensor
 
 from modelkiln.backends.tinygrad.internals.graphs import windows
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import absolute
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import totals
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import absolute, quotient, square_root
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, along, lowers
 
 
@@ -24,7 +25,8 @@ def batch_norm(
     running = []
     if training_mode:
         axes = [axis for axis in range(x.ndim) if axis != 1]
-        now = (x.mean(axes), x.var(axes, correction=0))
+        centre = totals.mean(x, axes)
+        now = (centre.flatten(), totals.mean((x - centre).square(), axes).flatten())
         running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), now, strict=True)]
         mean, variance = now
 
@@ -39,8 +41,8 @@ def batch_norm(
 
 def _standardized(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     axes = tuple(range(axis % x.ndim, x.ndim))
-    mean = x.mean(axes, keepdim=True)
-    inverse_deviation = ((x - mean).square().mean(axes, keepdim=True) + epsilon).rsqrt()
+    mean = totals.mean(x, axes)
+    inverse_deviation = (totals.mean((x - mean).square(), axes) + epsilon).rsqrt()
     return (x - mean) * inverse_deviation, mean, inverse_deviation
 
 
@@ -54,7 +56,7 @@ def layer_norm(
 
 @lowers("RMSNormalization", "SimplifiedLayerNormalization", widen=True, reduces=True)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    return x * (x.square().mean(tuple(range(axis % x.ndim, x.ndim)), keepdim=True) + epsilon).rsqrt() * scale
+    return x * (totals.mean(x.square(), range(axis % x.ndim, x.ndim)) + epsilon).rsqrt() * scale
 
 
 @lowers("InstanceNormalization", widen=True, reduces=True)
@@ -74,8 +76,8 @@ def group_norm(
 
 @lowers("LpNormalization", widen=True, reduces=True)
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    norm = absolute(x).sum(axis, keepdim=True) if p == 1 else x.square().sum(axis, keepdim=True).sqrt()
-    return (norm == 0).where(0, x / norm)
+    norm = totals.total(absolute(x), [axis]) if p == 1 else square_root(totals.total(x.square(), [axis]))
+    return (norm == 0).where(0, quotient(x, norm))
 
 
 @lowers("LRN", widen=True, reduces=True)

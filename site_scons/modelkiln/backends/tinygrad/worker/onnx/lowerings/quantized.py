@@ -7,7 +7,7 @@ from tinygrad import Tensor, dtypes
 from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.casts import convert
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import conv
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import exact_quotient, round_even
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import quotient, round_even, unfused
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, along, lowers
 from modelkiln.onnx.arrays import is_float
 from modelkiln.onnx.graph import BITS, dtype_name
@@ -49,7 +49,7 @@ def quantize(
     site: Site,
 ) -> Tensor:
     dtype = dtype_name(output_dtype) if output_dtype else "uint8" if zero is None else site.dtypes[2] or ""
-    steps = exact_quotient(x.float(), _spread(scale.float(), x, axis, block_size))
+    steps = quotient(x.float(), _spread(scale.float(), x, axis, block_size))
     steps = convert(steps, dtype_name(precision) if precision else tensors.dtype_of(scale)).float()
     if is_float(dtype):
         return convert(steps, dtype, bool(saturate))
@@ -58,23 +58,31 @@ def quantize(
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    site: Site,
 ) -> Tensor:
     if x.is_floating_point():
         steps = convert(x, "float32")
     else:
         steps = (x.int() if zero is None else x.int() - _spread(zero, x, axis, block_size).int()).float()
     dtype = dtype_name(output_dtype) if output_dtype else tensors.dtype_of(scale)
-    return convert(steps * _spread(scale.float(), x, axis, block_size), dtype)
+    values = steps * _spread(scale.float(), x, axis, block_size)
+    return convert(unfused(values) if {"Add", "Sub", "Sum"} & {*site.readers} else values, dtype)
 
 
 @lowers("DynamicQuantizeLinear", reduces=True)
 def dynamic_quantize(x: Tensor) -> list[Tensor]:
     x = x.contiguous()
     low, high = x.min().minimum(0), x.max().maximum(0)
-    scale = (high == low).where(1, exact_quotient(high - low, 255)).contiguous()
-    zero = saturated(exact_quotient(-low, scale), None, "uint8")
-    return [saturated(exact_quotient(x, scale), zero, "uint8"), scale, zero]
+    scale = (high == low).where(1, quotient(high - low, 255)).contiguous()
+    zero = saturated(quotient(-low, scale), None, "uint8")
+    return [saturated(quotient(x, scale), zero, "uint8"), scale, zero]
 
 
 @lowers("MatMulInteger", reduces=True)

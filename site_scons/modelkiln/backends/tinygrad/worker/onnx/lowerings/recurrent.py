@@ -10,8 +10,8 @@ from tinygrad import Tensor
 
 from modelkiln.backends.tinygrad.recipes.operators import MAX_STEPS
 from modelkiln.backends.tinygrad.worker.onnx import tensors
-from modelkiln.backends.tinygrad.worker.onnx.lowerings import native
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import softplus
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import activations, floats, native
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.exponentials import tanh
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import step_of
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.movement import concat
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import lowers
@@ -21,17 +21,17 @@ Activation = Callable[[Tensor], Tensor]
 # Each activation, with the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
-    "clip": (Tensor.clip, (-math.inf, math.inf)),
-    "elu": (lambda x, alpha: x.elu(alpha), (1.0,)),
-    "hardsigmoid": (lambda x, alpha, beta: (alpha * x + beta).clip(0, 1), (0.2, 0.5)),
-    "leakyrelu": (lambda x, alpha: x.leaky_relu(alpha), (0.01,)),
-    "relu": (Tensor.relu, ()),
-    "scaledtanh": (lambda x, alpha, beta: alpha * (beta * x).tanh(), (1.0, 1.0)),
+    "clip": (floats.clip, (-math.inf, math.inf)),
+    "elu": (activations.elu, (1.0,)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "relu": (activations.relu, ()),
+    "scaledtanh": (lambda x, alpha, beta: alpha * tanh(beta * x), (1.0, 1.0)),
     "sigmoid": (Tensor.sigmoid, ()),
-    "softplus": (softplus, ()),
-    "softsign": (Tensor.softsign, ()),
-    "tanh": (Tensor.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), (1.0,)),
+    "softplus": (activations.softplus, ()),
+    "softsign": (activations.softsign, ()),
+    "tanh": (tanh, ()),
+    "thresholdedrelu": (activations.thresholded_relu, (1.0,)),
 }
 
 
@@ -58,7 +58,7 @@ def activations_named(names: Sequence[str], alphas: Sequence[float], betas: Sequ
 
 
 def _clipped(activation: Activation, limit: float | None) -> Activation:
-    return activation if limit is None else lambda x: activation(x.clip(-limit, limit))
+    return activation if limit is None else lambda x: activation(floats.clip(x, -limit, limit))
 
 
 def _unroll(

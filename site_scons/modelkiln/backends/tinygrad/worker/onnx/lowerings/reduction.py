@@ -7,35 +7,16 @@ from typing import Any
 
 from tinygrad import Tensor, dtypes
 
-from modelkiln.backends.tinygrad.worker.onnx import tensors
-from modelkiln.backends.tinygrad.worker.onnx.lowerings import images, native, ordering
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import images, native, ordering, totals
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import absolute
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import square_root
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import gather_elements
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints, Site, along, lowers, single
 
 _LARGEST_DETERMINANT = 4
+# A deeper product is summed in blocks, if it has few enough terms for the blocks' sums to be stored.
+_DEEPEST_PLAIN_PRODUCT, _MOST_BLOCKED_TERMS = 8192, 1 << 31
 _SMALLEST_HEAT, _LARGEST_HEAT = 128, 2048
-
-
-def _largest(x: Tensor, axes: Ints) -> Tensor:
-    return x.max(axes, keepdim=True) if x.numel() else _empty(x, axes, x.dtype.min)
-
-
-def _smallest(x: Tensor, axes: Ints) -> Tensor:
-    return x.min(axes, keepdim=True) if x.numel() else _empty(x, axes, x.dtype.max)
-
-
-def _empty(x: Tensor, axes: Ints, value: Any) -> Tensor:
-    return tensors.filled([1 if a in axes else size for a, size in enumerate(x.shape)], value, tensors.dtype_of(x))
-
-
-def _total(x: Tensor, axes: Ints) -> Tensor:
-    return x.sum(axes, keepdim=True)
-
-
-def _mean(x: Tensor, axes: Ints) -> Tensor:
-    count = math.prod(x.shape[axis] for axis in axes)
-    return _total(x, axes).div(count, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
 def _real(x: Tensor) -> Tensor:
@@ -43,9 +24,9 @@ def _real(x: Tensor) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Ints) -> Tensor:
-    peak = _largest(_real(x), axes)
+    peak = totals.largest(_real(x), axes)
     peak = peak.isfinite().where(peak, 0)
-    return _total((x - peak).exp(), axes).log() + peak
+    return totals.total((x - peak).exp(), axes).log() + peak
 
 
 def _reduction(combine: Callable[[Tensor, Ints], Tensor]) -> Callable[..., Tensor]:
@@ -59,16 +40,16 @@ def _reduction(combine: Callable[[Tensor, Ints], Tensor]) -> Callable[..., Tenso
 
 
 _COMBINERS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
-    "L1": lambda x, axes: _total(absolute(x), axes),
-    "L2": lambda x, axes: _total(_real(x).square(), axes).sqrt(),
-    "LogSum": lambda x, axes: _total(_real(x), axes).log(),
+    "L1": lambda x, axes: totals.total(absolute(x), axes),
+    "L2": lambda x, axes: square_root(totals.total(_real(x).square(), axes)),
+    "LogSum": lambda x, axes: totals.total(_real(x), axes).log(),
     "LogSumExp": _log_sum_exp,
-    "Max": _largest,
-    "Mean": _mean,
-    "Min": _smallest,
+    "Max": totals.largest,
+    "Mean": totals.mean,
+    "Min": totals.smallest,
     "Prod": lambda x, axes: x.prod(axes, keepdim=True),
-    "Sum": _total,
-    "SumSquare": lambda x, axes: _total(x.square(), axes),
+    "Sum": totals.total,
+    "SumSquare": lambda x, axes: totals.total(x.square(), axes),
 }
 for _name, _combine in _COMBINERS.items():
     lowers(f"Reduce{_name}", widen=True, reduces=True)(_reduction(_combine))
@@ -76,7 +57,7 @@ for _name, _combine in _COMBINERS.items():
 
 def _position_of(x: Tensor, extreme: Tensor, axis: int, last: int = 0) -> Tensor:
     size = x.shape[axis]
-    index, hit = along(Tensor.arange(size), axis, x.ndim), x == extreme
+    index, hit = along(Tensor.arange(size), axis, x.ndim), (x == extreme) | x.isnan()
     found = hit.where(index, 0).max(axis, keepdim=True) if last else hit.where(index, size - 1).min(axis, keepdim=True)
     return found.cast(dtypes.int64)
 
@@ -91,13 +72,13 @@ def _arg(extreme: Callable[[Tensor, Ints], Tensor]) -> Callable[..., Tensor]:
     return position
 
 
-arg_max = lowers("ArgMax", reduces=True)(_arg(_largest))
-lowers("ArgMin", reduces=True)(_arg(_smallest))
+arg_max = lowers("ArgMax", reduces=True)(_arg(totals.largest))
+lowers("ArgMin", reduces=True)(_arg(totals.smallest))
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     index = along(Tensor.arange(x.shape[axis]), axis, x.ndim)
-    return (index == _arg(_largest)(x, axis=axis)).cast(x.dtype)
+    return (index == _arg(totals.largest)(x, axis=axis)).cast(x.dtype)
 
 
 def _rowwise(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -110,8 +91,8 @@ def _rowwise(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]
     return apply
 
 
-lowers("Softmax", widen=True, reduces=True)(_rowwise(Tensor.softmax))
-lowers("LogSoftmax", widen=True, reduces=True)(_rowwise(Tensor.log_softmax))
+lowers("Softmax", widen=True, reduces=True)(_rowwise(totals.softmax))
+lowers("LogSoftmax", widen=True, reduces=True)(_rowwise(totals.log_softmax))
 lowers("Hardmax", widen=True, reduces=True)(_rowwise(_hardmax))
 
 
@@ -169,8 +150,16 @@ lowers("CumProd", widen=True, reduces=True)(_cumulative(lambda x, axis: x.cumpro
 
 @lowers("MatMul", widen=True, reduces=True)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] > _DEEPEST_PLAIN_PRODUCT and a.dtype.itemsize >= 4 and not images.are_on():
+        terms = a * b if b.ndim == 1 else (a if a.ndim == 1 else a.unsqueeze(-2)) * _as_columns(b, a.ndim)
+        if terms.numel() <= _MOST_BLOCKED_TERMS:
+            return totals.total(terms, [-1]).squeeze(-1)
     with images.on_for(a, b, if_shapes_suit=min(a.ndim, b.ndim) >= 2 and b.shape[:-2] in ((), a.shape[:-2])) as (a, b):
         return a @ b
+
+
+def _as_columns(b: Tensor, rank_of_a: int) -> Tensor:
+    return b.transpose(-1, -2) if rank_of_a == 1 else b.transpose(-1, -2).unsqueeze(-3)
 
 
 @lowers("Gemm", widen=True, reduces=True)
@@ -194,6 +183,13 @@ def gemm(
 
 @lowers("Einsum", widen=True, reduces=True)
 def einsum(*xs: Tensor, equation: str) -> Tensor:
+    operands, arrow, kept = equation.replace(" ", "").partition("->")
+    letters = sorted(set(filter(str.isalpha, operands)))
+    kept = kept if arrow else "..." * ("..." in operands) + "".join(c for c in letters if operands.count(c) == 1)
+    if summed := [letter for letter in letters if letter not in kept]:
+        terms = Tensor.einsum(f"{operands}->{kept}{''.join(summed)}", *xs)
+        if math.prod(terms.shape[-len(summed) :]) > _DEEPEST_PLAIN_PRODUCT and terms.numel() <= _MOST_BLOCKED_TERMS:
+            return totals.total(terms, range(-len(summed), 0)).reshape(terms.shape[: -len(summed)]).cast(xs[0].dtype)
     return Tensor.einsum(equation, *xs).cast(xs[0].dtype)
 
 

@@ -9,7 +9,7 @@ from tinygrad import Tensor
 from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import native
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import Window
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import exact_quotient, round_even
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import quotient, round_even
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import gather
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints, Site, along, lowers
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.resize import cubic
@@ -115,9 +115,7 @@ def _adaptive_average(x: Tensor, boxes: Tensor, images: Tensor, bins: Ints, cent
 
 def _shares(start: Tensor, end: Tensor, bins: int, size: int, centred: bool) -> Tensor:
     """Each pixel's weight in each bin along one axis, as (box, bin, pixel)."""
-    length = (
-        exact_quotient(end - start if centred else (end - start).maximum(1), bins).reshape(-1, 1, 1, 1).contiguous()
-    )
+    length = quotient(end - start if centred else (end - start).maximum(1), bins).reshape(-1, 1, 1, 1).contiguous()
     count, pixel = length.ceil().maximum(1).contiguous(), Tensor.arange(size)[:, None]
     first, gap = start.reshape(-1, 1, 1, 1) + Tensor.arange(bins)[:, None, None] * length, length / count
     # Several samples in a bin lie over half a pixel apart, so six cover all that can reach a pixel.

@@ -8,7 +8,8 @@ import numpy as np
 from tinygrad import Tensor, dtypes
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
-from modelkiln.backends.tinygrad.worker.onnx.lowerings import native, ordering
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import native, ordering, totals
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import maximum, minimum
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import element_offsets, gather, row_offsets, take
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import lowers
 from modelkiln.onnx.arrays import Array
@@ -17,8 +18,8 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "none": lambda old, new: new,
     "add": Tensor.add,
     "mul": Tensor.mul,
-    "max": Tensor.maximum,
-    "min": Tensor.minimum,
+    "max": maximum,
+    "min": minimum,
 }
 
 
@@ -56,8 +57,8 @@ def scatter_rows(rows: Tensor, targets: Any, updates: Tensor, reduction: str = "
 def _by_pairs(rows: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
     neutral = {"add": 0, "mul": 1, "max": rows.dtype.min, "min": rows.dtype.max}[reduction]
     spread = (Tensor.arange(rows.shape[0])[:, None] == targets)[..., None].where(updates, neutral).cast(rows.dtype)
-    reduce = {"add": spread.sum, "mul": spread.prod, "max": spread.max, "min": spread.min}[reduction]
-    return _COMBINE[reduction](rows, reduce(1)).cast(rows.dtype)
+    reduce = {"add": Tensor.sum, "mul": Tensor.prod, "max": totals.largest, "min": totals.smallest}[reduction]
+    return _COMBINE[reduction](rows, reduce(spread, [1]).reshape(rows.shape)).cast(rows.dtype)
 
 
 def _by_sorting(cells: int, targets: Tensor, updates: Tensor, reduction: str) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 from tinygrad import Tensor
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.exponentials import tanh
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import gather, tensor_scatter
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.normalization import layer_norm
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.reduction import matmul
@@ -194,7 +195,7 @@ def group_query_attention(
     length = max(single(total), 0 if past_k is None else past_k.shape[2])
     k, v = (_appended(past, new, before, length) for past, new in ((past_k, k), (past_v, v)))
     scores = matmul(q.reshape(batch, kv_num_heads, -1, width), k.transpose(-1, -2)) * (scale or width**-0.5)
-    scores = ((scores / softcap).tanh() * softcap if softcap else scores).reshape(batch, num_heads, queries, length)
+    scores = (tanh(scores / softcap) * softcap if softcap else scores).reshape(batch, num_heads, queries, length)
     scores = scores if score_bias is None else scores + score_bias.pad((0, length - score_bias.shape[-1]))
     key, at = Tensor.arange(length), at[:, None, :, None]
     visible = (key <= at) & (key < ends[:, None, None])

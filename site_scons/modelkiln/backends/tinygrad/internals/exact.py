@@ -1,0 +1,138 @@
+"""Make tinygrad compute float expressions as they are written, on any tree.
+
+tinygrad simplifies floats as if they were real numbers: it reorders constants, and folds `x - x` and `x * 0`. Its LLVM
+code allows more of the same, and where it emulates a narrow float type, subnormals become zero. What is patched here
+is found by its name in whichever module holds it, as trees move these parts often.
+"""
+
+import contextlib
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from tinygrad import Device, dtypes
+
+_ARITHMETIC = {"ADD", "MUL", "RECIP", "RECIPROCAL"}
+_CONSTANTS = {"CONST", "VCONST"}
+# The rules for these keep every value, and code generation relies on them.
+_HARMLESS_CONSTANTS = {"ADD": (0,), "MUL": (1, -1)}
+_LOOSE_LLVM_FLAGS = re.compile(r" (nsz|arcp|afn|nnan|ninf|reassoc)\b")
+_LARGEST_HALF, _HALF_OVERFLOW = 65504.0, 65520.0
+
+
+@functools.cache
+def install() -> bool:
+    """Patch tinygrad for the rest of this process. False if this tree's algebra could not be turned off."""
+    with contextlib.suppress(ImportError):
+        _tighten_llvm(getattr(importlib.import_module("tinygrad.renderer.llvmir"), "float_lop", {}))
+    for name, wrapper in (("f2f", _with_subnormals), ("f2f_clamp", _with_late_overflow)):
+        for module in _modules_defining(name):
+            setattr(module, name, functools.partial(wrapper, getattr(module, name)))
+    module = next(_modules_defining("PatternMatcher"), None)
+    try:
+        _drop_float_algebra(getattr(module, "PatternMatcher"))  # noqa: B009
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
+def renders(operation: str) -> bool:
+    """Whether the default device's code has this operation, such as "FDIV", as one instruction or call."""
+    renderer = getattr(Device[Device.DEFAULT], "renderer", None)
+    return any(op.name == operation for op in getattr(renderer, "code_for_op", ()))
+
+
+def _modules_defining(name: str) -> Iterator[ModuleType]:
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("tinygrad.") and getattr(vars(module).get(name), "__module__", "") == module_name:
+            yield module
+
+
+def _tighten_llvm(instructions: dict[Any, str]) -> None:
+    """Keep only `contract`, which sums of products need. Older trees also let NaN be less than any number."""
+    for op, text in instructions.items():
+        instructions[op] = _LOOSE_LLVM_FLAGS.sub("", text).replace(" ult", " olt")
+
+
+def _drop_float_algebra(matcher_type: Any) -> None:
+    """Have every matcher skip its algebraic rules at float nodes. Indices keep them."""
+    plain_rewrite = matcher_type.rewrite
+    matcher_type([]).patterns  # noqa: B018  # raises on a tree where the rules cannot be read
+
+    @functools.lru_cache(maxsize=1024)
+    def without_algebra(matcher: Any) -> Any:
+        kept = [rule for rule in matcher.patterns if not _is_algebra(rule[0])]
+        return matcher_type(kept) if len(kept) < len(matcher.patterns) else matcher
+
+    @functools.cache
+    def is_arithmetic(op: Any) -> bool:
+        return op.name in _ARITHMETIC
+
+    def rewrite(matcher: Any, node: Any, ctx: Any = None) -> Any:
+        result = plain_rewrite(matcher, node, ctx)
+        if result is None or not is_arithmetic(node.op) or not dtypes.is_float(node.dtype):
+            return result
+        exact = without_algebra(matcher)
+        return result if exact is matcher else plain_rewrite(exact, node, ctx)
+
+    matcher_type.rewrite = rewrite
+
+
+def _is_algebra(pattern: Any) -> bool:
+    """Whether a pattern is a formula: sums, products and reciprocals of variables and constants."""
+    if len(pattern.op) != 1 or (root := pattern.op[0].name) not in _ARITHMETIC:
+        return False
+    operands, inner = _operands(pattern), list(_descendants(pattern))
+    if {op.name for each in inner for op in each.op or ()} - _ARITHMETIC - _CONSTANTS:
+        return False
+    if len(inner) > len(operands):
+        return True
+    constants = [each.arg for each in operands if each.op]
+    if constants:
+        return any(constant not in _HARMLESS_CONSTANTS.get(root, ()) for constant in constants)
+    names = [each.name for each in operands if each.name]
+    return len(set(names)) < len(names)
+
+
+def _operands(pattern: Any) -> list[Any]:
+    first = pattern.src[0] if pattern.src else ()
+    return list(first) if isinstance(first, tuple | list) else [next(first)]  # one pattern may stand for all
+
+
+def _descendants(pattern: Any) -> Iterator[Any]:
+    for operand in _operands(pattern):
+        yield operand
+        yield from _descendants(operand)
+
+
+def _with_subnormals(convert: Callable[..., Any], bits: Any, source: Any, target: Any, *more: Any, **named: Any) -> Any:
+    """tinygrad's conversion between two float types: bits to a value if it widens, and bits to bits if it narrows."""
+    result = convert(bits, source, target, *more, **named)
+    narrow = min(source, target, key=lambda dtype: dtype.itemsize)
+    exponent_bits, mantissa_bits = dtypes.finfo(narrow)
+    bias = (1 << exponent_bits - 1) - ("fnuz" not in narrow.name)
+    step, sign = 2.0 ** (1 - bias - mantissa_bits), 1 << exponent_bits + mantissa_bits
+    if narrow == source:
+        steps = bits.cast(dtypes.int32) & sign - 1
+        size = steps.cast(dtypes.float32) * step
+        value = (bits & sign).ne(0).where(-size, size).cast(target)
+        return (steps.ne(0) & (steps < 1 << mantissa_bits)).where(value, result)
+    value = bits.bitcast(source).cast(dtypes.float32)
+    size = (value < 0).where(-value, value)
+    # In a sum with this number, the last bit is one step, so the addition does the rounding.
+    steps = (size + step * 2**23).bitcast(dtypes.uint32) & 0xFFFF
+    code = (value < 0).where(steps | sign, steps).cast(result.dtype)
+    return (steps.ne(0) & (size < step * (1 << mantissa_bits))).where(code, result)
+
+
+def _with_late_overflow(clamp: Callable[..., Any], value: Any, dtype: Any, *more: Any, **named: Any) -> Any:
+    """What lies less than half a step above the largest float16 rounds to it, and not to infinity."""
+    result = clamp(value, dtype, *more, **named)
+    if dtype != dtypes.float16:
+        return result
+    size, largest = (value < 0).where(-value, value), value.const_like(_LARGEST_HALF)
+    return ((largest < size) & (size < _HALF_OVERFLOW)).where((value < 0).where(-largest, largest), result)
