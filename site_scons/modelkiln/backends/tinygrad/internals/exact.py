@@ -6,6 +6,7 @@ is found by its name in whichever module holds it, as trees move these parts oft
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import re
@@ -17,9 +18,9 @@ from typing import Any
 from tinygrad import Device, dtypes
 
 _ARITHMETIC = {"ADD", "MUL", "RECIP", "RECIPROCAL"}
+# A reciprocal of a constant stays wide, as it is half of a quotient.
+_FOLDED = {"ADD", "AND", "CAST", "MUL", "OR", "SHL", "XOR"}
 _CONSTANTS = {"CONST", "VCONST"}
-# The rules for these keep every value, and code generation relies on them.
-_HARMLESS_CONSTANTS = {"ADD": (0,), "MUL": (1, -1)}
 _LOOSE_LLVM_FLAGS = re.compile(r" (nsz|arcp|afn|nnan|ninf|reassoc)\b")
 _LARGEST_HALF, _HALF_OVERFLOW = 65504.0, 65520.0
 
@@ -29,7 +30,12 @@ def install() -> bool:
     """Patch tinygrad for the rest of this process. False if this tree's algebra could not be turned off."""
     with contextlib.suppress(ImportError):
         _tighten_llvm(getattr(importlib.import_module("tinygrad.renderer.llvmir"), "float_lop", {}))
-    for name, wrapper in (("f2f", _with_subnormals), ("f2f_clamp", _with_late_overflow)):
+    with contextlib.suppress(ImportError):
+        for renderer in vars(importlib.import_module("tinygrad.renderer.cstyle")).values():
+            _bracket_negation(vars(renderer).get("code_for_op", {}) if isinstance(renderer, type) else {})
+    for module in _modules_defining("exec_alu"):
+        _compare_as_floats(getattr(module, "python_alu", {}))
+    for name, wrapper in {"f2f": _with_subnormals, "f2f_clamp": _with_late_overflow, "lconst": _with_point}.items():
         for module in _modules_defining(name):
             setattr(module, name, functools.partial(wrapper, getattr(module, name)))
     module = next(_modules_defining("PatternMatcher"), None)
@@ -58,6 +64,27 @@ def _tighten_llvm(instructions: dict[Any, str]) -> None:
         instructions[op] = _LOOSE_LLVM_FLAGS.sub("", text).replace(" ult", " olt")
 
 
+def _bracket_negation(operations: dict[Any, Callable[..., str]]) -> None:
+    """Two minus signs no longer cancel before the code is written, and in C they would be a decrement."""
+    operations |= {op: lambda x, dtype: f"(-({x}))" for op in operations if op.name == "NEG"}
+
+
+def _with_point(literal: Callable[..., Any], *arguments: Any) -> Any:
+    """LLVM cannot read a float such as 1e-08."""
+    text = literal(*arguments)
+    return f"{text:.1e}" if isinstance(text, float) and "." not in repr(float(text)) else text
+
+
+def _compare_as_floats(operations: dict[Any, Callable[..., Any]]) -> None:
+    """tinygrad's constants make NaN equal to itself, which would fold a test for NaN to false."""
+
+    def compare(plain: Callable[..., Any], *operands: Any) -> Any:
+        return plain(*(float(each) if isinstance(each, float) else each for each in operands))
+
+    for op in [op for op in operations if op.name in ("CMPEQ", "CMPNE")]:
+        operations[op] = functools.partial(compare, operations[op])
+
+
 def _drop_float_algebra(matcher_type: Any) -> None:
     """Have every matcher skip its algebraic rules at float nodes. Indices keep them."""
     plain_rewrite = matcher_type.rewrite
@@ -68,32 +95,49 @@ def _drop_float_algebra(matcher_type: Any) -> None:
         kept = [rule for rule in matcher.patterns if not _is_algebra(rule[0])]
         return matcher_type(kept) if len(kept) < len(matcher.patterns) else matcher
 
-    @functools.cache
-    def is_arithmetic(op: Any) -> bool:
-        return op.name in _ARITHMETIC
-
     def rewrite(matcher: Any, node: Any, ctx: Any = None) -> Any:
-        result = plain_rewrite(matcher, node, ctx)
-        if result is None or not is_arithmetic(node.op) or not dtypes.is_float(node.dtype):
+        try:
+            result = plain_rewrite(matcher, node, ctx)
+        except (ValueError, OverflowError):
+            if node.op.name != "CAST":
+                raise
+            return None  # NaN or an infinity to an integer, in a branch that is not taken
+        if type(result) is not type(node):  # no rule matched, or these rules check or render
             return result
-        exact = without_algebra(matcher)
-        return result if exact is matcher else plain_rewrite(exact, node, ctx)
+        if (op := node.op.name) in _ARITHMETIC and dtypes.is_float(node.dtype):
+            result = result if (exact := without_algebra(matcher)) is matcher else plain_rewrite(exact, node, ctx)
+        return _as_computed(result, node) if result is not None and op in _FOLDED else result
 
     matcher_type.rewrite = rewrite
 
 
+def _as_computed(result: Any, node: Any) -> Any:
+    """Round or wrap a folded constant as a kernel would. A signed one may be an index, which is widened later."""
+    if result.op.name != "CONST" or not isinstance(value := result.arg, float | int) or value != value:
+        return result
+    if node.dtype == dtypes.float32:
+        stored = ctypes.c_float(value).value
+    elif dtypes.is_unsigned(node.dtype):
+        stored = value % (1 << 8 * node.dtype.itemsize)
+    else:
+        return result
+    return result if stored == value and result.dtype == node.dtype else node.const_like(stored)
+
+
 def _is_algebra(pattern: Any) -> bool:
     """Whether a pattern is a formula: sums, products and reciprocals of variables and constants."""
-    if len(pattern.op) != 1 or (root := pattern.op[0].name) not in _ARITHMETIC:
+    if not (roots := {op.name for op in pattern.op}) & _ARITHMETIC:
         return False
     operands, inner = _operands(pattern), list(_descendants(pattern))
     if {op.name for each in inner for op in each.op or ()} - _ARITHMETIC - _CONSTANTS:
         return False
+    constants = [each.arg for each in operands if each.op]
+    if not roots <= _ARITHMETIC:  # Of the rules for many operations, only that for `x + 0` is inexact, at minus zero.
+        return constants == [0]
     if len(inner) > len(operands):
         return True
-    constants = [each.arg for each in operands if each.op]
-    if constants:
-        return any(constant not in _HARMLESS_CONSTANTS.get(root, ()) for constant in constants)
+    if constants:  # Constants alone may be folded, and a product with 1 or -1 is exact.
+        return len(constants) < len(operands) and not (roots == {"MUL"} and constants in ([1], [-1]))
     names = [each.name for each in operands if each.name]
     return len(set(names)) < len(names)
 

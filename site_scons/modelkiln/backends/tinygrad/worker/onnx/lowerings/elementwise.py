@@ -65,6 +65,8 @@ def negated(x: Tensor) -> Tensor:
 
 @lowers("Abs")
 def absolute(x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return floats.absolute(x) + 0  # which makes minus zero positive
     return x if dtypes.is_unsigned(x.dtype) else (x < 0).where(negated(x), x)
 
 
@@ -74,7 +76,7 @@ def _keeping_nan(x: Tensor, result: Tensor) -> Tensor:
 
 @lowers("Sign")
 def sign(x: Tensor) -> Tensor:
-    return _keeping_nan(x, x.sign())
+    return (x > 0).where(1, x if dtypes.is_unsigned(x.dtype) else (x < 0).where(-1, (x == 0).where(0, x)))
 
 
 @lowers("Max")

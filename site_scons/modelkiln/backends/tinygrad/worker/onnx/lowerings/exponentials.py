@@ -15,6 +15,7 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import (
     with_sign_of,
 )
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import lowers
+from modelkiln.backends.tinygrad.worker.onnx.tensors import filled_like
 
 # log2(e) to 12 bits, and the share of it that those leave out.
 _SHORT_LOG2_E, _LOG2_E_REST = 2954 / 2048, 0.00021642022750075976
@@ -113,7 +114,7 @@ def erf(x: Tensor) -> Tensor:
     square = x * x
     if is_double(x):  # all terms of this series are positive
         series = polynomial(square, [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)])
-        return (square > 36).where(x.sign(), 2 / math.sqrt(math.pi) * x * (exp(-square) * series))
+        return (square > 36).where(with_sign_of(x, filled_like(x, 1)), 2 / math.sqrt(math.pi) * x * (exp(-square) * series))
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
     return (square < 0.4).where(x * polynomial(square, terms), with_sign_of(x, 1 - erfc_of_size(x)))
 

@@ -3,14 +3,16 @@
 The operands are float32 or float64, except where a function only compares and selects.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from tinygrad import Device, Tensor, dtypes
 
 from modelkiln.backends.tinygrad.internals.exact import renders
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import integers
-from modelkiln.backends.tinygrad.worker.onnx.tensors import filled_like
+from modelkiln.backends.tinygrad.worker.onnx.tensors import buffer, filled_like
 
 
 class Format(NamedTuple):
@@ -65,7 +67,7 @@ def round_even(x: Tensor) -> Tensor:
     """Round half to even. floor(x + 0.5) is wrong just under a half, and for large odd numbers."""
     low = floor(x)
     rest = x - low
-    return ((rest > 0.5) | ((rest == 0.5) & is_odd(low))).where(low + 1, low)
+    return ((rest > 0.5) | ((rest == 0.5) & is_odd(low))).where(-floor(-x), low)
 
 
 def is_odd(whole: Tensor) -> Tensor:
@@ -74,22 +76,28 @@ def is_odd(whole: Tensor) -> Tensor:
 
 def upper_half(x: Tensor) -> Tensor:
     """`x` with the lower half of its digits cleared. The product of two halves is exact."""
-    layout = format_of(x)
-    return (x.bitcast(layout.integer) & -(1 << layout.mantissa_bits // 2 + 1)).bitcast(_plain_type(x))
+    if is_double(x):
+        return (x.bitcast(dtypes.uint64) & (1 << 64) - (1 << 27)).bitcast(dtypes.float64)
+    return (x.bitcast(dtypes.int32) & -(1 << 12)).bitcast(dtypes.float32)
 
 
 def quotient(a: Tensor, divisor: Tensor | float) -> Tensor:
     """`a / divisor`, correctly rounded. tinygrad's is the product with a reciprocal."""
     b = divisor if isinstance(divisor, Tensor) else filled_like(a, divisor)
     if Device.DEFAULT == "CPU" and renders("FDIV"):
-        # The two are joined into a division, provided that the divisor appears to vary with `a`.
-        return a / a.isnan().where(a, b)
+        # The two are joined into a division, provided that the divisor is no constant and appears to vary with `a`.
+        return a / _hidden_false().where(a, b)
     scale = _scale_into_range(absolute(b))
     a, b = a * scale, b * scale
     inverse = b.reciprocal()
     estimate = unfused(a * inverse)
     corrected = estimate + _residual(a, estimate, b) * inverse
     return (is_finite(corrected) & (absolute(a) > 2.0 ** (27 - format_of(a).bias))).where(corrected, estimate)
+
+
+@functools.cache
+def _hidden_false() -> Tensor:
+    return buffer(np.array(False))
 
 
 def square_root(x: Tensor) -> Tensor:

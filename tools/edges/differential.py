@@ -1,0 +1,90 @@
+"""Compiles seeded random graphs, and compares their results on edge values with onnxruntime's.
+
+    python -m tools.edges.differential [--graphs 2000] [--first SEED] [--target NAME] [--compiler-tree FOLDER] [--check]
+
+Ten graphs share a model, which is built with no check. With --check each is a model of its own and is built with the
+check, which must pass it. The exit status is 1 if any graph is wrong or is not built.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from tools.edges import building
+from tools.edges.graphs import APPROXIMATED, Graph, random_graph, run_in_onnxruntime
+
+_GRAPHS_IN_A_MODEL = 10
+
+
+def _together(graphs: Sequence[Graph]) -> tuple[onnx.ModelProto, building.Arrays]:
+    inputs = {name: array for graph in graphs for name, array in graph.inputs.items()}
+    weights = {name: array for graph in graphs for name, array in graph.weights.items()}
+    outputs = {graph.output: graph.values[graph.output] for graph in graphs}
+    return building.model_of([node for graph in graphs for node in graph.nodes], inputs, outputs, weights), inputs
+
+
+def _difference(graph: Graph, actual: np.ndarray, expected: np.ndarray) -> str:
+    last, has_halves = graph.nodes[-1].op_type, any(value.dtype == np.float16 for value in graph.values.values())
+    rtol = 4e-3 if has_halves else 2e-5 if last in APPROXIMATED else 0
+    atol = max(APPROXIMATED.get(last, 0), 1.2e-7 * has_halves)
+
+    def agree(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.asarray(
+            np.isclose(a.astype(float), b.astype(float), rtol, atol, True) if a.dtype.kind == "f" else a == b
+        )
+
+    # A float16 value may or may not be rounded between two nodes. Where that matters, there is no one answer.
+    wrong = ~agree(actual, expected) & agree(graph.values[graph.output], expected)
+    if not wrong.any():
+        return ""
+    at = tuple(np.argwhere(wrong)[0])
+    shown = {
+        name: np.broadcast_to(a, np.broadcast_shapes(a.shape, actual.shape))[at]
+        for name, a in graph.values.items()
+        if a.shape[:1] != (16,) or a.ndim == 1
+    }
+    steps = "; ".join(
+        f"{node.op_type}{tuple(shown.get(name) for name in node.input)}" for node in graph.nodes if node.input
+    )
+    return f"{wrong.sum()} wrong, such as {actual[at]!r} for {expected[at]!r}, from {steps}"
+
+
+def faults(run: building.Runner, graphs: Sequence[Graph]) -> Iterator[str]:
+    model, inputs = _together(graphs)
+    try:
+        actual = run(model, inputs)
+    except building.BuildFailed as failure:
+        if len(graphs) == 1:
+            yield f"graph {graphs[0].seed}: {failure}"
+        for graph in graphs if len(graphs) > 1 else ():
+            yield from faults(run, [graph])
+        return
+    expected = run_in_onnxruntime(model, inputs)
+    for graph in graphs:
+        with np.errstate(all="ignore"):
+            if difference := _difference(graph, actual[graph.output], expected[graph.output]):
+                yield f"graph {graph.seed}: {difference}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--graphs", type=int, default=2000)
+    parser.add_argument("--first", type=int, default=0, metavar="SEED")
+    parser.add_argument("--check", action="store_true")
+    building.add_options(parser)
+    args = parser.parse_args()
+    seeds, size, count = range(args.first, args.first + args.graphs), 1 if args.check else _GRAPHS_IN_A_MODEL, 0
+    with building.runner(args, () if args.check else ("--no-verify",)) as run:
+        for start in range(0, len(seeds), size):
+            for fault in faults(run, [random_graph(seed) for seed in seeds[start : start + size]]):
+                print(fault, flush=True)
+                count += 1
+    print(f"{len(seeds) - count} of {len(seeds)} graphs are right")
+    return int(count > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
