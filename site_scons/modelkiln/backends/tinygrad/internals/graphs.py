@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from tinygrad import Tensor
+from tinygrad import Device, Tensor
 
+from modelkiln.backends.tinygrad.internals import patches
 from modelkiln.backends.tinygrad.internals.contract import GRAPH_SHORTCUTS, uses
 
 
@@ -43,6 +45,27 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
 def reads_any(x: Tensor, sources: Sequence[Tensor]) -> bool:
     """False only where it is certain."""
     return not uses(GRAPH_SHORTCUTS) or not x.uop.toposort().keys().isdisjoint(source.uop.base for source in sources)
+
+
+@contextlib.contextmanager
+def without_views_of(inputs: Iterable[Any]) -> Iterator[None]:
+    """Have a GPU's kernels take whole inputs, given as UOps. For a slice, its graph would keep the first address.
+
+    Trees have taken a slice of a buffer for a buffer since early 2026, by one of two methods.
+    """
+    wholes = {node.base for node in inputs if node.device == Device.DEFAULT != "CPU"}
+    names = [name for name in ("contiguous_view", "contiguous_view_offset") if any(hasattr(w, name) for w in wholes)]
+
+    def view_of(uop: Any) -> Any:
+        base = uop.base
+        while base.op.name == "BITCAST":
+            base = base.src[0].base
+        is_part = base in wholes and (math.prod(uop.shape), uop.dtype) != (math.prod(base.shape), base.dtype)
+        return None if is_part else plain(uop)
+
+    plain: Any = names and getattr(type(next(iter(wholes))), names[0])
+    with patches.temporary(f"tinygrad.uop.ops:UOp.{names[0]}", view_of) if names else contextlib.nullcontext():
+        yield
 
 
 def is_cast_from(x: Tensor, dtype: Any) -> bool:

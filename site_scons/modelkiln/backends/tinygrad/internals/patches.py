@@ -1,4 +1,4 @@
-"""Every change that modelkiln makes to tinygrad's own code at run time."""
+"""The changes that modelkiln makes to tinygrad's own code at run time, but for `exact.py` and `private_memory.py`."""
 
 import contextlib
 import functools
@@ -27,6 +27,7 @@ PATCHES = {
     "tinygrad.runtime.support.compiler_mesa:IR3Compiler.compile": "clear the pointers in Mesa's output",
     "tinygrad.tensor:Tensor._buffer": "refuse to freeze an input that Python reads during a trace",
     "tinygrad.uop.ops:UOp.contiguous_view": "keep views of inputs out of a GPU's graph, which never moves them",
+    "tinygrad.uop.ops:UOp.contiguous_view_offset": "the same, before 0.14",
     "tinygrad.uop.ops:UOp.to_elf": "keep the UOps that the host runs for qcom-ir3",
     "tinygrad.uop.ops:UOp.unique_num": "make the names in a kernel independent of earlier kernels",
     "tinygrad.uop.ops:UOpMetaClass.__call__": "keep what a script unpickles apart from the captures that we hold",

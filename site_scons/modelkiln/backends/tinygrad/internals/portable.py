@@ -14,6 +14,7 @@ from tinygrad import Context, Tensor, TinyJit
 from modelkiln.backends.tinygrad.internals import contract
 from modelkiln.backends.tinygrad.internals.buffer_numbers import move_counters
 from modelkiln.backends.tinygrad.internals.buffers import to_array, to_tensor
+from modelkiln.backends.tinygrad.internals.graphs import without_views_of
 from modelkiln.base.files import sha256_bytes
 
 # An older TinyJit does not look into a dict for its inputs, so each tensor of one gets a keyword of its own.
@@ -69,8 +70,10 @@ def _by_running(function: Callable[..., Any], inputs: dict[str, Any], prune: boo
 
     jit = TinyJit(from_flat if flattens else function, prune=prune)
     call = functools.partial(eval(_FLATTEN), jit) if flattens else jit
-    for _ in range(2):  # the first call runs the function, and the second captures it
-        call(**inputs)
+    tensors = [each for value in inputs.values() for each in (value.values() if isinstance(value, dict) else [value])]
+    with without_views_of(tensor.uop for tensor in tensors if hasattr(tensor, "uop")):
+        for _ in range(2):  # the first call runs the function, and the second captures it
+            call(**inputs)
     return wrapped(_FLATTEN, jit) if flattens else jit
 
 

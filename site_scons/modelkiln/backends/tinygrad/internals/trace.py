@@ -9,13 +9,14 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tinygrad import Device, Tensor, TinyJit
+from tinygrad import Tensor, TinyJit
 from tinygrad.engine import jit, realize
 from tinygrad.nn.state import get_parameters
 from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import Ops, UOp, buffers
 
 from modelkiln.backends.tinygrad.internals import cross_cpu, patches
+from modelkiln.backends.tinygrad.internals.graphs import without_views_of
 from modelkiln.backends.tinygrad.internals.schedule import Step, needed_for, split_constants, touching
 from modelkiln.base.errors import KilnError
 
@@ -24,7 +25,7 @@ def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
     """Trace `function` into a TinyJit. `inputs` are allocated tensors, or dicts of them, with any contents."""
     input_buffers, _, names, input_info = jit._prepare_jit_inputs((), inputs)
     recorder = _Recorder(set(input_buffers))
-    with recorder.recording(), _without_views_of(set(input_buffers)):
+    with recorder.recording(), without_views_of(input_buffers):
         result = function(**inputs)
         if outputs := get_parameters(result):
             Tensor.realize(*outputs)
@@ -34,20 +35,6 @@ def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
     held = set(buffers) | {uop for output in outputs for uop in output.uop.toposort() if uop.op is Ops.BUFFER}
     linear = cross_cpu.lowered(lambda: jit.jit_lower(_linear(live), held, input_buffers))
     return type(TinyJit(function))(None, jit.CapturedJit(result, linear, names, input_info))
-
-
-def _without_views_of(inputs: set[Any]) -> contextlib.AbstractContextManager[None]:
-    """Have a GPU's kernels take whole inputs. For a slice, its graph would keep the address of the first call."""
-    view_of = UOp.contiguous_view
-
-    def contiguous_view(uop: Any) -> Any:
-        base = uop.base
-        while base.op is Ops.BITCAST:
-            base = base.src[0].base
-        is_part = base in inputs and (uop.numel(), uop.dtype) != (base.numel(), base.dtype)
-        return None if is_part and base.device == Device.DEFAULT != "CPU" else view_of(uop)
-
-    return patches.temporary("tinygrad.uop.ops:UOp.contiguous_view", contiguous_view)
 
 
 def realize_lazy_state() -> None:

@@ -1,6 +1,6 @@
 """A loaded model or warp with buffers of its own, which every call reuses."""
 
-import threading
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from modelkiln.backends.tinygrad.internals.buffers import (
     to_tensor,
 )
 from modelkiln.backends.tinygrad.internals.calls import Port, is_synchronous, repeatable
-from modelkiln.backends.tinygrad.runtime.load import TINYGRAD
-from modelkiln.backends.tinygrad.runtime.ports import state_pairs, trimmed
+from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
+from modelkiln.backends.tinygrad.runtime.ports import refusals_of, refuse_if_invalid, state_pairs, trimmed
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
 from modelkiln.base.errors import KilnError
 
@@ -28,9 +28,23 @@ class Binding:
     def __init__(
         self, path: Path, artifact: Mapping[Any, Any], details: Mapping[str, Any], carries_state: bool
     ) -> None:
+        self._turns = Turns(artifact)
+        with self._turns.allocating():
+            self._allocate(artifact, state_pairs(artifact, details) if carries_state else {})
         self._path, self._function = path, artifact["run"]
         self._counts_of = details.get("counts_of") or artifact.get("counts_of")
-        self._state = state_pairs(artifact, details) if carries_state else {}
+        self._refusals = refusals_of(artifact)
+        self._output_names = list(artifact.get("output_specs", ["output"]))
+        self._required = self.inputs.keys() - self._state.keys()
+        # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
+        self._repeat: Callable[[], Any] | None = None
+        self._is_private = False
+        self._busy_devices: list[Any] = []
+        self._redirected: list[Port] = []
+        self._refusal_number: Port | None = None
+
+    def _allocate(self, artifact: Mapping[Any, Any], state: Mapping[str, str]) -> None:
+        self._state = state
         self.inputs = {
             name: Port(to_tensor(np.zeros(shape, numpy_dtype(dtype)), device), numpy_dtype(dtype))
             for name, (shape, dtype, device) in artifact["input_specs"].items()
@@ -45,34 +59,29 @@ class Binding:
             for name, (shape, dtype, device) in artifact.get("output_specs", {}).items()
             if name not in self._shared.values()
         }
-        self._output_names = list(artifact.get("output_specs", ["output"]))
-        self._required = self.inputs.keys() - self._state.keys()
-        self._lock = threading.RLock()
-        # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
-        self._repeat: Callable[[], Any] | None = None
-        self._is_private = False
-        self._busy_devices: list[Any] = []
-        self._redirected: list[Port] = []
 
     def call(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
         try:
             given = self._conformed(arrays)
-            with self._lock:
+            self._turns.refuse_if_lost()
+            with self._turns.lock:
                 if self._is_private:
                     outputs = self._call(given)
                 else:
-                    with TINYGRAD:
+                    with TINYGRAD, contextlib.nullcontext() if self._repeat else self._turns.allocating():
                         outputs = self._call(given)
             return trimmed(outputs, self._counts_of) if self._counts_of else outputs
         except KilnError as error:
             raise error.about(self._path) from None
 
     def read_state(self) -> dict[str, Array]:
-        with self._lock, TINYGRAD:
+        self._turns.refuse_if_lost()
+        with self._turns.lock, TINYGRAD:
             return {name: self.inputs[name].read() for name in self._state}
 
     def reset(self) -> None:
-        with self._lock, TINYGRAD:
+        self._turns.refuse_if_lost()
+        with self._turns.lock, TINYGRAD:
             for port in map(self.inputs.__getitem__, self._state):
                 port.write(np.zeros(port.shape, port.dtype))
                 Device[port.tensor.device].synchronize()
@@ -103,6 +112,8 @@ class Binding:
         for port, output in self._copied:
             port.write(outputs[output])
             Device[port.tensor.device].synchronize()
+        if self._refusal_number:
+            refuse_if_invalid(self._refusals, self._refusal_number.read())
         return outputs
 
     def _call_afresh(self) -> Any:
@@ -115,13 +126,15 @@ class Binding:
         result = self._function(**keywords)
         if self._returns_output and not isinstance(result, Tensor):
             raise KilnError("this capture returns no single Tensor", "Use modelkiln.load, and call it yourself.")
+        if self._refusals:
+            self._refusal_number = Port(result, np.dtype(np.int32))
         if all(port.is_fixed for port in self.inputs.values()):
             self._repeat = repeatable(self._function, keywords)
             unshared = (port for name, port in self._outputs.items() if name not in self._shared.values())
             self._redirected = [port for port in unshared if port.take_over(self._repeat)]
             if self._returns_output and result is getattr(getattr(self._function, "captured", None), "ret", None):
                 self._outputs["output"] = Port(result, to_array(result).dtype)
-        ports = [*self.inputs.values(), *self._outputs.values()]
+        ports = [*self.inputs.values(), *self._outputs.values(), *filter(None, [self._refusal_number])]
         devices = {port.tensor.device for port in ports}
         self._busy_devices = [Device[name] for name in sorted(devices) if not is_synchronous(name)]
         self._is_private = bool(self._outputs) and not self._busy_devices and all(port.is_fixed for port in ports)

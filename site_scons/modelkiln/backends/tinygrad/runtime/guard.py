@@ -4,7 +4,6 @@ A TinyJit takes the tensors of a dict by position, skips one that has no memory 
 assumes aligned addresses, and has one set of scratch buffers for all threads.
 """
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
@@ -12,6 +11,7 @@ from tinygrad import Device, Tensor
 
 from modelkiln.backends.tinygrad.internals.buffers import alias, allocate, numpy_dtype, tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.calls import Port, buffer_of, is_misaligned
+from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
 from modelkiln.backends.tinygrad.runtime.runner import require_names
 from modelkiln.base.errors import KilnError
 
@@ -25,7 +25,8 @@ class Guarded:
         self.unguarded: Callable[..., Any] = artifact["run"]
         self._inputs, self._outputs = artifact["input_specs"], artifact.get("output_specs")
         self._state, self._name = state, name
-        self._lock = threading.RLock()
+        self._turns = Turns(artifact)
+        self._has_run = False
         # A loop passes the same tensors each time, so the last call's arrangement is kept.
         self._last: tuple[list[Any], _Arrangement] | None = None
 
@@ -35,16 +36,24 @@ class Guarded:
         return getattr(self.unguarded, "watched_function", self.unguarded)
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
-        with self._lock:
-            if positional:
-                return self.unguarded(*positional, **keywords)
-            outputs = keywords.pop(OUTPUTS, None) if self._outputs is not None else None
-            outputs = outputs if isinstance(outputs, Mapping) else {}
-            if self._last is None or self._last[0] != _identity(keywords, outputs):
-                self._last = None
-                arrangement = self._arrange(keywords, outputs)
-                self._last = _identity(keywords, outputs), arrangement
-            return self._last[1].call(self.unguarded)
+        self._turns.refuse_if_lost()
+        with self._turns.lock:
+            if self._has_run:
+                return self._call(positional, keywords)
+            with TINYGRAD, self._turns.allocating():  # the first call allocates the scratch buffers
+                result, self._has_run = self._call(positional, keywords), True
+            return result
+
+    def _call(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if positional:
+            return self.unguarded(*positional, **keywords)
+        outputs = keywords.pop(OUTPUTS, None) if self._outputs is not None else None
+        outputs = outputs if isinstance(outputs, Mapping) else {}
+        if self._last is None or self._last[0] != _identity(keywords, outputs):
+            self._last = None
+            arrangement = self._arrange(keywords, outputs)
+            self._last = _identity(keywords, outputs), arrangement
+        return self._last[1].call(self.unguarded)
 
     def _arrange(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> "_Arrangement":
         self._require("input", self._inputs, inputs)

@@ -1,15 +1,17 @@
 """`modelkiln.load`. It imports tinygrad into the caller's process."""
 
+import contextlib
 import importlib.util
 import os
 import shutil
 import sys
-import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.backends.tinygrad.constants import nanoseconds
+from modelkiln.backends.tinygrad.internals.private_memory import allocating_privately
 from modelkiln.backends.tinygrad.internals.unpickle import tree_in_use, unpickle
+from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, watch_forks
 from modelkiln.backends.tinygrad.runtime.intact import Stamps, read_intact
 from modelkiln.backends.tinygrad.runtime.ports import state_pairs
 from modelkiln.backends.tinygrad.runtime.watchdog import watch
@@ -17,9 +19,6 @@ from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Receipt
 from modelkiln.pickles.diagnose import refuse_other_tree
-
-# tinygrad's graph, its caches and its device queues are global, and have no locks.
-TINYGRAD = threading.RLock()
 
 
 class Loaded(NamedTuple):
@@ -68,13 +67,15 @@ def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
             from modelkiln.backends.tinygrad.internals.calls import avoid_unusable_disk_cache
 
             avoid_unusable_disk_cache()
-        with TINYGRAD:
+        is_on_cpu = bool(tree) and details.get("device", "CPU") == "CPU" and details.get("target") != "cpu-hcq"
+        with TINYGRAD, allocating_privately() if is_on_cpu else contextlib.nullcontext():
             return unpickle(path, details.get("device"), is_first_use), details
 
     with TINYGRAD:
         is_first_use = "tinygrad" not in sys.modules
         _provide_tinygrad()
     (artifact, details), stamps = read_intact(path, read, verify)
+    watch_forks()
     if deadline is not None:
         watch(artifact, deadline, display_path(path))
     return Loaded(artifact, details, stamps)

@@ -1,6 +1,6 @@
 """What a receipt says about an artifact's inputs and outputs, beyond their specs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkiln.base.errors import KilnError
@@ -19,6 +19,17 @@ def state_pairs(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict
 
 def _alike(first: Any, second: Any) -> bool:
     return (tuple(first[0]), *first[1:]) == (tuple(second[0]), *second[1:])
+
+
+def refusals_of(artifact: Mapping[Any, Any]) -> Sequence[str]:
+    """Why a model may refuse a call. Its `run` then returns the reason's number, from 1, or else 0."""
+    metadata = artifact.get("metadata")
+    return metadata.get("refusals", ()) if isinstance(metadata, dict) else ()
+
+
+def refuse_if_invalid(refusals: Sequence[str], number: Any) -> None:
+    if number := int(number.item()):
+        raise KilnError(refusals[number - 1], "Correct the inputs.")
 
 
 def trimmed(outputs: dict[str, Any], counts_of: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

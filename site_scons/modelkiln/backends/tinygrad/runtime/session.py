@@ -1,12 +1,12 @@
 """`modelkiln.Session` and `modelkiln.run`: numpy in and out."""
 
 import os
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from modelkiln.backends.tinygrad.runtime.forking import LOADING, TINYGRAD
 from modelkiln.backends.tinygrad.runtime.intact import Stamps
-from modelkiln.backends.tinygrad.runtime.load import TINYGRAD, is_callable_by_name, load_unguarded
+from modelkiln.backends.tinygrad.runtime.load import is_callable_by_name, load_unguarded
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import stamp
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 MOST_LOADED = 8
 
 _loaded: dict[tuple[str, bool], tuple["Binding", Stamps]] = {}
-_loading = threading.Lock()
 
 
 class Session:
@@ -67,7 +66,7 @@ def _current(path: str, verify: bool) -> "Binding":
     """The loaded artifact. Stamps hold the inode, so a relative path in another folder is another file."""
     if binding := _unchanged((path, verify)):
         return binding
-    with _loading:
+    with LOADING:
         if binding := _unchanged((path, verify)):
             return binding
         _loaded.pop((path, verify), None)

@@ -60,11 +60,12 @@ def capture_model(program: OnnxProgram, arithmetic: str = "fp32") -> Json:
         stages = trace(program, inputs, program.successors) if uses(TRACE_ONCE) else None
     state = program.model.state and program.state
 
-    def run(output_buffers: Mapping[str, Tensor], **_: Tensor) -> None:
+    def run(output_buffers: Mapping[str, Tensor], **_: Tensor) -> Tensor | None:
         for results, temporaries in stages or trace(program, inputs, program.successors):
             written = [_stored(output_buffers[name], result) for name, result in results.items() if result.numel()]
             if written or temporaries:
                 Tensor.realize(*written, *temporaries)
+        return program.refusal_number
 
     named = {_SELF if name == "self" else name: tensor for name, tensor in inputs.items()}
     with device_settings(arithmetic), naming_the_node(program):
@@ -107,7 +108,7 @@ def _in_queue_order(program: OnnxProgram, inputs: dict[str, Tensor], state: dict
     last = {name: results.pop(name) for name in state.values()}
     old = [inputs[name] for name in state]
     staged = {name: result.clone() for name, result in last.items() if result.numel() and reads_any(result, old)}
-    return [_Stage(results, list(staged.values())), _Stage(last | staged, [])]
+    return [_Stage(results, [*staged.values(), *_refusal_number(program)]), _Stage(last | staged, [])]
 
 
 def _from_copies(program: OnnxProgram, inputs: dict[str, Tensor], state: dict[str, str]) -> list[_Stage]:
@@ -122,4 +123,8 @@ def _from_copies(program: OnnxProgram, inputs: dict[str, Tensor], state: dict[st
         if (result := results[state[name]]).numel() and copy.numel():
             other = copy.flatten()[0].cast(result.dtype)
             results[state[name]] = tensors.buffer(np.array(True)).where(result, other)
-    return [_Stage(results, [])]
+    return [_Stage(results, _refusal_number(program))]
+
+
+def _refusal_number(program: OnnxProgram) -> list[Tensor]:
+    return [] if program.refusal_number is None else [program.refusal_number]

@@ -1,5 +1,6 @@
 """If, Loop and Scan. A capture is a fixed list of kernels, so loops are unrolled and live branches are both run."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 from typing import Any
@@ -34,7 +35,10 @@ def _if(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
     if not condition.sources:
         return scope.run(branches[0 if known(node, condition) else 1])
     try:
-        results = [scope.run(branch) for branch in branches]
+        results = []
+        for branch, is_taken in zip(branches, (condition.tensor, condition.tensor.logical_not()), strict=True):
+            with scope.interpreter.refusals.only_if(is_taken):
+                results.append(scope.run(branch))
     except NodeError as error:
         # Typically the branch was written for other shapes, and is never taken with these.
         raise NodeError(f"{frozen_message(node, condition.sources)}.\nOne of its branches fails: {error}") from error
@@ -64,7 +68,9 @@ def _loop(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
             raise NodeError(frozen_message(node, going.sources))
         if step == MAX_STEPS:
             raise _too_long(node)
-        again, *results = scope.run(body, [Value.of_array(np.array(step, np.int64), is_weight=True), going, *carried])
+        with scope.interpreter.refusals.only_if(going.tensor) if going.sources else contextlib.nullcontext():
+            number = Value.of_array(np.array(step, np.int64), is_weight=True)
+            again, *results = scope.run(body, [number, going, *carried])
         updated = results[: len(carried)]
         if going.sources:
             updated = [_choose(node, going, *pair) for pair in zip(updated, carried, strict=True)]

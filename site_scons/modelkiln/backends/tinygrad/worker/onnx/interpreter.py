@@ -11,8 +11,10 @@ from modelkiln.backends.tinygrad.recipes import operators
 from modelkiln.backends.tinygrad.recipes.footprint import amount
 from modelkiln.backends.tinygrad.worker.onnx import control, folding, legacy, noise, structure
 from modelkiln.backends.tinygrad.worker.onnx.bounded import dispatch
+from modelkiln.backends.tinygrad.worker.onnx.bounded.computing import BROADCASTING
 from modelkiln.backends.tinygrad.worker.onnx.bounded.step import Step
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import LOWERINGS, Site
+from modelkiln.backends.tinygrad.worker.onnx.refusals import Refusals
 from modelkiln.backends.tinygrad.worker.onnx.scope import Item, NodeError, Scope
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
 from modelkiln.base.errors import KilnError
@@ -44,12 +46,17 @@ class Interpreter:
         self._watch: Callable[[Node, str, Item], None] | None = None
         self._traced = self._room = 0
         self._calls = 0
+        self.refusals = Refusals()
+        # Whether a live Slice may come out shorter. If not, such a call is refused.
+        self.clamps_slices = True
+        self.has_live_slice = False
         self.stored = functools.cache(lambda tensor, is_weight=True: Value.of_stored(tensor, folder, is_weight))
         self._order = functools.cache(needed_nodes)
 
     def run_model(self, inputs: Mapping[str, Item], watch: Callable[[Node, str, Item], None] | None) -> list[Item]:
         """Trace the model. `watch` is called with each output of the main graph's nodes, in order."""
         self._watch, self._traced = watch, 0
+        self.refusals, self.has_live_slice = Refusals(), False
         self._room = max(_STORED_ELEMENTS, self._model.weight_bytes // 32)
         return self.run(self._model.graph, inputs, Scope(self, ChainMap(), self._model.opsets, {}))
 
@@ -92,6 +99,9 @@ class Interpreter:
             results = self._node(node, inputs, scope, readers.get(node.outputs[0], set()))
             if any(name in readers for name in node.outputs[len(results) :] if name):
                 raise KilnError(f"only its first {len(results)} outputs are supported")
+            self.refusals.test_values(node, inputs, results)
+            if self.has_live_slice and results:
+                self.refusals.test_sizes(node, inputs, results, node.kind in (*BROADCASTING, "Expand"))
             return results
         except (NodeError, MemoryError):
             raise

@@ -1,10 +1,10 @@
 """An ONNX file as a function on tinygrad tensors: what `TinygradModel` captures, and what a user's script can call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from tinygrad import Device, Tensor
@@ -17,6 +17,7 @@ from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.bounded.step import Extent, live_axes, masked
 from modelkiln.backends.tinygrad.worker.onnx.fusion.interpreter import FastInterpreter
 from modelkiln.backends.tinygrad.worker.onnx.noise import Unsized
+from modelkiln.backends.tinygrad.worker.onnx.refusals import spoiled
 from modelkiln.backends.tinygrad.worker.onnx.scope import Item
 from modelkiln.backends.tinygrad.worker.onnx.sizes import tensor_of
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
@@ -29,6 +30,7 @@ from modelkiln.onnx.shapes import Shapes, quoted
 from modelkiln.oracles.inputs import constant_inputs
 
 Spec = tuple[tuple[int, ...], str, str]
+Result = TypeVar("Result")
 
 
 class OnnxProgram:
@@ -36,6 +38,9 @@ class OnnxProgram:
 
     # For each output that is padded, the output that counts its entries, and the axis. A trace sets it.
     counts_of: Mapping[str, dict[str, Any]] = MappingProxyType({})
+    # Why a call may be refused, and a tensor with the number of the last trace's reason. See `refusals.py`.
+    refusals: Sequence[str] = ()
+    refusal_number: Tensor | None = None
 
     def __init__(
         self,
@@ -63,7 +68,8 @@ class OnnxProgram:
         self._output_specs: dict[str, Spec] | None = None
         if unsized := {name: Unsized(name) for name in self.model.noise if name not in {*self.shapes, *constants}}:
             with about(display_name):
-                self._interpreter.run_model({**self._values(placeholders(self.input_specs)), **unsized}, None)
+                values = {**self._values(placeholders(self.input_specs)), **unsized}
+                self._with_fallback(lambda: self._interpreter.run_model(values, None))
             self.shapes |= {name: value.shape for name, value in unsized.items()}
             self.input_specs |= {name: (value.shape, value.dtype, Device.DEFAULT) for name, value in unsized.items()}
 
@@ -73,13 +79,40 @@ class OnnxProgram:
         with about(self.display_name):
             if inputs.keys() != self.input_specs.keys():
                 raise KilnError(f"it takes the inputs {quoted(self.input_specs)}, not {quoted(inputs)}")
-            results = self._interpreter.run_model(self._values(inputs), watch)
-            ports = list(zip(self.model.graph.outputs, results, strict=True))
-            outputs = {port.name: _output(port, item) for port, item in ports}
-            for port, item in ports:
-                if isinstance(item, Value) and item.extent:
-                    self._add_count(port.name, item.extent, outputs)
+            outputs = self._with_fallback(lambda: self._trace(inputs, watch))
         self._output_specs = _specs_of(outputs)
+        return outputs
+
+    def _with_fallback(self, trace: Callable[[], Result]) -> Result:
+        """Where some node cannot take a live slice that is cut short, trace again with slices that must be whole."""
+        try:
+            return trace()
+        except KilnError:
+            if not (self._interpreter.has_live_slice and self._interpreter.clamps_slices):
+                raise
+        self._interpreter.clamps_slices = False
+        return trace()
+
+    def _trace(
+        self, inputs: Mapping[str, Tensor], watch: Callable[[Node, str, Item], None] | None
+    ) -> dict[str, Tensor]:
+        results = self._interpreter.run_model(self._values(inputs), watch)
+        ports = list(zip(self.model.graph.outputs, results, strict=True))
+        outputs = {port.name: _output(port, item) for port, item in ports}
+        olds = {self.model.successor_of(name): tensor for name, tensor in inputs.items()}
+        self.counts_of = {}
+        for port, item in ports:
+            if isinstance(item, Value) and item.extent:
+                if port.name in olds and self._interpreter.has_live_slice and self._interpreter.clamps_slices:
+                    raise KilnError(f'the size of state "{port.name}" depends on values')
+                self._add_count(port.name, item.extent, outputs)
+        self.refusals, self.refusal_number = self._interpreter.refusals.messages, self._interpreter.refusals.number()
+        if self.refusal_number is not None:
+            is_refused = self.refusal_number.reshape(()) != 0
+            for name, output in outputs.items():
+                # State stays as it was, so that the next call can go on.
+                is_state = name in olds and (olds[name].shape, olds[name].dtype) == (output.shape, output.dtype)
+                outputs[name] = is_refused.where(olds[name].to(Device.DEFAULT) if is_state else spoiled(output), output)
         return outputs
 
     @property
@@ -93,6 +126,7 @@ class OnnxProgram:
             "metadata": dict(self.model.metadata),
             "input_shapes": {name: spec[0] for name, spec in self.input_specs.items()},
             "output_shapes": {name: spec[0] for name, spec in self.output_specs.items()},
+            **({"refusals": list(self.refusals)} if self.refusals else {}),
         }
 
     @property

@@ -10,9 +10,11 @@ from tinygrad import Tensor
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.folding import SMALL
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import window
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import clip
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import gather
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.movement import concat
 from modelkiln.backends.tinygrad.worker.onnx.scope import Handler, Item, Scope, known
+from modelkiln.backends.tinygrad.worker.onnx.sizes import counted
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
 from modelkiln.onnx.arrays import is_float, numpy_dtype
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Node, StoredTensor, dtype_name
@@ -59,16 +61,33 @@ def offset_from(node: Node, inputs: Sequence[Value], result: Value) -> tuple[Val
 
 
 def _moving_slice(scope: Scope, node: Node, inputs: list[Any]) -> list[Item] | None:
-    """Trace a slice of fixed length whose start is an input."""
+    """Trace a slice whose start is an input, and whose length is fixed unless an end of the axis cuts it short."""
     padded: list[Any] = [*inputs, None, None, None, None]
     data, start, end, axis, step = padded[:5]
-    if not start or not start.sources or start.size != 1 or not is_float(data.dtype):
+    if not start or not start.sources or start.size != 1:
         return None
     (origin, first), (other, last) = (value.offset_from or (value, 0) for value in (start, end))
     if origin is not other or last <= first or (step and known(node, step) != 1):
         return None
-    tensor = window(data.tensor, start.tensor, last - first, known(node, axis) if axis else 0)
-    return [Value.of_tensor(tensor, data.sources | start.sources)]
+    axis = (known(node, axis) if axis else 0) % len(data.shape)
+    size, interpreter = data.shape[axis], scope.interpreter
+    length = min(last - first, size)
+    begin, stop = (_clamped(value.tensor.reshape(()), size) for value in (start, end))
+    value = Value.of_tensor(gather(data.tensor, begin + Tensor.arange(length), axis=axis), data.sources | start.sources)
+    interpreter.has_live_slice = True
+    if not interpreter.clamps_slices:
+        interpreter.refusals.add(
+            f"{node.label} runs out of range, where its reader needs all of it", stop - begin != length
+        )
+    elif length:
+        count = counted((stop - begin).maximum(0), 0, length)
+        value.extent = (*value.shape[:axis], count, *value.shape[axis + 1 :])
+    return [value]
+
+
+def _clamped(place: Tensor, size: int) -> Tensor:
+    within = clip(place, -size, size).int()
+    return (within < 0).where(within + size, within)
 
 
 def _constant(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:

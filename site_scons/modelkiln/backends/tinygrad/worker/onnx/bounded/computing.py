@@ -29,13 +29,17 @@ def _together(*extents: Extent) -> list[Length]:
     return [functools.reduce(sizes.broadcast, column) for column in columns][::-1]
 
 
-@carries("""
+_ELEMENTWISE = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu Clip
     Cos Cosh Div Dropout Elu Equal Erf Exp Expm1 Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
     LeakyRelu Less LessOrEqual Log Log1p Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor
     org.tinygrad.Contiguous
-""")
+"""
+BROADCASTING = _ELEMENTWISE.split()
+
+
+@carries(_ELEMENTWISE)
 def _elementwise(step: Step) -> list[Value]:
     extent = _together(*(extent_of(value) for value in step.inputs if value))
     return [step.result(result, extent) for result in step.plain(*(v and spread(v, extent) for v in step.inputs))]

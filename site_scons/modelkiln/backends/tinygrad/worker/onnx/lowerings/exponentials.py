@@ -114,7 +114,9 @@ def erf(x: Tensor) -> Tensor:
     square = x * x
     if is_double(x):  # all terms of this series are positive
         series = polynomial(square, [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(100)])
-        return (square > 36).where(with_sign_of(x, filled_like(x, 1)), 2 / math.sqrt(math.pi) * x * (exp(-square) * series))
+        return (square > 36).where(
+            with_sign_of(x, filled_like(x, 1)), 2 / math.sqrt(math.pi) * x * (exp(-square) * series)
+        )
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
     return (square < 0.4).where(x * polynomial(square, terms), with_sign_of(x, 1 - erfc_of_size(x)))
 

@@ -64,14 +64,6 @@ def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
     return _lookup(x, _positions(indices, x.shape[axis]).contiguous(), axis % x.ndim)
 
 
-def window(x: Tensor, start: Tensor, length: int, axis: int) -> Tensor:
-    """`length` elements from a live start. Where ONNX would give fewer, the missing ones are NaN."""
-    start = start.reshape(())
-    indices = start + Tensor.arange(length)
-    inside = (start < 0).where((start >= -x.shape[axis]) & (start + length < 0), indices < x.shape[axis])
-    return along(inside, axis, x.ndim).where(gather(x, indices, axis=axis), math.nan)
-
-
 def element_offsets(shape: tuple[int, ...], indices: Tensor, axis: int) -> Tensor:
     """The flat position in an array of `shape` that each index along `axis` stands for."""
     offsets = _positions(indices, shape[axis]) * math.prod(shape[axis + 1 :])
