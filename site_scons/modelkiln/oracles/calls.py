@@ -26,6 +26,17 @@ class Call:
 
 
 @dataclass(frozen=True)
+class EdgeCall:
+    """A call on values such as zeros, which `style` names."""
+
+    style: str
+    inputs: Arrays
+    outputs: Arrays
+    # In a recording: for each arithmetic in which the call has one right answer, how far rounding moves it.
+    noise: Mapping[str, Arrays] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Expected:
     """An oracle's calls. In a call that follows another, each input in `state` is that one's `next_` output.
 
@@ -39,6 +50,7 @@ class Expected:
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     # The name of the model that gave the baselines, if one did.
     reference: str = ""
+    edges: Sequence[EdgeCall] = ()
 
     @property
     def has_outputs(self) -> bool:

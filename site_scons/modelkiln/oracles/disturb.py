@@ -20,6 +20,10 @@ _APPROXIMATED = {
     "HardSwish", "If", "LSTM", "Log", "LogSoftmax", "Loop", "Mish", "QuickGelu", "RNN", "Scan", "Selu", "Sin", "Sinh",
     "Softplus", "Tanh",
 }  # fmt: skip
+# Of those, onnxruntime's keep their relative accuracy.
+_ACCURATE_NEAR_ZERO = {"Asin", "Asinh", "Atanh", "Sinh"}
+# No rounding takes these out of their range, which ends at 1.
+_LEAST_VALUES = dict.fromkeys(("HardSigmoid", "Sigmoid", "Softmax"), 0.0) | dict.fromkeys(("Cos", "Sin", "Tanh"), -1.0)
 # A float16 sigmoid ends at 1 / 65504, and any float16 at its smallest step.
 _SIGMOID = {"float32": 2e-7, "float16": 1e-5, "bfloat16": 2e-7}
 _SMALLEST = {"float32": 0.0, "float16": 6e-8, "bfloat16": 0.0}
@@ -31,6 +35,9 @@ _SUMS = LAYERS | {
     "AveragePool", "BatchNormalization", "CumSum", "DFT", "GlobalAveragePool", "GroupNormalization",
     "InstanceNormalization", "LayerNormalization", "ReduceMean", "ReduceSum", "Resize", "STFT",
 }  # fmt: skip
+# onnxruntime adds the terms of these one after another in float32. Over millions, it drifts by this much for each.
+_DRIFTING = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
+_DRIFT, _MOST_DRIFT = 2.0**-30, 0.01
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -102,7 +109,8 @@ def _disturb_node(editor: "_Editor", entry: Any, node: Node, model: Model, flow:
         ):
             entry.input[position] = editor.noisy(name, relative, 0)
     editor.nodes.append(entry)
-    absolute = (_ABSOLUTE if node.op in _APPROXIMATED else _SIGMOID if node.op == "Sigmoid" else _SMALLEST)[arithmetic]
+    is_approximated = node.op in _APPROXIMATED and not (flow.is_strict and node.op in _ACCURATE_NEAR_ZERO)
+    absolute = (_ABSOLUTE if is_approximated else _SIGMOID if node.op == "Sigmoid" else _SMALLEST)[arithmetic]
     if node.op in ("Add", "Sub"):
         absolute = 0  # A sum that should be zero is exactly zero, as in `1 - mask`.
     # A quantizer's other outputs are its scale and zero point.
@@ -110,7 +118,8 @@ def _disturb_node(editor: "_Editor", entry: Any, node: Node, model: Model, flow:
         dtype, exact = editor.types.get(name), f"{name} exact"
         if dtype in _FLOATS:
             entry.output[position], editor.types[exact] = exact, dtype
-            editor.add("Identity", editor.noisy(exact, relative, absolute), output=name)
+            exact = editor.drifted(exact, node.inputs[0]) if node.op in _DRIFTING and dtype == "float32" else exact
+            editor.add("Identity", editor.noisy(exact, relative, absolute, _LEAST_VALUES.get(node.op)), output=name)
         elif dtype in ("int8", "uint8") and (interpolates(node) or node.op.startswith(("QLinear", "QGemm"))):
             entry.output[position] = exact
             editor.stepped(exact, dtype, 0.5 if interpolates(node) else _FLIPPED_STEPS, name)
@@ -128,15 +137,29 @@ class _Editor:
         self.nodes.append(helper.make_node(op, inputs, [output], **attributes))
         return output
 
-    def noisy(self, name: str, relative: float, absolute: float) -> str:
-        """`x * (1 + relative * u) + absolute * u`, with u uniform from -1 to 1."""
+    def noisy(self, name: str, relative: float, absolute: float, least: float | None = None) -> str:
+        """`x * (1 + relative * u) + absolute * u`, with u uniform from -1 to 1. With `least`, it is at most 1."""
         wide = self.add("Cast", name, to=ELEMENT_NUMBERS["float32"])
         uniform = self._uniform(wide, -1.0)
         share = self.add("Mul", uniform, self._number(relative * self._gain))
         result = self.add("Mul", wide, self.add("Add", share, self._number(1.0)))
         if absolute:
             result = self.add("Add", result, self.add("Mul", uniform, self._number(absolute * self._gain)))
+        if least is not None:
+            result = self.add("Min", self.add("Max", result, self._number(least)), self._number(1.0))
         return self.add("Cast", result, to=ELEMENT_NUMBERS[self.types[name]])
+
+    def drifted(self, total: str, terms: str) -> str:
+        """A float32 sum, with a relative error that grows with its number of terms. The gain gives only its sign."""
+        size, count = (
+            self.add("Cast", self.add("Size", name), to=ELEMENT_NUMBERS["float32"]) for name in (terms, total)
+        )
+        share = self.add(
+            "Min", self.add("Mul", self.add("Div", size, count), self._number(_DRIFT)), self._number(_MOST_DRIFT)
+        )
+        result = self.add("Add" if self._gain > 0 else "Sub", total, self.add("Mul", total, share))
+        self.types[result] = "float32"
+        return result
 
     def stepped(self, name: str, dtype: str, share: float, output: str) -> None:
         """Move a share of an 8-bit tensor's elements by one."""

@@ -5,6 +5,7 @@ numpy does not promise that of its own distributions. These come from SHAKE-128,
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ _BANDS = 23
 
 @dataclass(frozen=True)
 class Draw:
-    """One array. `kind` is "normal", "uniform", "bands" or "integers"; integers include `high`.
+    """One array. `kind` is "normal", "uniform", "bands", "integers" (with `high`) or a "choice" `among` values.
 
     Bands are stretches of nearly one value. A network averages plain noise away, and gives one answer to all of it.
     """
@@ -29,6 +30,7 @@ class Draw:
     shape: tuple[int, ...]
     low: float = 0
     high: float = 1
+    among: Sequence[float] = ()
 
     def values(self) -> Array:
         flat: Array
@@ -45,6 +47,11 @@ class Draw:
         elif self.kind == "integers":
             count = min(int(self.high) - int(self.low) + 1, 2**63)
             flat = (self._words("<u8") % np.uint64(count)).astype(np.int64) + int(self.low)
+        elif self.kind == "choice":
+            # numpy would take a list for floats if it held both small integers and ones that need uint64.
+            is_large = any(isinstance(value, int) and value >= 2**63 for value in self.among)
+            among = np.array(self.among, np.uint64 if is_large else None)
+            flat = np.resize(among, 256)[self._words("u1")]
         else:
             raise ValueError(self.kind)
         return flat.reshape(self.shape)
@@ -76,6 +83,6 @@ class PortableRandom:
     def bands(self, low: float, high: float, shape: tuple[int, ...]) -> Array:
         return self._draw("bands", shape, low, high)
 
-    def _draw(self, kind: str, shape: tuple[int, ...], *bounds: float) -> Array:
-        self.draws.append(Draw(kind, f"{self._seed} {len(self.draws)}", tuple(shape), *bounds))
+    def _draw(self, kind: str, shape: tuple[int, ...], low: float = 0, high: float = 1) -> Array:
+        self.draws.append(Draw(kind, f"{self._seed} {len(self.draws)}", tuple(shape), low, high))
         return self.draws[-1].values()

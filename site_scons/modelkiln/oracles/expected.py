@@ -1,5 +1,6 @@
 """Chooses an oracle and inputs that it accepts, and records what a right artifact returns for them."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,8 @@ from modelkiln.onnx.accuracy import DECLARED_STATE_STEPS, STATE_STEPS
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.graph import Model
 from modelkiln.onnx.preflight import scan
-from modelkiln.oracles.calls import Arrays, Call, Expected
+from modelkiln.oracles import edge_inputs
+from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Expected
 from modelkiln.oracles.inputs import EXTRA_STYLES, STYLES, Generator, converted
 from modelkiln.oracles.judge import blind_parts
 from modelkiln.oracles.parts import layouts_of
@@ -42,6 +44,7 @@ def expect(
     runtimes: Sequence[type[Runtime]] = RUNTIMES,
     generator: Generator | None = None,
     precision: str = "float32",
+    with_edges: bool = False,
 ) -> Expected:
     """Run an oracle on the samples and on generated inputs. `shapes` covers the inputs that are not frozen."""
     generator = generator or Generator(model, path.parent, shapes)
@@ -71,7 +74,8 @@ def expect(
                 unable.append(f"{_title(kind)}: {failure}")
             else:
                 del runtime
-                return script.strengthened(calls, precision)
+                edges = script.edges(calls[0].inputs) if with_edges else []
+                return replace(script.strengthened(calls, precision), edges=edges)
         if unsuitable and not samples:
             break
     if unsuitable and samples:
@@ -187,9 +191,28 @@ class _Script:
                 expected, blind = better, still
         return expected
 
+    def edges(self, ordinary: Arrays) -> list[EdgeCall]:
+        """A call in each edge style that the oracle accepts, if need be with the integers left as they were."""
+        found: list[EdgeCall] = []
+        tried = [ordinary]
+        for style in edge_inputs.STYLES:
+            for floats_only in (False, True):
+                inputs = self.generator.edge_inputs(style, ordinary, floats_only)
+                if any(
+                    all(np.array_equal(array, earlier[name]) for name, array in inputs.items()) for earlier in tried
+                ):
+                    break
+                tried.append(inputs)
+                with contextlib.suppress(Exception):  # These inputs do not suit the model.
+                    found.append(EdgeCall(style, inputs, self._answered(inputs, "generated").outputs))
+                    break
+        return found
+
     def _call(self, style: str, turn: int, given: Arrays, origin: str) -> Call:
+        return self._answered(self.generator.inputs(style, turn, given), origin)
+
+    def _answered(self, inputs: Arrays, origin: str) -> Call:
         assert self.runtime is not None
-        inputs = self.generator.inputs(style, turn, given)
         results = self.runtime.run({**inputs, **self.constants})
         outputs = {name: np.array(value) for name, value in results.items()}
         for name, array in outputs.items():

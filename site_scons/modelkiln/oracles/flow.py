@@ -21,10 +21,14 @@ _EXACT = MOVERS | _DECISIONS | {
 }  # fmt: skip
 # In float32, every implementation rounds these alike.
 _CORRECTLY_ROUNDED = {"Add", "Cast", "CastLike", "DequantizeLinear", "Mul", "Sub"}
+# modelkiln's compiler and onnxruntime round these alike too.
+_STRICTLY_ROUNDED = _CORRECTLY_ROUNDED | {"Div", "Mod", "Reciprocal", "Sqrt"}
 
 
 @dataclass
 class Flow:
+    # Whether the implementations are held to IEEE's division, and to relative accuracy near zero.
+    is_strict: bool = False
     # What depends on the values of the inputs.
     live: set[str] = field(default_factory=set)
     # What two right implementations may compute differently.
@@ -36,8 +40,8 @@ class Flow:
     decided: dict[str, Node | None] = field(default_factory=dict)
 
 
-def flow_of(model: Model, inputs: Collection[str], arithmetic: str = "float32") -> Flow:
-    flow = Flow(live=set(inputs))
+def flow_of(model: Model, inputs: Collection[str], arithmetic: str = "float32", is_strict: bool = False) -> Flow:
+    flow, rounded_alike = Flow(is_strict, set(inputs)), _STRICTLY_ROUNDED if is_strict else _CORRECTLY_ROUNDED
     for node in model.graph.nodes:
         reads, outputs = node.reads(), [name for name in node.outputs if name]
         if node.op in ("Shape", "Size") or flow.live.isdisjoint(reads):
@@ -54,7 +58,7 @@ def flow_of(model: Model, inputs: Collection[str], arithmetic: str = "float32") 
                 flow.decided |= {name: node if ranks else flow.decided.get(name) for name in outputs}
         elif node.op in ("Cast", "CastLike") and not follows:
             continue  # An error in a mask's ones would be multiplied by its fill.
-        elif node.op not in _EXACT and (follows or arithmetic != "float32" or node.op not in _CORRECTLY_ROUNDED):
+        elif node.op not in _EXACT and (follows or arithmetic != "float32" or node.op not in rounded_alike):
             flow.rounding.append(node)
             follows = True
         if follows:

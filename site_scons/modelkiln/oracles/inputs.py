@@ -10,6 +10,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.onnx.arrays import Array, is_float, numpy_dtype
 from modelkiln.onnx.graph import Model, Port
 from modelkiln.oracles.draws import Draw, PortableRandom
+from modelkiln.oracles.edge_inputs import EdgeInputs
 from modelkiln.oracles.roles import Role, Roles
 
 # From the widest to the tamest. The first in which the oracle runs and stays finite is used: a model may take a
@@ -29,6 +30,7 @@ class Generator:
         self._roles = Roles(model, folder, shapes)
         self._ranges: dict[str, tuple[float, float]] = {}
         self._kept: dict[str, Array] = {}
+        self._edge_draws: list[Draw] = []
 
     def resemble(self, samples: Sequence[Mapping[str, Array]]) -> None:
         """Keep to the samples' ranges, since a model may be undefined outside them."""
@@ -60,6 +62,14 @@ class Generator:
             else np.asarray(self._values(port, style, turn, random)).astype(numpy_dtype(port.dtype))
             for port in self._ports
         }
+
+    def edge_inputs(self, style: str, ordinary: Mapping[str, Array], floats_only: bool) -> dict[str, Array]:
+        """Inputs in one of the edge styles. Those that it does not suit keep their `ordinary` value."""
+        edges = EdgeInputs(self._roles, self._ranges, {*self._kept, *self._noise})
+        ports = [port for port in self._ports if is_float(port.dtype) or not floats_only]
+        inputs = {**ordinary, **{port.name: edges.of(port, style, ordinary[port.name]) for port in ports}}
+        self._edge_draws += edges.draws
+        return inputs
 
     def _random(self, style: str, turn: int) -> Random:
         if style in EXTRA_STYLES:
@@ -114,7 +124,7 @@ class PortableGenerator(Generator):
 
     @property
     def draws(self) -> list[Draw]:
-        return [draw for random in self._used.values() for draw in random.draws]
+        return [draw for random in self._used.values() for draw in random.draws] + self._edge_draws
 
     def _random(self, style: str, turn: int) -> PortableRandom:
         seed = f"{style} {turn}"

@@ -23,7 +23,7 @@ _LOUD_CHANNEL = 0.025
 # The elements that are judged at once, over all calls. It bounds the memory.
 _PIECE = 1 << 19
 _MOST_NAMED = 4
-# Kernels may flush a smaller float16 to zero.
+# Some devices flush a smaller float16 to zero.
 _SMALLEST_NORMAL_HALF = 2**-14
 # A subnormal weight is off by up to a step, whatever its size, and activations multiply that.
 _SUBNORMAL_ERROR = 32 * 2**-24
@@ -104,6 +104,14 @@ def judge_arrays(actual: Sequence[Outputs], wanted: Sequence[Outputs], tolerance
     calls = [Call({}, dict(outputs)) for outputs in wanted]
     expected = Expected(None, "", calls, layouts=dict.fromkeys(steps, Layout("steps")))
     return judge(expected, [{name: outputs[name] for name, _ in first} for outputs in actual], tolerance, lambda: None)
+
+
+def failure_of(
+    name: str, expected: Expected, actual: Sequence[Outputs], tolerance: Tolerance, rounding: Rounding | None
+) -> Failure | None:
+    """Judge one output at just this tolerance."""
+    with np.errstate(all="ignore"):
+        return _Output(name, expected, actual, range(len(actual))).judged(tolerance, rounding).failure
 
 
 def blind_parts(expected: Expected, tolerance: Tolerance) -> set[str]:
@@ -198,7 +206,8 @@ class _Output:
                 noise = stacked(rounding.noise, np.zeros(want.shape)).astype(np.float64)
                 if tolerance.arithmetic == "float16" and is_float(want.dtype.name):
                     size = np.abs(want.astype(np.float64))
-                    noise = np.maximum(noise, np.where(size < _SMALLEST_NORMAL_HALF, size + _SUBNORMAL_ERROR, 0))
+                    lost = size * tolerance.may_flush + _SUBNORMAL_ERROR
+                    noise = np.maximum(noise, np.where(size < _SMALLEST_NORMAL_HALF, lost, 0))
                 if is_constant and is_float(want.dtype.name):
                     size = np.abs(want.astype(np.float64))
                     noise = np.maximum(noise, _CONSTANT_ERROR * np.median(np.where(np.isfinite(size), size, 0)))

@@ -12,7 +12,7 @@ import math
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +23,12 @@ from modelkiln.base.files import LFS_POINTER, sha256_bytes
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.onnx.arrays import Array, numpy_dtype
-from modelkiln.oracles.calls import Arrays, Expected, Rounding, from_index, to_index
+from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Expected, Rounding, from_index, to_index
 from modelkiln.oracles.draws import Draw
 
 FORMAT = "modelkiln expected outputs"
-VERSION = 1
+# Version 1 has no edge calls.
+VERSION = 2
 BLOCK = 256
 # Of all arrays together, unpacked.
 MOST_BYTES = 4 << 30
@@ -57,7 +58,8 @@ class Recording:
 
 def write(path: Path, recording: Recording, draws: Sequence[Draw]) -> None:
     """Write the file. Inputs that equal one of `draws` are not stored."""
-    inputs = {(a.dtype.name, a.shape, a.tobytes()) for call in recording.expected.calls for a in call.inputs.values()}
+    calls: list[Call | EdgeCall] = [*recording.expected.calls, *recording.expected.edges]
+    inputs = {(a.dtype.name, a.shape, a.tobytes()) for call in calls for a in call.inputs.values()}
     kinds = sorted({(dtype, shape) for dtype, shape, _ in inputs})
     drawn, known = list[Json](), list[bytes]()
     for draw, dtype in ((draw, dtype) for draw in draws for dtype, shape in kinds if shape == draw.shape):
@@ -82,6 +84,15 @@ def write(path: Path, recording: Recording, draws: Sequence[Draw]) -> None:
         "subject": vars(recording.subject),
         "draws": drawn,
         **to_index(recording.expected, recording.roundings, described),
+        "edges": [
+            [
+                edge.style,
+                described(edge.inputs),
+                described(edge.outputs),
+                {k: described(v) for k, v in edge.noise.items()},
+            ]
+            for edge in recording.expected.edges
+        ],
     }
     if len(order) * BLOCK > MOST_BYTES:
         raise KilnError(f"its calls take more than {MOST_BYTES >> 30} GiB, the limit", "Use smaller shapes")
@@ -117,7 +128,7 @@ def _unpacked(archive: zipfile.ZipFile, path: Path) -> Recording:
     _require(sum(member.file_size for member in archive.infolist()) <= 2 * MOST_BYTES)
     index = json.loads(archive.read("index.json"))
     _require(index["format"] == FORMAT)
-    if index["version"] != VERSION:
+    if index["version"] not in (1, VERSION):
         raise KilnError(
             f"{display_path(path)} has version {index['version']!r:.20}, not {VERSION}", "Upgrade modelkiln"
         )
@@ -143,7 +154,11 @@ def _unpacked(archive: zipfile.ZipFile, path: Path) -> Recording:
 
     expected, roundings = from_index(index, arrays)
     _require(expected.has_outputs)
-    return Recording(Subject(**index["subject"]), expected, roundings)
+    edges = [
+        EdgeCall(style, arrays(inputs), arrays(outputs), {kind: arrays(each) for kind, each in noise.items()})
+        for style, inputs, outputs, noise in index.get("edges", ())
+    ]
+    return Recording(Subject(**index["subject"]), replace(expected, edges=edges), roundings)
 
 
 def _require(condition: bool) -> None:

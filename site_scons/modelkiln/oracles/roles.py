@@ -8,6 +8,7 @@ from pathlib import Path
 
 from modelkiln.onnx.arrays import is_float, read_array
 from modelkiln.onnx.graph import Model, Node, Port, StoredTensor
+from modelkiln.oracles.flow import is_cast_to_integers
 
 # Operators that hand their first input's values on, rearranged.
 _CARRIERS = {
@@ -23,6 +24,12 @@ _TABLES = {
     ("com.microsoft.EmbedLayerNormalization", 8): 3,
 }
 _RECURRENT = {"GRU", "LSTM", "RNN"}
+# Every runtime takes any integers in these: the first set passes them on, and the second ends their range's effect.
+_WRAPPING = {
+    "Abs", "Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Clip", "Max", "Min", "Mod", "Mul", "Neg",
+    "ReduceMax", "ReduceMin", "Relu", "Sign", "Sub", "Where",
+}  # fmt: skip
+_TESTING = {"ArgMax", "ArgMin", "Equal", "Gather", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,33 @@ class Roles:
         """The constants that an integer input is tested against: the values that switch its branches."""
         tests = [node.inputs[1 - position] for node, position in self._final_uses(name) if node.op == "Equal"]
         return [int(value) for other in tests if (value := self._scalar(other)) is not None and math.isfinite(value)]
+
+    def met_by(self, name: str) -> list[float]:
+        """The single numbers with which an input is combined or compared."""
+        pairs = [node.inputs[1 - position] for node, position in self._final_uses(name) if len(node.inputs) == 2]
+        return [value for other in pairs if (value := self._scalar(other)) is not None and math.isfinite(value)]
+
+    def is_scale(self, name: str) -> bool:
+        """Whether an input may be a quantizer's scale, which must be positive."""
+        return any(
+            position and re.search("Q(uantize|Linear|Gemm)", node.op) for node, position in self._final_uses(name)
+        )
+
+    def takes_any_integer(self, name: str) -> bool:
+        """Whether the graph has one answer for every value of an integer input. The oracle may crash on others."""
+        pending, seen = [name], {name}
+        while pending:
+            for node, position in self._uses.get(pending.pop(), ()):
+                is_carried = node.op == "Concat" or (node.op in _CARRIERS and position == 0)
+                is_divided = node.op == "Div" and position == 0 and (self._scalar(node.inputs[1]) or 0) > 0
+                if node.op == "Cast" and not is_cast_to_integers(node):
+                    continue
+                if is_carried or is_divided or node.op in _WRAPPING:
+                    pending += [output for output in node.outputs if output not in seen]
+                    seen.update(node.outputs)
+                elif node.op not in _TESTING:
+                    return False
+        return True
 
     def _final_uses(self, name: str) -> list[tuple[Node, int]]:
         found, pending, seen = [], [name], {name}

@@ -24,7 +24,7 @@ from modelkiln.oracles.runtimes import Edit, Runtime
 _NOISE_RUNS = 2
 _TIE_RUNS = 3
 # Errors this much larger reach nearly every tie that a right artifact could break the other way.
-_TIE_GAIN = {"float32": 16, "float16": 3, "bfloat16": 2}
+TIE_GAIN = {"float32": 16, "float16": 3, "bfloat16": 2}
 
 
 def measure(
@@ -57,10 +57,10 @@ class _Runs:
         for run in self._disturbed(gain, _NOISE_RUNS, self._outputs, held):
             for peaks, outputs, before in zip(noise, run, plain, strict=True):
                 for name, array in outputs.items():
-                    if (moved := _distance(array, before[name])).any():
+                    if (moved := distance(array, before[name])).any():
                         peaks[name] = np.maximum(peaks.get(name, moved), moved)
         decided = [name for name in self._outputs if name in flow.decided]
-        runs = self._disturbed(gain * _TIE_GAIN[self._arithmetic], _TIE_RUNS, decided) if decided else ()
+        runs = self._disturbed(gain * TIE_GAIN[self._arithmetic], _TIE_RUNS, decided) if decided else ()
         return Rounding(noise, [list(run) for run in runs], _ranked(flow, decided, plain[0]))
 
     def _disturbed(
@@ -83,7 +83,7 @@ class _Runs:
             yield {name: np.asarray(results[name]) for name in names}
 
 
-def _distance(first: Array, second: Array) -> Array:
+def distance(first: Array, second: Array) -> Array:
     """The absolute difference in float32, cut to a few digits so that it compresses."""
     with np.errstate(all="ignore"):
         moved = np.abs(first.astype(np.float64) - second.astype(np.float64)).astype(np.float32)

@@ -22,12 +22,16 @@ def rms(array: Array, axis: int | None = None) -> Array:
     return np.asarray(np.sqrt(np.mean(np.square(array), others, keepdims=True)))
 
 
+def without_fills(magnitude: Array) -> Array:
+    return np.where((magnitude < _FILL) & (magnitude != _HALF_FILL), magnitude, 0)
+
+
 def scales(magnitude: Array) -> tuple[Array, Array]:
     """Each element's fine and steady scale: the least root mean square of its part, its call and its channels.
 
     In the steady one, a channel with few values counts as no smaller than the median channel.
     """
-    ordinary = np.where((magnitude < _FILL) & (magnitude != _HALF_FILL), magnitude, 0)
+    ordinary = without_fills(magnitude)
     whole = rms(ordinary)
     found: list[tuple[Array, Array]] = []
     for axis in channel_axes(ordinary):

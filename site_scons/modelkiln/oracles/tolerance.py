@@ -27,6 +27,8 @@ class Tolerance:
     # The user chose `atol`.
     keeps_atol: bool = False
     is_spread: bool = False
+    # The device may turn a subnormal float16 into zero.
+    may_flush: bool = True
 
     def __str__(self) -> str:
         return f"{self.precision}, rtol {self.rtol:.3g}, atol {self.atol:.3g}"

@@ -35,13 +35,13 @@ def install() -> bool:
             _bracket_negation(vars(renderer).get("code_for_op", {}) if isinstance(renderer, type) else {})
     for module in _modules_defining("exec_alu"):
         _compare_as_floats(getattr(module, "python_alu", {}))
-    for name, wrapper in {"f2f": _with_subnormals, "f2f_clamp": _with_late_overflow, "lconst": _with_point}.items():
+    wrappers: dict[str, Any] = {"f2f": _with_subnormals, "f2f_clamp": _with_late_overflow, "lconst": _with_point}
+    for name, wrapper in wrappers.items():
         for module in _modules_defining(name):
             setattr(module, name, functools.partial(wrapper, getattr(module, name)))
-    module = next(_modules_defining("PatternMatcher"), None)
     try:
-        _drop_float_algebra(getattr(module, "PatternMatcher"))  # noqa: B009
-    except (AttributeError, TypeError):
+        _drop_float_algebra(next(_modules_defining("PatternMatcher")).PatternMatcher)
+    except (AttributeError, StopIteration, TypeError):
         return False
     return True
 

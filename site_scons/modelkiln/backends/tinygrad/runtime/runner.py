@@ -15,7 +15,7 @@ from modelkiln.backends.tinygrad.internals.buffers import (
     to_array,
     to_tensor,
 )
-from modelkiln.backends.tinygrad.runtime.ports import trimmed
+from modelkiln.backends.tinygrad.runtime.ports import refusals_of, refuse_if_invalid, trimmed
 from modelkiln.base.errors import KilnError
 
 
@@ -27,8 +27,10 @@ def call(artifact: Mapping[Any, Any], arrays: Mapping[str, Any]) -> dict[str, Ar
     if "output_specs" not in artifact:
         return {"output": to_array(artifact["run"](**inputs))}
     outputs = {name: allocate(*spec) for name, spec in artifact["output_specs"].items()}
-    artifact["run"](output_buffers=outputs, **inputs)
-    return {name: to_array(tensor) for name, tensor in outputs.items()}
+    number = artifact["run"](output_buffers=outputs, **inputs)
+    if refusals := refusals_of(artifact):
+        refuse_if_invalid(refusals, to_array(number))
+    return trimmed({name: to_array(tensor) for name, tensor in outputs.items()}, artifact.get("counts_of", {}))
 
 
 def call_in_sequence(

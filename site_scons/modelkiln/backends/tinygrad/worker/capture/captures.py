@@ -128,6 +128,7 @@ class _OnnxCapture(Capture):
         from modelkiln.backends.tinygrad.worker.checks.model import check_model
 
         model = {"run": loaded, "input_specs": self.input_specs, "output_specs": self.output_specs}
+        model["metadata"] = self.metadata
         return [check_model({**model, "counts_of": self._program.counts_of}, self._spec, name)]
 
 

@@ -60,7 +60,9 @@ def expectation(
     with about(spec.display_name):
         constants = constant_inputs(model, spec.constants, spec.shapes)
         samples = [*read_samples(spec.sample, model, inputs), *observed]
-        expected = expect(model, path, inputs, constants, samples, outputs, runtimes, precision=spec.precision)
+        expected = expect(
+            model, path, inputs, constants, samples, outputs, runtimes, precision=spec.precision, with_edges=True
+        )
         expected = with_given_outputs(expected, model, samples, bool(spec.metric) and not spec.reference)
         if spec.reference:
             expected = with_reference(expected, spec.reference, constants)

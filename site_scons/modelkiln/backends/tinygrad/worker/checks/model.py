@@ -4,21 +4,24 @@ import functools
 import importlib.util
 import pickle
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tinygrad import Device
 
 from modelkiln.backends.tinygrad.constants import EXPECTATION
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
-from modelkiln.backends.tinygrad.runtime.runner import call_in_sequence
+from modelkiln.backends.tinygrad.runtime.runner import call, call_in_sequence
+from modelkiln.backends.tinygrad.worker.checks.edges import judge_edges
 from modelkiln.backends.tinygrad.worker.checks.expectation import Expectation, expectation
 from modelkiln.backends.tinygrad.worker.checks.stored_calls import StoredCalls, keep_for_the_device
 from modelkiln.base.errors import CheckFailed, about
 from modelkiln.core.receipt import Check
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.shapes import quoted
-from modelkiln.oracles.calls import Arrays, Expected, Rounding
+from modelkiln.oracles.calls import Arrays, Call, Expected, Rounding
 from modelkiln.oracles.judge import judge
 from modelkiln.oracles.metrics import accuracy
 from modelkiln.oracles.rounding import measure
@@ -50,15 +53,21 @@ def outputs_of(loaded: Mapping[Any, Any], expected: Expected) -> list[Arrays]:
 def _checks(
     loaded: Mapping[Any, Any], expectation: Expectation, spec: ModelSpec, name: str, for_device: Path | None
 ) -> list[Check]:
+    if Device.DEFAULT in ("CPU", "CUDA"):
+        expectation = replace(expectation, tolerance=replace(expectation.tolerance, may_flush=False))
     expected = expectation.expected
     actual, rounding = outputs_of(loaded, expected), _rounding_of(expectation, spec)
     with about(spec.display_name):
         if not expected.has_outputs:
             _require_finite(actual[0])
             return [no_oracle(name, expected), *_accuracy(expected, actual, spec)]
-        if (wanted := {key for call in expected.calls for key in call.outputs}) - actual[0].keys():
+        if (wanted := {key for each in expected.calls for key in each.outputs}) - actual[0].keys():
             raise CheckFailed(f"the artifact returns {quoted(actual[0])}, not {quoted(sorted(wanted))}")
-        checks = [_judged(actual, expectation, spec, name, rounding), *_accuracy(expected, actual, spec)]
+        ordinary = _judged(actual, expectation, spec, name, rounding)
+        checks = [
+            with_edges(ordinary, functools.partial(call, loaded), expectation, spec),
+            *_accuracy(expected, actual, spec),
+        ]
     if for_device:
         keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding()), for_device)
     return checks
@@ -70,6 +79,33 @@ def compare_with_oracle(
     """Judge a model's outputs. Also says whether they missed the strict tolerance, so that rounding was measured."""
     rounding = _rounding_of(expectation, spec)
     return _judged(actual, expectation, spec, name, rounding, sampled_from), rounding.cache_info().currsize > 0
+
+
+def with_edges(
+    passed: Check, run: Callable[[Arrays], Arrays], expectation: Expectation, spec: ModelSpec, may_differ: bool = False
+) -> Check:
+    """Add the edge calls to a check that has passed. With `may_differ`, a difference only makes it weak."""
+    verdict, oracle = judge_edges(run, expectation, spec), expectation.expected.oracle
+    if not verdict.failed:
+        return replace(passed, note=f"{passed.note}; also on {', '.join(verdict.passed)}") if verdict.passed else passed
+    edge, failure = verdict.failed
+    cause = f"output {failure.subject} differs from {oracle} on inputs of {edge.style}: {failure.detail}"
+    if may_differ:
+        return replace(passed, weak="; ".join(filter(None, [passed.weak, f"under the script's tinygrad, {cause}"])))
+    raise _differing(cause, Call(edge.inputs, edge.outputs), expectation, spec)
+
+
+def _differing(cause: str, failed: Call, expectation: Expectation, spec: ModelSpec) -> CheckFailed:
+    where = "A build with onnxruntime and no expected= names the first node that diverges"
+    if (runtime := expectation.expected.runtime) is not None:
+        from modelkiln.backends.tinygrad.worker.checks.divergence import first_divergence
+
+        where = first_divergence(spec, runtime, failed, expectation.tolerance)
+    return CheckFailed(
+        f"{cause}. {where}",
+        "Nothing was published. If the inputs do not suit the model, give sample= (--sample); if the error is "
+        "acceptable, rtol= and atol= (--rtol, --atol)",
+    )
 
 
 def no_oracle(name: str, expected: Expected, model: str = "this model") -> Check:
@@ -100,16 +136,8 @@ def _judged(
     expected, tolerance = expectation.expected, expectation.tolerance
     verdict = judge(expected, actual, tolerance, rounding)
     if failure := verdict.failure:
-        where = "A build with onnxruntime and no expected= names the first node that diverges"
-        if expected.runtime is not None:
-            from modelkiln.backends.tinygrad.worker.checks.divergence import first_divergence
-
-            where = first_divergence(spec, expected.runtime, expected.calls[failure.number], tolerance)
-        raise CheckFailed(
-            f"output {failure.subject} differs from {expected.oracle}: {failure.detail} ({verdict.note}). {where}",
-            "Nothing was published. If the inputs do not suit the model, give sample= (--sample); if the error is "
-            "acceptable, rtol= and atol= (--rtol, --atol)",
-        )
+        cause = f"output {failure.subject} differs from {expected.oracle}: {failure.detail} ({verdict.note})"
+        raise _differing(cause, expected.calls[failure.number], expectation, spec)
     note = f"{expected.oracle} on {expected.describe_calls(sampled_from)}; {verdict.note}"
     return Check(name, "passed", note, verdict.largest, verdict.weak)
 

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes import jobs
@@ -15,7 +16,8 @@ from modelkiln.core.job import Json
 from modelkiln.onnx.graph import Model
 from modelkiln.onnx.shapes import bind_shapes
 from modelkiln.oracles import recording
-from modelkiln.oracles.calls import Arrays
+from modelkiln.oracles.calls import Arrays, EdgeCall
+from modelkiln.oracles.edge_noise import EdgeNoise
 from modelkiln.oracles.expected import expect, with_given_outputs, with_reference
 from modelkiln.oracles.inputs import PortableGenerator, constant_inputs
 from modelkiln.oracles.recording import RECORD_AGAIN, Recording, Subject
@@ -40,7 +42,9 @@ def record(task: jobs.RecordExpected) -> Json:
             )
         shapes, constants, samples = _options(model, spec)
         generator = PortableGenerator(model, path.parent, shapes)
-        expected = expect(model, path, shapes, constants, samples, generator=generator, precision=_PRECISIONS[-1])
+        expected = expect(
+            model, path, shapes, constants, samples, generator=generator, precision=_PRECISIONS[-1], with_edges=True
+        )
         expected = with_given_outputs(expected, model, samples, as_baselines=False)
         if not expected.has_outputs:
             raise KilnError(f"no oracle can run this model ({expected.oracle}), so there is nothing to record")
@@ -48,9 +52,16 @@ def record(task: jobs.RecordExpected) -> Json:
             expected = with_reference(expected, spec.reference, constants)
         kinds = sorted({tolerance_for(model, precision=precision).arithmetic for precision in _PRECISIONS})
         roundings = {kind: found for kind in kinds if (found := measure(expected, model, path, constants, kind))}
+        measures = {kind: EdgeNoise(expected, model, path, constants, kind) for kind in kinds if expected.edges}
+        expected = replace(expected, edges=[_with_noise(edge, measures) for edge in expected.edges])
         subject = _subject(model, path, shapes, constants)
         recording.write(spec.expected, Recording(subject, expected, roundings), generator.draws)
     return {"oracle": expected.oracle, "calls": len(expected.calls), "state": expected.state}
+
+
+def _with_noise(edge: EdgeCall, measures: Mapping[str, EdgeNoise]) -> EdgeCall:
+    measured = {kind: measure.of(edge.inputs) for kind, measure in measures.items()}
+    return replace(edge, noise={kind: noise for kind, noise in measured.items() if noise is not None})
 
 
 def recording_for(model: Model, spec: ModelSpec) -> Recording:

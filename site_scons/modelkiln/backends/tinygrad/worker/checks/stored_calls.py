@@ -42,7 +42,8 @@ def keep_for_the_device(stored: StoredCalls, artifact: Path) -> None:
         return {name: (numbers[id(array)], array.dtype.name) for name, array in named.items()}
 
     roundings = {stored.tolerance.arithmetic: stored.rounding} if stored.rounding else {}
-    index = {"version": VERSION, "tolerance": vars(stored.tolerance), **to_index(stored.expected, roundings, listed)}
+    tolerance = {name: value for name, value in vars(stored.tolerance).items() if name != "may_flush"}
+    index = {"version": VERSION, "tolerance": tolerance, **to_index(stored.expected, roundings, listed)}
     np.savez(f"{artifact}{STORED_CALLS}", *arrays, index=np.array(json.dumps(index)))
 
 

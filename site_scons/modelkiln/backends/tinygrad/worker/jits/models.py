@@ -1,9 +1,10 @@
 """An ONNX file that a script runs, and the comparison of its calls with the oracle."""
 
+import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from modelkiln.base.errors import CheckFailed, KilnError
 from modelkiln.base.files import stamp
 from modelkiln.base.paths import display_path
 from modelkiln.core.receipt import Check
-from modelkiln.oracles.calls import Arrays, Expected
+from modelkiln.oracles.calls import Arrays
 from modelkiln.oracles.samples import Sample
 from modelkiln.workers.process import context
 
@@ -77,7 +78,7 @@ class WatchedModel:
     def check(self, form: Form, checking: Checking) -> tuple[Check, bool]:
         """Compare the calls of one form with the oracle. Also says whether rounding needed a wider tolerance."""
         from modelkiln.backends.tinygrad.worker.checks.expectation import expectation
-        from modelkiln.backends.tinygrad.worker.checks.model import compare_with_oracle, no_oracle
+        from modelkiln.backends.tinygrad.worker.checks.model import compare_with_oracle, no_oracle, with_edges
 
         use, spec = self.uses[form], self.spec
         if not isinstance(self._source, ModelSpec):
@@ -97,9 +98,12 @@ class WatchedModel:
         if not found.expected.has_outputs:
             return no_oracle(name, found.expected, name), True
         with use.settings.restored():
-            actual = list(_outputs(use, form, found.expected))
+            actual = [_answer(use, form, each.outputs, each.inputs) for each in found.expected.calls]
         try:
             check, is_widened = compare_with_oracle(actual, found, spec, name, "the captured function")
+            with use.settings.restored():
+                run = functools.partial(_answer, use, form, found.expected.calls[0].outputs)
+                check = with_edges(check, run, found, spec, may_differ=not isinstance(self._source, ModelSpec))
         except CheckFailed as error:
             fix = "Nothing was published. If the error is acceptable, give rtol= and atol= (--rtol, --atol)."
             raise CheckFailed(f"{spec.display_name}, as the script runs it: {error.cause}", fix) from None
@@ -149,14 +153,13 @@ def _recording_of(spec: ModelSpec, files: Sequence[Path]) -> Path | None:
     return None
 
 
-def _outputs(use: _Use, form: Form, expected: Expected) -> Iterator[Arrays]:
-    """What the script's runner gives in each of the oracle's calls, in the oracle's types."""
-    for each in expected.calls:
-        outputs = next((after for before, after in use.observed if _is_same(before, each.inputs)), None)
-        if outputs is None:
-            outputs = {name: _array(value) for name, value in _run(use.compute, form, each.inputs).items()}
-        with np.errstate(all="ignore"):
-            yield {n: array.astype(each.outputs.get(n, array).dtype) for n, array in outputs.items()}
+def _answer(use: _Use, form: Form, like: Arrays, inputs: Arrays) -> Arrays:
+    """What the script's runner gives, in the types of the oracle's outputs `like`."""
+    outputs = next((after for before, after in use.observed if _is_same(before, inputs)), None)
+    if outputs is None:
+        outputs = {name: _array(value) for name, value in _run(use.compute, form, inputs).items()}
+    with np.errstate(all="ignore"):
+        return {name: array.astype(like.get(name, array).dtype) for name, array in outputs.items()}
 
 
 def _run(compute: Compute, form: Form, arrays: Arrays) -> Mapping[str, Any]:

@@ -76,7 +76,8 @@ def _filters(w: Value, phases: list[Phase], taps: tuple[int, ...], strides: tupl
     shape = (len(phases) * w.shape[1], w.shape[0], *taps)
 
     def array() -> Any:
-        parts = [w.array[(..., *map(slice, phase, itertools.repeat(None), strides))] for phase in phases]
+        picks: list[Any] = [(..., *map(slice, phase, itertools.repeat(None), strides)) for phase in phases]
+        parts = [w.array[pick] for pick in picks]
         return np.flip(np.concatenate(parts, 1).swapaxes(0, 1), tuple(range(2, len(shape))))
 
     return Value(shape, w.dtype, lambda: tensors.buffer(array()), array, is_weight=True, is_on_host=True)
