@@ -158,22 +158,18 @@ def test_the_stand_in_operators_agree_with_tinygrads_own():
     from tinygrad import Tensor
 
     from modelkiln.backends.tinygrad.internals.graphs import borrowed
-    from modelkiln.backends.tinygrad.worker.onnx.lowerings.plain import _METHODS, OPERATORS
+    from modelkiln.backends.tinygrad.worker.onnx.lowerings.plain import OPERATORS
 
     def on_python(values):
         return Tensor(np.array(values).astype(np.array(values).dtype.char.replace("d", "f")), device="PYTHON")
 
     x, y, flags, bits = [-0.7, 0.2, 0.9, 1.5], [0.3, 0.2, -2.0, 4.0], [True, False, True, False], [1, 6, -3, 12]
-    pairs = "Equal Greater Less Mean Mul PRelu Sum com.microsoft.BiasGelu com.microsoft.FastGelu"
-    inputs = dict.fromkeys(pairs.split(), (x, y)) | {"Where": (flags, x, y), "Clip": (x, [0.0], [1.0])}
+    inputs = dict.fromkeys(("Equal", "Greater", "Less"), (x, y)) | {"Where": (flags, x, y), "IsNaN": ([np.nan, 0],)}
     inputs |= {f"Bitwise{name}": (bits, bits[::-1]) for name in ("And", "Or", "Xor")} | {"BitwiseNot": (bits,)}
     inputs |= {"Not": (flags,), "Xor": (flags, [True] * 4), "Transpose": ([x, y],), "IsInf": ([np.inf, 0, -np.inf],)}
     inputs["DepthToSpace"] = (np.arange(16.0).reshape(1, 8, 1, 2),)
     keywords = {"DepthToSpace": {"blocksize": 2}, "Tile": {"repeats": [2]}, "IsInf": {"detect_negative": 0}}
     for kind, ours in OPERATORS.items():
-        if kind in _METHODS.split():
-            assert hasattr(Tensor, kind.lower())
-            continue
         results = [
             function(*map(on_python, inputs.get(kind, (x,))), **keywords.get(kind, {})).tolist()
             for function in (ours, borrowed(kind))

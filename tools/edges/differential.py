@@ -27,29 +27,23 @@ def _together(graphs: Sequence[Graph]) -> tuple[onnx.ModelProto, building.Arrays
 
 
 def _difference(graph: Graph, actual: np.ndarray, expected: np.ndarray) -> str:
-    last, has_halves = graph.nodes[-1].op_type, any(value.dtype == np.float16 for value in graph.values.values())
-    rtol = 4e-3 if has_halves else 2e-5 if last in APPROXIMATED else 0
-    atol = max(APPROXIMATED.get(last, 0), 1.2e-7 * has_halves)
+    last = graph.nodes[-1].op_type
+    rtol = 4e-3 if graph.has_halves else 2e-5 if last in APPROXIMATED else 0
+    atol = max(APPROXIMATED.get(last, 0), 1.2e-7 * graph.has_halves)
 
-    def agree(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            np.isclose(a.astype(float), b.astype(float), rtol, atol, True) if a.dtype.kind == "f" else a == b
-        )
+    def is_expected(array: np.ndarray) -> np.ndarray:
+        if expected.dtype.kind != "f":
+            return np.asarray(array == expected)
+        return np.isclose(array.astype(expected.dtype).astype(float), expected.astype(float), rtol, atol, True)
 
-    # A float16 value may or may not be rounded between two nodes. Where that matters, there is no one answer.
-    wrong = ~agree(actual, expected) & agree(graph.values[graph.output], expected)
+    wrong = ~is_expected(actual)
+    if graph.has_halves:  # A float16 may or may not be rounded between two nodes. Where that matters, both are right.
+        wrong &= is_expected(graph.values[graph.output]) & is_expected(graph.unrounded())
     if not wrong.any():
         return ""
-    at = tuple(np.argwhere(wrong)[0])
-    shown = {
-        name: np.broadcast_to(a, np.broadcast_shapes(a.shape, actual.shape))[at]
-        for name, a in graph.values.items()
-        if a.shape[:1] != (16,) or a.ndim == 1
-    }
-    steps = "; ".join(
-        f"{node.op_type}{tuple(shown.get(name) for name in node.input)}" for node in graph.nodes if node.input
-    )
-    return f"{wrong.sum()} wrong, such as {actual[at]!r} for {expected[at]!r}, from {steps}"
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    ops = ", ".join(node.op_type for node in graph.nodes if node.input)
+    return f"{wrong.sum()} wrong after {ops}; at {at} it is {actual[at]}, not {expected[at]}"
 
 
 def faults(run: building.Runner, graphs: Sequence[Graph]) -> Iterator[str]:

@@ -53,6 +53,18 @@ class Graph:
     values: Arrays = field(default_factory=dict)
 
     @property
+    def has_halves(self) -> bool:
+        return any(value.dtype == np.float16 for value in self.values.values())
+
+    def unrounded(self) -> Any:
+        """The result if every float16 is a float32."""
+        values = {name: a.astype(np.float32) if a.dtype == np.float16 else a for name, a in self.values.items()}
+        for node in (node for node in self.nodes if node.input):
+            given = {name: values[name] for name in node.input}
+            values |= run_in_onnxruntime(model_of([node], given, {node.output[0]: None}), given)
+        return values[self.output]
+
+    @property
     def output(self) -> str:
         return str(self.nodes[-1].output[0])
 
@@ -181,10 +193,6 @@ def _is_left_open(op: str, operands: list[Any], attributes: dict[str, Any]) -> b
     if op == "Cast" and is_float and (target := onnx.helper.tensor_dtype_to_np_dtype(attributes["to"])).kind != "f":
         wide = x.astype(np.float64)
         return not ((wide > float(np.iinfo(target).min) - 1) & (wide < float(np.iinfo(target).max))).all()
-    if op in ("Add", "Div", "Mul", "Sub") and x.dtype == np.float16:  # A kernel may or may not keep such a result wide.
-        formula = {"Add": np.add, "Div": np.divide, "Mul": np.multiply, "Sub": np.subtract}[op]
-        with np.errstate(all="ignore"):
-            return bool((np.isinf(formula(*operands)) & np.isfinite(formula(*operands, dtype=float))).any())
     if op == "Sign" and x.dtype == np.float16:  # it gives 0 for NaN
         return bool(np.isnan(x).any())
     if op in ("Clip", "ReduceMax", "ReduceMin", "Softmax") and is_float:  # it drops NaN, and cuts infinities short

@@ -16,28 +16,27 @@ def check_of(path):
 
 
 def test_a_wrong_compiler_is_caught_at_the_node_that_it_gets_wrong(cli, tmp_path):
-    save(tmp_path / "m.onnx", "(float[8] x) => (float[8] y) { a = Neg(x) b = Sin(a) y = Relu(b) }")
+    save(tmp_path / "m.onnx", "(float[8] x) => (float[8] y) { a = Neg(x) b = Tile(a, once) y = Relu(b) }", once=[1])
     cli("model", "m.onnx", "m.pkl")
     before, tree = (tmp_path / "m.pkl").read_bytes(), copy_tree(tmp_path / "tree")
     with (tree / "tinygrad/nn/onnx.py").open("a") as file:
-        file.write("\nonnx_ops['Sin'] = onnx_ops['Cos']\n")
+        file.write("\nonnx_ops['Tile'] = lambda x, repeats: x.flip(0)\n")
     error = cli("model", "m.onnx", "m.pkl", "--compiler-tree", tree, fails=True).err
     assert 'output "y" differs from onnxruntime' in error and "the error is" in error
-    assert 'The first to diverge is node "b" (Sin)' in error
+    assert 'The first to diverge is node "b" (Tile)' in error
     assert (tmp_path / "m.pkl").read_bytes() == before
 
 
 @pytest.mark.slow
 def test_near_ties_may_fall_either_way_but_a_wrong_decision_may_not(cli, tmp_path):
     with (copy_tree(tmp_path / "tree") / "tinygrad/nn/onnx.py").open("a") as file:
-        file.write("\nonnx_ops['Sin'] = lambda x: x.sin() + Tensor.arange(2) * 1e-6\n")
-        file.write("onnx_ops['Cos'] = lambda x: x.cos() + Tensor.arange(2) * 0.2\n")
-    text = "(float[64,8] x) => (int64[64,1] label) { scores = MatMul(x, w) s = OP(scores) label = ArgMax<axis=1>(s) }"
-    save(tmp_path / "Sin.onnx", text.replace("OP", "Sin"), w=floats(8, 1).repeat(2, 1))
-    save(tmp_path / "Cos.onnx", text.replace("OP", "Cos"), w=floats(8, 2))
-    cli("model", "Sin.onnx", "m.pkl", "--compiler-tree=tree")
+        file.write("\nonnx_ops['Tile'] = lambda x, n: (x + x * Tensor([0, [1e-6, 9][n[0] - 1]])).repeat(n)\n")
+    text = "(float[64,8] x) => (int64[?,1] label) { p = MatMul(x, w) s = Tile(p, sizes) label = ArgMax<axis=1>(s) }"
+    save(tmp_path / "tie.onnx", text, sizes=[1, 1], w=floats(8, 1).repeat(2, 1))
+    save(tmp_path / "wrong.onnx", text, sizes=[2, 1], w=floats(8, 2))
+    cli("model", "tie.onnx", "m.pkl", "--compiler-tree=tree")
     assert "near ties" in check_of(tmp_path / "m.pkl").note
-    assert 'output "label" differs' in cli("model", "Cos.onnx", "m.pkl", "--compiler-tree=tree", fails=True).err
+    assert 'output "label" differs' in cli("model", "wrong.onnx", "m.pkl", "--compiler-tree=tree", fails=True).err
 
 
 def test_tolerances_can_be_overridden(cli, tmp_path):

@@ -83,14 +83,15 @@ def test_a_file_for_another_model_or_other_options_is_refused(cli, tmp_path):
 @pytest.mark.slow
 def test_near_ties_pass_and_a_wrong_artifact_does_not(cli, tmp_path, bare):
     with (copy_tree(tmp_path / "tree") / "tinygrad/nn/onnx.py").open("a") as file:
-        file.write("\nonnx_ops['Sin'] = lambda x: x.sin() + Tensor.arange(2) * 1e-6\n")
-        file.write("onnx_ops['Cos'] = lambda x: x.cos() + Tensor.arange(2) * 0.2\n")
-    text = "(float[64,8] x) => (int64[64,1] label) { scores = MatMul(x, w) s = OP(scores) label = ArgMax<axis=1>(s) }"
-    for op, weights in (("Sin", floats(8, 1).repeat(2, 1)), ("Cos", floats(8, 2))):
-        cli("expect", save(tmp_path / f"{op}.onnx", text.replace("OP", op), w=weights), f"{op}.npz")
-    cli("model", "Sin.onnx", "m.pkl", "--expected=Sin.npz", "--compiler-tree=tree", bare)
+        file.write("\nonnx_ops['Tile'] = lambda x, n: (x + x * Tensor([0, [1e-6, 9][n[0] - 1]])).repeat(n)\n")
+    text = "(float[64,8] x) => (int64[?,1] label) { p = MatMul(x, w) s = Tile(p, sizes) label = ArgMax<axis=1>(s) }"
+    save(tmp_path / "tie.onnx", text, sizes=[1, 1], w=floats(8, 1).repeat(2, 1))
+    save(tmp_path / "wrong.onnx", text, sizes=[2, 1], w=floats(8, 2))
+    for name in ("tie", "wrong"):
+        cli("expect", f"{name}.onnx", f"{name}.npz")
+    cli("model", "tie.onnx", "m.pkl", "--expected=tie.npz", "--compiler-tree=tree", bare)
     assert "near ties" in note_of(tmp_path / "m.pkl")
-    ran = cli("model", "Cos.onnx", "m.pkl", "--expected=Cos.npz", "--compiler-tree=tree", bare, fails=True)
+    ran = cli("model", "wrong.onnx", "m.pkl", "--expected=wrong.npz", "--compiler-tree=tree", bare, fails=True)
     assert 'output "label" differs from onnxruntime' in ran.err
 
 
@@ -151,7 +152,7 @@ def test_the_file_is_small_true_and_the_same_each_time(cli, project, tmp_path):
     assert (tmp_path / "m.npz").read_bytes() == (project / "again.npz").read_bytes()
     found = recording.read(tmp_path / "m.npz").expected
     assert found.state == ["img_queue", "features"] and len(found.calls) == 5
-    assert (tmp_path / "m.npz").stat().st_size < found.calls[0].inputs["img"].nbytes / 4
+    assert (tmp_path / "m.npz").stat().st_size < found.calls[0].inputs["img"].nbytes / 3
     for call in found.calls:
         assert_same(call.outputs, oracle(source, call.inputs), 2e-2)
 
@@ -162,9 +163,11 @@ def test_draws_have_their_distributions():
     assert set(integers) == set(range(-2, 4))
 
 
-def test_version_1_is_read():
+@pytest.mark.parametrize(("version", "edge_calls"), [(1, 0), (recording.VERSION, 4)])
+def test_each_version_is_read(version, edge_calls):
     """Each array is checked against its stored hash, so this also holds the draws to what they were."""
-    found = recording.read(STORED / f"expected-{recording.VERSION}.npz").expected
+    found = recording.read(STORED / f"expected-{version}.npz").expected
+    assert len(found.edges) == edge_calls
     assert [array.dtype.name for array in found.calls[0].inputs.values()] == ["float32", "uint8"]
     assert_same(found.calls[2].outputs, {"y": found.calls[2].inputs["x"] + found.calls[2].inputs["frame"]})
 
@@ -194,5 +197,5 @@ def test_damage_gets_one_error(tmp_path):
     for changes in ({"draws": []}, {"calls": []}, {"subject": 3}):
         with_index(**changes)
         refused("is damaged")
-    with_index(version=2)
-    refused("has version 2, not 1. Upgrade")
+    with_index(version=3)
+    refused("has version 3, not 2. Upgrade")

@@ -43,7 +43,7 @@ def test_transposed_convolutions_and_average_pools(cli, tmp_path):
     add_transposed_convolutions(graph, x)
     add_average_pools(graph, x)
     kinds = kinds_when_right(cli, tmp_path, graph)
-    assert (kinds["conv"], kinds["average_pool"], kinds["r"]) == (7, 4, 0)
+    assert (kinds["conv"], kinds["average_pool"], kinds["r"]) == (10, 4, 0)
 
 
 def test_3d_convolutions(cli, tmp_path):

@@ -6,11 +6,14 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from tinygrad import Tensor
 
 import modelkiln
+from modelkiln.backends.tinygrad.internals.buffers import allocate
 from modelkiln.core.receipt import read_receipt
 from tests.backends.tinygrad.native.test_images import add_average_pools, add_transposed_convolutions
 from tests.backends.tinygrad.native.test_products import Graph, kernel_kinds
+from tests.onnx_models import assert_same, floats, oracle, save
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
 
@@ -76,3 +79,17 @@ def test_float32_keeps_its_digits_and_its_infinities(cli, tmp_path):
     (x := graph.inputs["x0"])[:3, 0] = [np.inf, -np.inf, np.nan]
     (result,) = modelkiln.run("m.pkl", x0=x).values()
     np.testing.assert_allclose(result, x.astype(float) @ graph.weights[weight], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "PORTABLE=1"], ids=["default", "portable"])
+def test_a_slice_of_an_input_is_read_from_each_calls_tensor(cli, tmp_path, flags):
+    graph = """(float[4,64] x) => (int64[2,1] best, float[2,64] y) {
+        part = Slice(x, start, end) best = ArgMax<axis=1>(part) y = Softmax(part)
+    }"""
+    source = save(tmp_path / "m.onnx", graph, start=[1], end=[3])
+    cli("model", source, "m.pkl", "--target=cuda", f"--flags={flags}", "--no-verify")
+    artifact, inputs = modelkiln.load("m.pkl"), [floats(4, 64, seed=seed) for seed in range(4)]
+    for x, tensor in [(x, Tensor(x, device="CUDA").realize()) for x in inputs]:
+        outputs = {name: allocate(*spec) for name, spec in artifact["output_specs"].items()}
+        artifact["run"](x=tensor, output_buffers=outputs)
+        assert_same({name: each.numpy() for name, each in outputs.items()}, oracle(source, {"x": x}))

@@ -87,6 +87,15 @@ def test_a_stopped_search_goes_on_and_replays_to_the_same_bytes(project, new_cac
     assert (project / "m.pkl").read_bytes() == tuned
 
 
+def test_a_line_of_an_earlier_release_applies_by_its_kernels_name(cli, tmp_path):
+    cli("model", source := product(tmp_path / "m.onnx"), "default.pkl", "--cpu=x86-64-v2")
+    line = "ab481d083c3b ROWS=2 UNROLL=8  # matmul_1_12_32_k32: 2 us, from 3"
+    (tmp_path / "m.tuning").write_text(f"modelkiln tuning 1\n\n[cpu x86-64-v2] searched 1 s\n{line}\n")
+    assert "no longer apply" not in cli("model", source, "m.pkl", "--cpu=x86-64-v2", "--tuning=m.tuning").out
+    assert (tmp_path / "m.pkl").read_bytes() != (tmp_path / "default.pkl").read_bytes()
+    assert_right("m.pkl", source, INPUTS)
+
+
 def test_a_file_for_another_device_is_reported(cli, tmp_path):
     save_section(tmp_path / "m.tuning", "cuda sm_90", Section(9, {"0123456789ab": "none"}))
     assert "has no choices for cpu" in cli("model", product(tmp_path / "m.onnx"), "m.pkl", "--tuning", "m.tuning").out

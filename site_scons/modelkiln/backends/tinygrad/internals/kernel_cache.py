@@ -32,8 +32,8 @@ class KernelCache:
     kernel still depends on the code generator.
     """
 
-    def __init__(self, scope: str, choices: Mapping[str, str]) -> None:
-        self._scope, self._choices = scope, choices
+    def __init__(self, scope: str, choices: Mapping[str, str], names: Mapping[str, str]) -> None:
+        self._scope, self._choices, self._names = scope, choices, names
         self._captured: list[Kernel] = []
         self._programs: dict[Any, Any] = {}
         # The identities of kernels that could not take their choice.
@@ -79,12 +79,21 @@ class KernelCache:
 
     def replay_outcome(self) -> dict[str, Any]:
         live = {identity(kernel) for kernel in self._captured}
-        fitting = (live & self._choices.keys()) - self.unfit
+        fitting = {
+            line for kernel in self._captured if identity(kernel) not in self.unfit for line in self._lines(kernel)
+        }
         tuned, stale = sum(self._choices[name] != DEFAULT for name in fitting), sorted(self._choices.keys() - fitting)
         return {"kernels": len(live), "tuned": tuned, "stale": stale, "unlisted": sorted(live - self._choices.keys())}
 
     def choice(self, kernel: Kernel) -> str:
-        return self._choices.get(identity(kernel), DEFAULT)
+        return next((self._choices[line] for line in self._lines(kernel)), DEFAULT)
+
+    def _lines(self, kernel: Kernel) -> list[str]:
+        """The hashes under which a kernel's choice stands. A C kernel's name outlasts a change of its text."""
+        if identity(kernel) in self._choices:
+            return [identity(kernel)]
+        name = kernel[0].src[0].arg.name if launch.is_native(kernel[0]) else None
+        return [line for line, listed in self._names.items() if listed == name]
 
     def _name(self, kernel: Kernel) -> str:
         return f"3 {self._scope} {self.keep_uops} {self.choice(kernel)} {codegen.to_program_key(*kernel)!r}"
@@ -130,10 +139,12 @@ class KernelCache:
         return self._unchanged[name, then]
 
 
-def install(scope: str, choices: Mapping[str, str] | None = None) -> KernelCache:
+def install(
+    scope: str, choices: Mapping[str, str] | None = None, names: Mapping[str, str] | None = None
+) -> KernelCache:
     """Make tinygrad use a kernel cache. `scope` is a digest of the settings, toolchain and hardware."""
     global installed
-    installed = cache = KernelCache(scope, choices or {})
+    installed = cache = KernelCache(scope, choices or {}, names or {})
     launch.compile_later = True
     lower_and_compile = realize.lower_and_compile
 

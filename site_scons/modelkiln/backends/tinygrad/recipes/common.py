@@ -174,9 +174,9 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return jobs.WarmUp("compile")
 
     def _compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
-        host, choices = resolved.host, resolved.tuning.section.choices if resolved.tuning else None
+        host, tuning = resolved.host, resolved.tuning.section if resolved.tuning else None
         scope, stand_in = self._kernel_scope(host), self.target.is_stand_in
-        task = jobs.Compile(resolved.spec, work.artifact, self.container, scope, choices, stand_in, host.cross_cpu)
+        task = jobs.Compile(resolved.spec, work.artifact, self.container, scope, tuning, stand_in, host.cross_cpu)
         metadata_file = next(iter(staged_others(self, work)), None)
         task = replace(task, abi=self.abi, retargetable=self.retargetable, metadata_file=metadata_file)
         task = replace(task, base_key=base_key(self, resolved, work.session).digest)

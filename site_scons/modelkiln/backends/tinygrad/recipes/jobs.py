@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from modelkiln.backends.tinygrad.recipes.geometry import Warp
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning
+from modelkiln.backends.tinygrad.recipes.tuning_file import Section
 from modelkiln.core.job import Json, Result, Task
 from modelkiln.core.receipt import Check
 from modelkiln.onnx.accuracy import Metrics, Samples
@@ -102,7 +103,7 @@ class Compile(_Task[Compiled]):
     container: str
     # A digest of the settings, the toolchain and the hardware, under which kernels are cached.
     kernel_scope: str
-    choices: Mapping[str, str] | None
+    tuning: Section | None
     stand_in: bool
     cross_cpu: str | None
     abi: str = "dict"

@@ -22,6 +22,11 @@ class Section:
     choices: dict[str, str] = field(default_factory=dict)
     comments: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def names(self) -> dict[str, str]:
+        """Each line's kernel name, with which a search starts its comment."""
+        return {kernel: comment.partition(":")[0] for kernel, comment in self.comments.items()}
+
 
 def read_tuning(path: Path) -> dict[str, Section]:
     """Read a tuning file's sections by device, such as "cpu x86-64-v3"."""

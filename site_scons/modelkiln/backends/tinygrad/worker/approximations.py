@@ -7,8 +7,8 @@ _BY_DEVICE = {
     "AMD": "this GPU approximates powers and logarithms",
     "CL": f"an OpenCL device {_UNSPECIFIED}",
     "CUDA": (
-        "tensor cores keep about 21 bits of a float32 product, and may give NaN for an infinite operand; activations "
-        "that are fused with a product use the GPU's approximate exponential"
+        "tensor cores keep about 21 bits of a float32 product, and modelkiln's own kernels use the GPU's approximate "
+        "exponential"
     ),
     "METAL": f"an Apple GPU {_UNSPECIFIED}",
     "QCOM": f"an Adreno GPU {_UNSPECIFIED}",

@@ -95,7 +95,7 @@ def search(task: jobs.Search) -> str:
     budget, searched = tuning.budget or 0, tuning.section.searched
     deadline = started + budget - searched
     exact.install()
-    cache = kernel_cache.install(task.kernel_scope, tuning.section.choices)
+    cache = kernel_cache.install(task.kernel_scope, tuning.section.choices, tuning.section.names)
     compile.make(task.model)
     draw, count = random.Random(searched), min(max(4 * usable_cores(), 8), 64)
     tolerance = 1e-3 if task.model.precision == "float32" else 2e-2

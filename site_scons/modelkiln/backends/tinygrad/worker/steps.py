@@ -10,6 +10,7 @@ from modelkiln.backends.tinygrad.internals import contract
 from modelkiln.backends.tinygrad.internals.bare import storable
 from modelkiln.backends.tinygrad.internals.unpickle import prepared, unpickle
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.tuning_file import Section
 from modelkiln.backends.tinygrad.worker.approximations import approximations_on
 from modelkiln.base.errors import KilnError
 from modelkiln.core.code_digest import code_digest
@@ -28,7 +29,8 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
     if contract.uses(contract.KERNEL_CACHE):
         from modelkiln.backends.tinygrad.internals import kernel_cache
 
-        cache = kernel_cache.install(task.kernel_scope, task.choices)
+        tuning = task.tuning or Section()
+        cache = kernel_cache.install(task.kernel_scope, tuning.choices, tuning.names)
     if not contract.uses(contract.CANONICAL_BYTES):
         portable.number_buffers_from(f"{task.base_key} {_script_digest(task.spec)}")
     if task.stand_in and cache:
@@ -60,7 +62,7 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
         details["approximations"] = approximations
     if off := contract.pieces_off():
         details["pieces_off"] = {name: contract.PIECES[name].cost for name in off}
-    if task.choices is not None and cache:
+    if task.tuning is not None and cache:
         details["tuning"] = cache.replay_outcome()
     if uses_hcq2() and Device.DEFAULT == "CPU":
         from modelkiln.backends.tinygrad.internals.addresses import unbind

@@ -82,7 +82,7 @@ def capture_model(program: OnnxProgram, arithmetic: str = "fp32") -> Json:
 
 
 def _stored(output: Tensor, result: Tensor) -> Tensor:
-    """8-bit floats are stored as bytes, as tinygrad would flush their subnormals to zero.
+    """8-bit floats are stored as bytes, which spares tinygrad's conversion there and back.
 
     The portable path cannot do that: a TinyJit does not replay a write to a bitcast argument.
     """

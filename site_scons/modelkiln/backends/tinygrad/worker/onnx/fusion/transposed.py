@@ -44,7 +44,7 @@ def conv_transpose(
     if auto_pad.startswith("SAME"):
         totals = [size + more - stride for size, more, stride in zip(w.shape[2:], extra, strides, strict=True)]
         pads = [halves(total, auto_pad)[end] for end in (0, 1) for total in totals]
-    if min(pads) < 0 or any(size < stride for size, stride in zip(w.shape[2:], strides, strict=True)):
+    if min(pads) < 0:
         return None
     ends = [(x.shape[2 + i] - 1) * strides[i] + w.shape[2 + i] + extra[i] - pads[rank + i] for i in range(rank)]
     after = [max(-(-end // stride) - size, 0) for end, stride, size in zip(ends, strides, x.shape[2:], strict=True)]
@@ -56,14 +56,18 @@ def conv_transpose(
         taps = tuple(len(range(*span)) for span in zip(phase, w.shape[2:], strides, strict=True))
         groups.setdefault(taps, []).append(phase)
     by_phase: dict[Phase, Tensor] = {}
+    sizes = [size + more for size, more in zip(x.shape[2:], after, strict=True)]
     for taps, members in groups.items():
+        if 0 in taps:  # the stride is longer than the window
+            blank = (bias.tensor if bias else tensors.filled((1,), 0, x.dtype)).reshape(*[1] * (rank + 1), -1)
+            by_phase |= dict.fromkeys(members, blank.expand(x.shape[0], *sizes, w.shape[1]))
+            continue
         biases = bias and Value.of_array(np.tile(bias.array, len(members)), is_weight=True)
         filters = _filters(w, members, taps, strides)
         if not (pending := operators.conv(weights, x, filters, biases, pads=[*(n - 1 for n in taps), *after])):
             return None
         phases = channels_last(pending.tensor(x.dtype))
         by_phase |= zip(members, phases.split(w.shape[1], -1), strict=True)
-    sizes = phases.shape[1:-1]
     phases = Tensor.cat(*map(by_phase.get, every_phase), dim=-1) if len(groups) > 1 else phases
     phases = phases.reshape(x.shape[0], *sizes, *strides, w.shape[1])
     spread = phases.permute(0, *(axis for i in range(rank) for axis in (1 + i, 1 + rank + i)), 2 * rank + 1)
