@@ -71,9 +71,10 @@ def main() -> int:
     building.add_options(parser)
     args = parser.parse_args()
     seeds, size, count = range(args.first, args.first + args.graphs), 1 if args.check else _GRAPHS_IN_A_MODEL, 0
+    has_products = args.target in ("cpu", "opencl")  # tensor cores and half images round a product's operands
     with building.runner(args, () if args.check else ("--no-verify",)) as run:
         for start in range(0, len(seeds), size):
-            for fault in faults(run, [random_graph(seed) for seed in seeds[start : start + size]]):
+            for fault in faults(run, [random_graph(seed, has_products) for seed in seeds[start : start + size]]):
                 print(fault, flush=True)
                 count += 1
     print(f"{len(seeds) - count} of {len(seeds)} graphs are right")

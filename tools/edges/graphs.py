@@ -70,7 +70,8 @@ class Graph:
 
 
 class _Grower:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, has_products: bool) -> None:
+        self._has_products = has_products
         self.graph, self._random = Graph(seed), np.random.default_rng(seed)
         self._is_extreme = self._chance(0.4)
         self._live = [self._input(self._pick(_TYPES))]
@@ -101,7 +102,7 @@ class _Grower:
             return self._cast(x)
         if roll < 0.89:
             return "Clip", [x, *(self._constant(np.array(end)) for end in np.sort(self._numbers(dtype, (2,))))], {}
-        if roll < 0.94:
+        if roll < 0.94 or not self._has_products:
             return self._pick(("ReduceMax", "ReduceMin")), [x, self._constant(np.array([-1]))], {}
         # A product that only reorders columns is exact, and what follows it is done in that kernel's epilogue.
         return "MatMul", [x, self._constant(self._random.permutation(np.eye(SHAPE[1], dtype=dtype)), True)], {}
@@ -200,5 +201,5 @@ def _is_left_open(op: str, operands: list[Any], attributes: dict[str, Any]) -> b
     return False
 
 
-def random_graph(seed: int) -> Graph:
-    return _Grower(seed).grow()
+def random_graph(seed: int, has_products: bool = True) -> Graph:
+    return _Grower(seed, has_products).grow()

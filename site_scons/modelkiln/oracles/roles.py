@@ -26,7 +26,7 @@ _TABLES = {
 _RECURRENT = {"GRU", "LSTM", "RNN"}
 # Every runtime takes any integers in these: the first set passes them on, and the second ends their range's effect.
 _WRAPPING = {
-    "Abs", "Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Clip", "Max", "Min", "Mod", "Mul", "Neg",
+    "Abs", "Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Clip", "Max", "Min", "Mul", "Neg",
     "ReduceMax", "ReduceMin", "Relu", "Sign", "Sub", "Where",
 }  # fmt: skip
 _TESTING = {"ArgMax", "ArgMin", "Equal", "Gather", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape"}
@@ -101,6 +101,8 @@ class Roles:
                 is_divided = node.op == "Div" and position == 0 and (self._scalar(node.inputs[1]) or 0) > 0
                 if node.op == "Cast" and not is_cast_to_integers(node):
                     continue
+                # Up to 1.30, onnxruntime takes an integer's `fmod` in floats.
+                is_divided |= node.op == "Mod" and not node.attributes.get("fmod")
                 if is_carried or is_divided or node.op in _WRAPPING:
                     pending += [output for output in node.outputs if output not in seen]
                     seen.update(node.outputs)

@@ -30,7 +30,7 @@ def test_floats_are_not_simplified_as_real_numbers(cli, tmp_path, flags):
         one = Constant<value = float {1}>()  tiny = Constant<value = float {1e-8}>()
         zero = Constant<value = float {0}>()  magic = Constant<value = float {12582912}>()
         width = Constant<value = float {41}>()  period = Constant<value = float {0.8}>()
-        rest = Sub(one, x)  guarded = Add(rest, tiny)
+        rest = Sub(one, x)  guarded = Add(tiny, rest)
         lifted = Add(x, magic)  snapped = Sub(lifted, magic)
         same = Sub(x, x)  zeroed = Mul(x, zero)
         share = Div(x, width)  cell = Floor(share)

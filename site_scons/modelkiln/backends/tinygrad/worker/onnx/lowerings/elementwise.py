@@ -15,8 +15,8 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, low
 _LARGEST_UNROLLED_POWER = 16
 # Whole exponents of up to this many bits are taken by repeated squaring.
 _SQUARINGS = 6
-# A product that only these read cannot be fused with a sum of the graph's.
-_NO_SUMS = {"Conv", "Gemm", "MatMul", "Mul"}
+# Readers with which no compiler can regroup or fuse a sum or a product, to any effect on the result.
+_SAFE_READERS = {"Conv", "Gemm", "MatMul", "Relu", "Sigmoid", "Softmax"}
 
 lowers("And")(lambda a, b: a & b)
 lowers("Or")(lambda a, b: a | b)
@@ -34,28 +34,24 @@ def _applied(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     return integers.wrapping(operation, *operands) if dtypes.is_int(operands[0].dtype) else operation(*operands)
 
 
-lowers("Add")(lambda a, b: _applied(operator.add, a, b))
-lowers("Sub")(lambda a, b: _applied(operator.sub, a, b))
+def _rounded_for(site: Site, result: Tensor) -> Tensor:
+    is_safe = bool(site.readers) and _SAFE_READERS.issuperset(site.readers)
+    return floats.unfused(result) if result.is_floating_point() and not is_safe else result
+
+
+lowers("Add")(lambda a, b, *, site: _rounded_for(site, _applied(operator.add, a, b)))
+lowers("Sub")(lambda a, b, *, site: _rounded_for(site, _applied(operator.sub, a, b)))
+lowers("Mul")(lambda a, b, *, site: _rounded_for(site, _applied(operator.mul, a, b)))
 
 
 @lowers("Sum", widen=True)
-def add_all(*xs: Tensor) -> Tensor:
-    return functools.reduce(functools.partial(_applied, operator.add), xs)
+def add_all(*xs: Tensor, site: Site) -> Tensor:
+    return _rounded_for(site, functools.reduce(functools.partial(_applied, operator.add), xs))
 
 
 @lowers("Mean", widen=True)
-def mean_of_all(*xs: Tensor) -> Tensor:
-    return floats.quotient(add_all(*xs), len(xs))
-
-
-@lowers("Mul")
-def multiply(a: Tensor, b: Tensor, *, site: Site) -> Tensor:
-    return _rounded_for(site, _applied(operator.mul, a, b))
-
-
-def _rounded_for(site: Site, product: Tensor) -> Tensor:
-    may_be_added = not site.readers or not _NO_SUMS.issuperset(site.readers)
-    return floats.unfused(product) if may_be_added and product.is_floating_point() else product
+def mean_of_all(*xs: Tensor, site: Site) -> Tensor:
+    return floats.quotient(add_all(*xs, site=site), len(xs))
 
 
 @lowers("Neg")

@@ -54,7 +54,10 @@ def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 
 def unfused(x: Tensor) -> Tensor:
-    """`x`, rounded before its next use. Compilers would fuse a product with the sum that reads it."""
+    """`x`, rounded before its next use.
+
+    Compilers fuse a product with the sum that reads it, and tinygrad writes `a + (b + c)` in C with no brackets.
+    """
     return x.isnan().where(-x, x)
 
 
