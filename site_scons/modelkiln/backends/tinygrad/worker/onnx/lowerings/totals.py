@@ -2,20 +2,25 @@
 
 import math
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor, dtypes, getenv
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
+from modelkiln.backends.tinygrad.worker.onnx.lowerings import images
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import format_of, quotient
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints
 
 # tinygrad adds one term after another, so the error grows with their number. Longer sums are taken in blocks.
 LONGEST_PLAIN_SUM = 2048
 _BLOCK = 256
+# Among images of float16, a sum this long drifts by less than they round, and another kernel would cost more.
+_LONGEST_AMONG_HALVES = 32768
 
 
 def total(x: Tensor, axes: Ints, longest: int = LONGEST_PLAIN_SUM) -> Tensor:
     summed = sorted(axis % x.ndim for axis in axes)
     count = math.prod(x.shape[axis] for axis in summed)
+    if longest == LONGEST_PLAIN_SUM and images.are_on() and getenv("FLOAT16"):
+        longest = _LONGEST_AMONG_HALVES
     if count <= longest or not x.is_floating_point() or not x.numel():
         return x.sum(summed, keepdim=True)
     kept = [axis for axis in range(x.ndim) if axis not in summed]
