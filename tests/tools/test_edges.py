@@ -37,9 +37,10 @@ def test_random_graphs_are_right(project):
 
 
 @SLOW
-def test_random_graphs_are_right_on_an_older_tree(project):
-    options = ["--first=100", "--graphs=40", "--compiler-tree", trees.release("0.12.0")]
-    assert "40 of 40 graphs are right" in tool(project, "differential", *options)
+@pytest.mark.parametrize("version", ["0.11.0", "0.12.0"])
+def test_random_graphs_are_right_on_an_older_tree(project, version):
+    options = ["--graphs=20", "--compiler-tree", trees.release(version)]
+    assert "20 of 20 graphs are right" in tool(project, "differential", *options)
 
 
 @SLOW

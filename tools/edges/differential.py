@@ -34,11 +34,13 @@ def _difference(graph: Graph, actual: np.ndarray, expected: np.ndarray) -> str:
     def is_expected(array: np.ndarray) -> np.ndarray:
         if expected.dtype.kind != "f":
             return np.asarray(array == expected)
-        return np.isclose(array.astype(expected.dtype).astype(float), expected.astype(float), rtol, atol, True)
+        rounded = array.astype(expected.dtype).astype(float)
+        return np.asarray(np.isclose(rounded, expected.astype(float), rtol, atol, equal_nan=True))
 
-    wrong = ~is_expected(actual)
+    # onnxruntime joins two casts even with its optimizations off, and then differs from its own result node by node.
+    wrong = ~is_expected(actual) & is_expected(graph.values[graph.output])
     if graph.has_halves:  # A float16 may or may not be rounded between two nodes. Where that matters, both are right.
-        wrong &= is_expected(graph.values[graph.output]) & is_expected(graph.unrounded())
+        wrong &= is_expected(graph.unrounded())
     if not wrong.any():
         return ""
     at = tuple(np.argwhere(wrong)[0].tolist())

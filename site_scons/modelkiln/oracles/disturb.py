@@ -33,7 +33,8 @@ _FLIPPED_STEPS = 0.02
 _LARGEST_DISTURBED_WEIGHT = 1 << 23
 _SUMS = LAYERS | {
     "AveragePool", "BatchNormalization", "CumSum", "DFT", "GlobalAveragePool", "GroupNormalization",
-    "InstanceNormalization", "LayerNormalization", "ReduceMean", "ReduceSum", "Resize", "STFT",
+    "InstanceNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceMean", "ReduceSum", "Resize",
+    "STFT",
 }  # fmt: skip
 # onnxruntime adds the terms of these one after another in float32. Over millions, it drifts by this much for each.
 _DRIFTING = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}

@@ -18,6 +18,7 @@ from modelkiln.oracles.runtimes import Runtime
 
 _RUNS_EACH_WAY = 2
 _HALF_OVERFLOW = 65520.0
+_UNSTEADY = 0.05
 
 
 class EdgeNoise:
@@ -28,6 +29,7 @@ class EdgeNoise:
         self._model, self._constants, self._arithmetic = model, constants, arithmetic
         self._load, self._ordinary = functools.partial(expected.runtime, model, path), expected.calls[0].inputs
         self._flow = flow_of(model, self._ordinary, arithmetic, is_strict=True)
+        self._has_hidden_nodes = any(node.subgraphs or node.kind in model.functions for node in self._flow.rounding)
 
     def of(self, inputs: Arrays) -> Arrays | None:
         """The most that each element moves. None if the graph leaves the result open, or it cannot be measured."""
@@ -49,6 +51,12 @@ class EdgeNoise:
                 if is_float(results[name].dtype.name) and not np.isfinite(results[name]).all():
                     return None
                 noise[name] = np.maximum(noise.get(name, np.float32(0)), distance(results[name], plain[name]))
+        # No error is added inside a function or a subgraph, so what shows of its conditioning must count for more.
+        if self._has_hidden_nodes and any(
+            moved.max(initial=0) > _UNSTEADY * np.abs(plain[name].astype(float)).max(initial=0)
+            for name, moved in noise.items()
+        ):
+            return None
         return {name: np.asarray(moved) for name, moved in noise.items() if moved.any()}
 
     @functools.cached_property

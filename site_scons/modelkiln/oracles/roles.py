@@ -103,6 +103,7 @@ class Roles:
                     continue
                 # Up to 1.30, onnxruntime takes an integer's `fmod` in floats.
                 is_divided |= node.op == "Mod" and not node.attributes.get("fmod")
+                is_carried |= node.op.startswith("Scatter") and position != 1
                 if is_carried or is_divided or node.op in _WRAPPING:
                     pending += [output for output in node.outputs if output not in seen]
                     seen.update(node.outputs)

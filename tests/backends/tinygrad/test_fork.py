@@ -41,6 +41,23 @@ if not child:
 assert os.waitpid(child, 0)[1] == 0
 assert session.state["h"][0] == 101
 """
+THREADS_FORK = """
+import sys
+
+modelkiln.Session("m.pkl").run(x=x, d=d)
+sys.setswitchinterval(1e-6)
+statuses = []
+
+
+def fork_often():
+    for _ in range(40):
+        statuses.append(os.waitpid(os.fork() or os._exit(0), 0)[1])
+
+
+threads = [threading.Thread(target=fork_often) for _ in range(3)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+assert statuses == [0] * 120
+"""
 CHILD_IS_REFUSED = """
 session = modelkiln.Session("m.pkl")
 session.run(x=x, d=d)
@@ -65,6 +82,12 @@ def test_each_process_has_its_own_state_and_results(project, version):
         SETUP + BOTH_RUN,
         env={"PYTHONPATH": f"{project.environment['PYTHONPATH']}:{tree.get('MODELKILN_COMPILER_TREE', '')}"},
     )
+
+
+def test_threads_may_fork_at_the_same_time(project):
+    save(project / "m.onnx", GRAPH, w=floats(256, 256))
+    project.modelkiln("model", "m.onnx", "m.pkl")
+    assert not project.python("-c", SETUP + THREADS_FORK).err
 
 
 def test_a_gpus_artifact_is_refused_in_the_child(project):

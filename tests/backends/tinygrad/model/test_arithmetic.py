@@ -120,6 +120,33 @@ def test_long_sums_do_not_drift(cli, tmp_path):
     np.testing.assert_allclose(outputs["shares"].sum(dtype=np.float64), 1, 5e-6)
 
 
+def test_a_long_convolution_does_not_drift(cli, tmp_path):
+    graph = "(float[1,2,100001] x) => (float[1,2,2] y) { y = Conv<group=2>(x, w, b) }"
+    session = built(cli, tmp_path, graph, w=np.full((2, 1, 100000), 0.7, F), b=F([1, 2]))
+    np.testing.assert_allclose(session.run(x=np.ones((1, 2, 100001)))["y"], [[[70001] * 2, [70002] * 2]], 5e-6)
+
+
+def test_powers_at_minus_zero_and_minus_infinity(cli, tmp_path):
+    graph = """(float[6] x, float[6] n) => (float[6] root, float[6] inverse_root, float[6] live) {
+        root = Pow(x, half)  inverse_root = Pow(x, minus_half)  live = Pow(x, n)
+    }"""
+    x, n = F([-np.inf, -0.0, -0.0, -2, 10, 49]), F([3, -1, 0.5, 0.5, 2, 0.5])
+    assert_equal(
+        built(cli, tmp_path, graph, half=F(0.5), minus_half=F(-0.5)).run(x=x, n=n),
+        root=F([np.inf, 0, 0, np.nan, np.sqrt(F(10)), 7]),
+        inverse_root=F([0, np.inf, np.inf, np.nan, 1 / np.sqrt(F(10)), 1 / 7]),
+        live=F([-np.inf, -np.inf, 0, np.nan, 100, 7]),
+    )
+
+
+def test_a_scatters_sum_wraps(cli, tmp_path):
+    graph = """(int32[2] a, int32[2] b) => (bool[2] wrapped) {
+        total = ScatterElements<reduction="add">(a, places, b)  wrapped = Less(total, a)
+    }"""
+    outputs = built(cli, tmp_path, graph, places=[0, 1]).run(a=[2**31 - 1, -(2**31)], b=[1, -1])
+    assert_equal(outputs, wrapped=[True, False])
+
+
 def test_doubles_keep_their_digits(cli, tmp_path):
     ops = {"Sin": np.sin, "Cos": np.cos, "Tanh": np.tanh, "Sqrt": np.sqrt, "Log": np.log}
     nodes = " ".join(f"{op}_ = {op}(x)" for op in ops) + " rest = Mod<fmod=1>(x, period)"

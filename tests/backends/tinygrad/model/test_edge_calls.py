@@ -67,6 +67,10 @@ OPEN_AT_THE_EDGES = {
     "ties everywhere": """(float[4,8] x) => (int64[4,1] y) {
         shares = Softmax(x) thirds = Mul(shares, w) again = Div(thirds, w) y = ArgMax<axis=1>(again)
     }""",
+    "a variance of constants": """(float[4,8,1,1] x) => (float[4,1,1,1] y) {
+        filter = Constant<value = float[1,8,1,1] {1,2,3,4,5,6,7,8}>() bias = Constant<value = float[1] {0.7}>()
+        c = Conv(x, filter, bias) y = MeanVarianceNormalization(c)
+    }""",
     "a cast out of range": "(float[4,8] x) => (int32[4,8] y) { large = Exp(x) y = Cast<to=6>(large) }",
     "a difference of near equals": """(float[4,8] x) => (float[4,8] y) {
         scaled = Mul(x, w) p = Sigmoid(scaled) one = Constant<value = float {1}>() q = Sub(one, p) y = Sqrt(q)

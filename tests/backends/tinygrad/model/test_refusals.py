@@ -6,6 +6,7 @@ from tinygrad import Tensor
 
 import modelkiln
 from modelkiln import KilnError
+from tests import trees
 from tests.onnx_models import assert_right, floats, save
 
 PATHS = pytest.mark.parametrize("flags", ["", "PORTABLE=1"], ids=["default", "portable"])
@@ -54,6 +55,46 @@ def test_each_kind_of_index_is_tested(cli, tmp_path):
     for op, change in invalid.items():
         with pytest.raises(KilnError, match=rf"\({op}\) (got an index out of range|divides an integer by zero)"):
             modelkiln.run("m.pkl", **valid | change)
+
+
+def test_a_decoder_refuses_positions_past_its_context(cli, tmp_path):
+    graph = """(float[1,1,16] q, int64[1] first, int32[1] last, float[1,1,4,16] past)
+            => (float[1,1,16] turned, float[1,1,16] y) {
+        turned = com.microsoft.RotaryEmbedding(q, first, table, table)
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(q, q, q, past, past, last, total)
+    }"""
+    np.savez(
+        "sample.npz",
+        **(
+            valid := {"q": floats(1, 1, 16), "first": np.array([5]), "last": np.int32([3]), "past": floats(1, 1, 4, 16)}
+        ),
+    )
+    source = save(tmp_path / "m.onnx", graph, table=floats(6, 8), total=np.int32(4))
+    cli("model", source, "m.pkl", "--sample=sample.npz")
+    assert_right("m.pkl", source, valid)
+    for change in ({"first": [6]}, {"first": [-1]}, {"last": [4]}, {"last": [-3]}):
+        with pytest.raises(KilnError, match="got an index out of range"):
+            modelkiln.run("m.pkl", **valid | change)
+
+
+TWO_SESSIONS = """
+import modelkiln
+
+first, second = modelkiln.Session("m.pkl"), modelkiln.Session("m.pkl")
+for session, index in ((second, 10), (first, 1), (first, 10), (second, 1)):
+    try:
+        print(session.run(id=[index])["y"].shape)
+    except modelkiln.KilnError:
+        print("refused")
+"""
+
+
+@pytest.mark.slow
+def test_on_an_older_tree_each_load_judges_its_own_calls(project):
+    tree = trees.release("0.12.0")
+    save(project / "m.onnx", "(int64[1] id) => (float[1,4] y) { y = Gather(table, id) }", table=TABLE)
+    project.modelkiln("model", "m.onnx", "m.pkl", "--compiler-tree", tree)
+    assert project.python("-c", TWO_SESSIONS, env={"MODELKILN_COMPILER_TREE": tree}).out == "refused\n(1, 4)\n" * 2
 
 
 @PATHS
@@ -107,10 +148,11 @@ def test_a_slice_too_short_for_its_reader_is_refused(cli, tmp_path):
 
 
 def test_a_reader_that_needs_a_fixed_size_gets_a_whole_slice_or_none(cli, tmp_path):
-    graph = """(float[1,2,16] x, int64[1] start) => (float[1,3,?] y) {
+    graph = """(float[1,2,16] x, int64[1] start) => (float[1,3,?] y, float[1,2,?] tail) {
         end = Add(start, four) part = Slice(x, start, end, last) y = Conv(part, w)
+        later = Add(end, four) tail = Slice(x, end, later, last)
     }"""
     cli("model", source := save(tmp_path / "m.onnx", graph, four=[4], last=[2], w=floats(3, 2, 2)), "m.pkl")
-    assert_right("m.pkl", source, {"x": floats(1, 2, 16), "start": np.array([12])})
+    assert_right("m.pkl", source, {"x": floats(1, 2, 16), "start": np.array([10])})
     with pytest.raises(KilnError, match=r"\(Slice\) runs out of range"):
         modelkiln.run("m.pkl", x=floats(1, 2, 16), start=[13])

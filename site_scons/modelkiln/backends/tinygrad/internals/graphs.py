@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from tinygrad import Device, Tensor
 
 from modelkiln.backends.tinygrad.internals import patches
 from modelkiln.backends.tinygrad.internals.contract import GRAPH_SHORTCUTS, uses
+
+_OLD_SCHEDULERS = ("engine.schedule", "engine.grouper", "kernelize.grouper", "schedule.grouper")
 
 
 def windows(x: Tensor, kernel: Sequence[int], strides: Any = 1, dilations: Any = 1) -> Tensor:
@@ -66,6 +69,12 @@ def without_views_of(inputs: Iterable[Any]) -> Iterator[None]:
     plain: Any = names and getattr(type(next(iter(wholes))), names[0])
     with patches.temporary(f"tinygrad.uop.ops:UOp.{names[0]}", view_of) if names else contextlib.nullcontext():
         yield
+
+
+@functools.cache
+def walks_every_path() -> bool:
+    """Whether the scheduler walks every path into a sum that is assigned, for hours if need be, as in 2025."""
+    return any(hasattr(sys.modules.get(f"tinygrad.{name}"), "group_realizes") for name in _OLD_SCHEDULERS)
 
 
 def is_cast_from(x: Tensor, dtype: Any) -> bool:

@@ -30,7 +30,7 @@ PATCHES = {
     "tinygrad.uop.ops:UOp.contiguous_view_offset": "the same, before 0.14",
     "tinygrad.uop.ops:UOp.to_elf": "keep the UOps that the host runs for qcom-ir3",
     "tinygrad.uop.ops:UOp.unique_num": "make the names in a kernel independent of earlier kernels",
-    "tinygrad.uop.ops:UOpMetaClass.__call__": "keep what a script unpickles apart from the captures that we hold",
+    "tinygrad.uop.ops:UOpMetaClass.__call__": "keep what is unpickled apart from an earlier copy of it",
 }
 # The classes that other trees keep elsewhere, and their names above.
 MOVED = {

@@ -5,10 +5,14 @@ original's if that is still alive. It then returns the original's last result fo
 pickle has dropped the original by then, but one that is watched has not.
 """
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from modelkiln.backends.tinygrad.internals import patches
+
+_MAKE = "tinygrad.uop.ops:UOpMetaClass.__call__"
 
 
 def keep_apart_from_copies(capture: Any) -> None:
@@ -16,8 +20,28 @@ def keep_apart_from_copies(capture: Any) -> None:
         _install()
 
 
+@contextlib.contextmanager
+def loading_apart() -> Iterator[None]:
+    """The same while one file is unpickled, which may have been loaded before."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, AttributeError):
+            from tinygrad.engine.jit import CapturedJit
+
+            if "input_replace" in CapturedJit.__dataclass_fields__:
+                stack.enter_context(patches.temporary(_MAKE, _renumbering()))
+        yield
+
+
 @functools.cache
 def _install() -> None:
+    patches.install(_MAKE, _renumbering())
+
+
+def _renumbering() -> Callable[..., Any]:
+    from tinygrad.uop.ops import UOpMetaClass
+
+    plain = UOpMetaClass.__call__
+
     def make(cls: Any, *fields: Any, **keywords: Any) -> Any:
         made = plain(cls, *fields, **keywords)
         # Only a pickle passes a buffer, and it does so last.
@@ -26,7 +50,4 @@ def _install() -> None:
             return plain(cls, op, dtype, (cls.unique(), *sources), *rest)
         return made
 
-    from tinygrad.uop.ops import UOpMetaClass
-
-    plain = UOpMetaClass.__call__
-    patches.install("tinygrad.uop.ops:UOpMetaClass.__call__", make)
+    return make

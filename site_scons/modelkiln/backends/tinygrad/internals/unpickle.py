@@ -13,6 +13,7 @@ from modelkiln.backends.tinygrad.internals.arena import arena_reader, buffers_ha
 from modelkiln.backends.tinygrad.internals.buffer_numbers import skip_scripts_buffer_numbers
 from modelkiln.backends.tinygrad.internals.prepare import make_runnable
 from modelkiln.backends.tinygrad.internals.retarget import compile_missing_binaries
+from modelkiln.backends.tinygrad.internals.twins import loading_apart
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
@@ -33,7 +34,7 @@ def contents_of(path: Path, device: str | None = None) -> Any:
     """Whatever a pickle holds, in any container."""
     layout = layout_of(path)
     try:
-        with chunks.open_joined(path) as stream:
+        with chunks.open_joined(path) as stream, loading_apart():
             return _unpickle(stream, layout, device, display_path(path))
     except KilnError:
         raise

@@ -27,7 +27,8 @@ LOWERED = (
     EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool
     Greater GreaterOrEqual GridSample GroupNormalization HardSigmoid HardSwish Hardmax Identity If
     InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log Log1p LogSoftmax Loop
-    LpNormalization LpPool MatMul MatMulInteger Max MaxPool MaxUnpool Mean Min Mish Mod Mul Neg Not OneHot Optional
+    LpNormalization LpPool MatMul MatMulInteger Max MaxPool MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul
+    Neg Not OneHot Optional
     OptionalGetElement OptionalHasElement Or PRelu Pad Pow QLinearConv QLinearMatMul QuantizeLinear RMSNormalization
     RNN Range Reciprocal Relu Reshape Resize ReverseSequence RoiAlign Round STFT Scan Scatter ScatterElements ScatterND
     Selu SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Sigmoid Sign
@@ -51,7 +52,7 @@ LOWERED = (
 # Traced through the function by which the standard defines them.
 EXPANDED = _names("""
     Attention BlackmanWindow CausalConvWithState GeGLU GroupedMatMul HammingWindow HannWindow LinearAttention
-    LogCumSumExp MeanVarianceNormalization NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink
+    LogCumSumExp NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink
     SoftmaxCrossEntropyLoss SwiGLU Unpack ai.onnx.preview.FlexAttention
 """)
 

@@ -18,7 +18,8 @@ LOADING = threading.RLock()
 TINYGRAD = threading.RLock()
 
 _artifacts: "weakref.WeakSet[Turns]" = weakref.WeakSet()
-_held = contextlib.ExitStack()
+# The locks of the fork in progress. Only the thread that holds LOADING touches it.
+_held: list[contextlib.ExitStack] = []
 
 
 class Turns:
@@ -36,7 +37,7 @@ class Turns:
         if self.is_inherited and self._others:
             raise KilnError(
                 f"was loaded on {self._others[0]} before a fork, and that device stays with the parent",
-                'Load it after the fork, or start processes with multiprocessing\'s "spawn".',
+                'Load it only after the fork, or start processes with multiprocessing\'s "spawn".',
             )
 
     def allocating(self) -> contextlib.AbstractContextManager[None]:
@@ -45,20 +46,21 @@ class Turns:
 
 @functools.cache
 def watch_forks() -> None:
-    os.register_at_fork(before=_before, after_in_parent=_held.close, after_in_child=_after_in_child)
+    os.register_at_fork(before=_before, after_in_parent=lambda: _held.pop().close(), after_in_child=_after_in_child)
 
 
 def _before() -> None:
-    _held.enter_context(LOADING)
+    (held := contextlib.ExitStack()).enter_context(LOADING)
+    _held.append(held)
     with TINYGRAD:
         locks = [turns.lock for turns in _artifacts]
     for lock in (*locks, TINYGRAD):
-        _held.enter_context(lock)
+        held.enter_context(lock)
     private_memory.before_fork()
 
 
 def _after_in_child() -> None:
-    with _held:
+    with _held.pop():
         for turns in _artifacts:
             turns.is_inherited = True
         private_memory.after_fork_in_child()

@@ -13,6 +13,7 @@ from modelkiln.backends.tinygrad.worker.onnx import control, folding, legacy, no
 from modelkiln.backends.tinygrad.worker.onnx.bounded import dispatch
 from modelkiln.backends.tinygrad.worker.onnx.bounded.computing import BROADCASTING
 from modelkiln.backends.tinygrad.worker.onnx.bounded.step import Step
+from modelkiln.backends.tinygrad.worker.onnx.live_slices import LiveSlices
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import LOWERINGS, Site
 from modelkiln.backends.tinygrad.worker.onnx.refusals import Refusals
 from modelkiln.backends.tinygrad.worker.onnx.scope import Item, NodeError, Scope
@@ -47,16 +48,14 @@ class Interpreter:
         self._traced = self._room = 0
         self._calls = 0
         self.refusals = Refusals()
-        # Whether a live Slice may come out shorter. If not, such a call is refused.
-        self.clamps_slices = True
-        self.has_live_slice = False
+        self.live_slices = LiveSlices()
         self.stored = functools.cache(lambda tensor, is_weight=True: Value.of_stored(tensor, folder, is_weight))
         self._order = functools.cache(needed_nodes)
 
     def run_model(self, inputs: Mapping[str, Item], watch: Callable[[Node, str, Item], None] | None) -> list[Item]:
         """Trace the model. `watch` is called with each output of the main graph's nodes, in order."""
         self._watch, self._traced = watch, 0
-        self.refusals, self.has_live_slice = Refusals(), False
+        self.refusals = Refusals()
         self._room = max(_STORED_ELEMENTS, self._model.weight_bytes // 32)
         return self.run(self._model.graph, inputs, Scope(self, ChainMap(), self._model.opsets, {}))
 
@@ -100,12 +99,15 @@ class Interpreter:
             if any(name in readers for name in node.outputs[len(results) :] if name):
                 raise KilnError(f"only its first {len(results)} outputs are supported")
             self.refusals.test_values(node, inputs, results)
-            if self.has_live_slice and results:
+            if self.live_slices.clamped and results:
+                self.live_slices.follow(inputs, results)
                 self.refusals.test_sizes(node, inputs, results, node.kind in (*BROADCASTING, "Expand"))
             return results
         except (NodeError, MemoryError):
+            self.live_slices.blame(inputs)
             raise
         except Exception as error:  # tinygrad and numpy reject a bad shape with whichever exception is nearest.
+            self.live_slices.blame(inputs)
             given = ", ".join(f"{item.dtype} {item.shape}" for item in inputs if isinstance(item, Value))
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
             raise NodeError(

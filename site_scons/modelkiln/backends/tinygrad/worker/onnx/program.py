@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from tinygrad import Device, Tensor
 
 from modelkiln.backends.tinygrad.internals import exact
 from modelkiln.backends.tinygrad.internals.buffers import allocate
+from modelkiln.backends.tinygrad.internals.graphs import walks_every_path
 from modelkiln.backends.tinygrad.recipes.admission import admit
 from modelkiln.backends.tinygrad.worker.kernels import transpose
 from modelkiln.backends.tinygrad.worker.onnx import tensors
@@ -30,7 +31,6 @@ from modelkiln.onnx.shapes import Shapes, quoted
 from modelkiln.oracles.inputs import constant_inputs
 
 Spec = tuple[tuple[int, ...], str, str]
-Result = TypeVar("Result")
 
 
 class OnnxProgram:
@@ -69,7 +69,7 @@ class OnnxProgram:
         if unsized := {name: Unsized(name) for name in self.model.noise if name not in {*self.shapes, *constants}}:
             with about(display_name):
                 values = {**self._values(placeholders(self.input_specs)), **unsized}
-                self._with_fallback(lambda: self._interpreter.run_model(values, None))
+                self._interpreter.live_slices.settled(lambda: self._interpreter.run_model(values, None))
             self.shapes |= {name: value.shape for name, value in unsized.items()}
             self.input_specs |= {name: (value.shape, value.dtype, Device.DEFAULT) for name, value in unsized.items()}
 
@@ -79,19 +79,9 @@ class OnnxProgram:
         with about(self.display_name):
             if inputs.keys() != self.input_specs.keys():
                 raise KilnError(f"it takes the inputs {quoted(self.input_specs)}, not {quoted(inputs)}")
-            outputs = self._with_fallback(lambda: self._trace(inputs, watch))
+            outputs = self._interpreter.live_slices.settled(lambda: self._trace(inputs, watch))
         self._output_specs = _specs_of(outputs)
         return outputs
-
-    def _with_fallback(self, trace: Callable[[], Result]) -> Result:
-        """Where some node cannot take a live slice that is cut short, trace again with slices that must be whole."""
-        try:
-            return trace()
-        except KilnError:
-            if not (self._interpreter.has_live_slice and self._interpreter.clamps_slices):
-                raise
-        self._interpreter.clamps_slices = False
-        return trace()
 
     def _trace(
         self, inputs: Mapping[str, Tensor], watch: Callable[[Node, str, Item], None] | None
@@ -103,8 +93,9 @@ class OnnxProgram:
         self.counts_of = {}
         for port, item in ports:
             if isinstance(item, Value) and item.extent:
-                if port.name in olds and self._interpreter.has_live_slice and self._interpreter.clamps_slices:
-                    raise KilnError(f'the size of state "{port.name}" depends on values')
+                if item.slices and (port.name in olds or live_axes(item.extent)[1:]):
+                    self._interpreter.live_slices.blame([item])
+                    raise KilnError(f'output "{port.name}" needs a fixed size')
                 self._add_count(port.name, item.extent, outputs)
         self.refusals, self.refusal_number = self._interpreter.refusals.messages, self._interpreter.refusals.number()
         if self.refusal_number is not None:
@@ -197,4 +188,5 @@ def _output(port: Port, item: Item) -> Tensor:
     if not isinstance(item, Value):
         raise KilnError(f'output "{port.name}" is not a tensor', "Export the model with tensors as its outputs")
     tensor = transpose.in_order(masked(item, 0))
+    tensor = tensor.contiguous() if walks_every_path() else tensor
     return tensor if port.dtype == "unknown" else tensor.cast(tensors.device_dtype(port.dtype))

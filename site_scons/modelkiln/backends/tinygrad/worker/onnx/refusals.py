@@ -114,6 +114,12 @@ def _index_ranges(
         yield 4, [data[attributes.get("layout", 0)] + 1], False
     elif kind == "TensorScatter" and attributes.get("mode", "linear") == "linear":
         yield 2, [data[axis := attributes.get("axis", -2)] - inputs[1].shape[axis] + 1], False
+    elif kind == "com.microsoft.RotaryEmbedding":  # one position is that of the sequence's first step
+        yield 1, [inputs[2].shape[0] - (data[-2] - 1 if len(inputs[1].shape) < 2 else 0)], False
+    elif kind == "com.microsoft.GroupQueryAttention":
+        tables = [table.shape[0] for table in [_given(inputs, 7)] if table and attributes.get("do_rotary")]
+        yield 5, [min([results[1].shape[2], *tables])], False
+        yield from [(9, tables, False)] * bool(tables)
     elif kind == "ai.onnx.ml.ArrayFeatureExtractor":
         yield 1, [data[-1]], False
     for position, table in _ROW_INDICES.get(kind, {}).items():

@@ -74,14 +74,14 @@ def _moving_slice(scope: Scope, node: Node, inputs: list[Any]) -> list[Item] | N
     length = min(last - first, size)
     begin, stop = (_clamped(value.tensor.reshape(()), size) for value in (start, end))
     value = Value.of_tensor(gather(data.tensor, begin + Tensor.arange(length), axis=axis), data.sources | start.sources)
-    interpreter.has_live_slice = True
-    if not interpreter.clamps_slices:
+    if not interpreter.live_slices.may_clamp(node.label):
         interpreter.refusals.add(
             f"{node.label} runs out of range, where its reader needs all of it", stop - begin != length
         )
     elif length:
         count = counted((stop - begin).maximum(0), 0, length)
         value.extent = (*value.shape[:axis], count, *value.shape[axis + 1 :])
+        value.slices = frozenset([node.label])
     return [value]
 
 

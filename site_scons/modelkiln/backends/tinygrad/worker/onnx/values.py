@@ -25,6 +25,7 @@ class Value:
     `chain` counts the operations that tinygrad would fuse into one kernel with it.
     `extent` is the live shape of a value that is padded to `shape`.
     `sizes` holds the integers of a value that was computed from live shapes.
+    `slices` names the live slices from which its extent or its sizes come.
     """
 
     shape: tuple[int, ...]
@@ -38,6 +39,7 @@ class Value:
     chain: int = 0
     extent: tuple[Length, ...] | None = None
     sizes: Array | None = None
+    slices: frozenset[str] = frozenset()
 
     @cached_property
     def tensor(self) -> Tensor:

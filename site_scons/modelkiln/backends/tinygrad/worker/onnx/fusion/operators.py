@@ -14,6 +14,7 @@ from modelkiln.backends.tinygrad.worker.kernels.window import Window2d
 from modelkiln.backends.tinygrad.worker.onnx.fusion.pending import Pending, channels_at, channels_last
 from modelkiln.backends.tinygrad.worker.onnx.fusion.weights import Weights
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import Window
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.totals import DEEPEST_PLAIN_PRODUCT
 from modelkiln.backends.tinygrad.worker.onnx.values import Value
 from modelkiln.onnx.graph import Node
 
@@ -52,7 +53,12 @@ def conv(
     elif group == 1 and weights.fits_panels(w, channels):
         images, panels = as_images(x), weights.panels(w, order)
         launch = lambda finish: convolve(images, panels, channels, window2d, finish)  # noqa: E731
-    elif group == x.shape[1] and channels % group == 0 and weights.can_arrange(w):
+    elif (
+        group == x.shape[1]
+        and channels % group == 0
+        and w.size <= channels * DEEPEST_PLAIN_PRODUCT
+        and weights.can_arrange(w)
+    ):
         images, taps = as_images(x), weights.arranged(w, order)
         launch = lambda finish: window.depthwise(images, taps, window2d, finish)  # noqa: E731
     elif channels % group == 0 and panel >= (8 if has_tensor_cores() else 4) and weights.can_arrange(w):

@@ -99,6 +99,12 @@ def conv(
     if all(taps) and not all(reached):  # it reads only padding, on which tinygrad fails
         zeros = tensors.filled((x.shape[0], w.shape[0], *map(len, taps)), 0, tensors.dtype_of(x))
         return zeros if bias is None else zeros + bias.reshape(-1, *[1] * len(taps))
+    shape = (x.shape[0], w.shape[0], *map(len, taps))
+    if x.dtype.itemsize >= 4 and totals.is_deep(math.prod(w.shape[1:]), math.prod(shape)):
+        patches = window.patches(x).reshape(shape[0], group, 1, w.shape[1], math.prod(shape[2:]), -1)
+        terms = patches * w.reshape(group, -1, w.shape[1], 1, patches.shape[-1])
+        sums = totals.total(terms, [3, 5]).reshape(shape)
+        return sums if bias is None else sums + bias.reshape(-1, *[1] * len(taps))
     with images.on_for(x, w, if_shapes_suit=x.ndim in (3, 4)) as (x, w):
         if x.ndim != 3:
             return x.conv2d(w, bias, group, window.strides, window.dilations, _last_axis_first(window.pads))

@@ -30,7 +30,8 @@ lowers("Round", widen=True)(floats.round_even)
 lowers("Sqrt", widen=True)(floats.square_root)
 
 
-def _applied(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def computed(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Sums and products of floats or of integers."""
     return integers.wrapping(operation, *operands) if dtypes.is_int(operands[0].dtype) else operation(*operands)
 
 
@@ -39,14 +40,14 @@ def _rounded_for(site: Site, result: Tensor) -> Tensor:
     return floats.unfused(result) if result.is_floating_point() and not is_safe else result
 
 
-lowers("Add")(lambda a, b, *, site: _rounded_for(site, _applied(operator.add, a, b)))
-lowers("Sub")(lambda a, b, *, site: _rounded_for(site, _applied(operator.sub, a, b)))
-lowers("Mul")(lambda a, b, *, site: _rounded_for(site, _applied(operator.mul, a, b)))
+lowers("Add")(lambda a, b, *, site: _rounded_for(site, computed(operator.add, a, b)))
+lowers("Sub")(lambda a, b, *, site: _rounded_for(site, computed(operator.sub, a, b)))
+lowers("Mul")(lambda a, b, *, site: _rounded_for(site, computed(operator.mul, a, b)))
 
 
 @lowers("Sum", widen=True)
 def add_all(*xs: Tensor, site: Site) -> Tensor:
-    return _rounded_for(site, functools.reduce(functools.partial(_applied, operator.add), xs))
+    return _rounded_for(site, functools.reduce(functools.partial(computed, operator.add), xs))
 
 
 @lowers("Mean", widen=True)
@@ -109,9 +110,11 @@ def power(x: Tensor, exponent: Any, *, site: Site) -> Tensor:
         number = float(exponent.flat[0]) if exponent.size == 1 else math.nan
         x = x.reshape((1,) * (exponent.ndim - x.ndim) + x.shape)
         if number.is_integer() and 0 < number <= _LARGEST_UNROLLED_POWER:
-            return _rounded_for(site, _applied(lambda x: functools.reduce(operator.mul, [x] * int(number)), x))
+            return _rounded_for(site, computed(lambda x: functools.reduce(operator.mul, [x] * int(number)), x))
         if x.is_floating_point() and number in (0.5, -0.5, -1, -2):
-            root = floats.square_root(x) if abs(number) == 0.5 else x if number == -1 else x * x
+            # Unlike a root, a power of a half is positive for minus zero and for minus infinity.
+            unsigned = (x == -math.inf).where(math.inf, x + 0)
+            root = floats.square_root(unsigned) if abs(number) == 0.5 else x if number == -1 else x * x
             return root if number > 0 else reciprocal(root)
         exponent = tensors.buffer(exponent)
     if x.is_floating_point():
@@ -140,8 +143,11 @@ def _real_power(base: Tensor, exponent: Tensor) -> Tensor:
         is_short = is_short & ((y > 0) | floats.is_finite(product))
         result = is_short.where((y < 0).where(reciprocal(product), product), result)
     result = ((size == 1) | (y == 0)).where(1, result)
-    negative = is_whole.where(floats.is_odd(y).where(-result, result), (size == math.inf).where(result, math.nan))
-    return ((x < 0) & (y != 0)).where(negative, result).cast(dtypes.float64 if floats.is_double(base) else "float32")
+    negative = is_whole.where(
+        floats.is_odd(y).where(-result, result), ((size == math.inf) | (x == 0)).where(result, math.nan)
+    )
+    has_minus = (x < 0) | (x.reciprocal() < 0)
+    return (has_minus & (y != 0)).where(negative, result).cast(dtypes.float64 if floats.is_double(base) else "float32")
 
 
 def _by_squaring(x: Tensor, exponent: Tensor) -> Tensor:

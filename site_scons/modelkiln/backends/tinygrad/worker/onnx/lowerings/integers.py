@@ -53,7 +53,7 @@ def _safe_divisor(b: Tensor) -> Tensor:
 
 
 def from_float(x: Tensor, dtype: Any) -> Tensor:
-    """Truncate. The standard leaves a value out of range open, and it gets what onnxruntime gives on x86-64."""
+    """Truncate. The standard leaves a value out of range open, and it is converted as x86-64 does."""
     if dtype == dtypes.uint64:
         return x.cast(dtype)
     wide = dtypes.int64 if dtype in (dtypes.int64, dtypes.uint32) else dtypes.int32

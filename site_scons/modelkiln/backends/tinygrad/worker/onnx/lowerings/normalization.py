@@ -5,7 +5,7 @@ from tinygrad import Tensor
 from modelkiln.backends.tinygrad.internals.graphs import windows
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import totals
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import absolute, quotient, square_root
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, along, lowers
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints, Site, along, lowers
 
 
 @lowers("BatchNormalization", widen=True)
@@ -72,6 +72,13 @@ def group_norm(
     # The scale and bias are a group's before opset 21, and a channel's since.
     standard = standard.reshape(x.shape) if site.opset >= 21 else standard
     return (standard * along(scale, 1, standard.ndim) + along(bias, 1, standard.ndim)).reshape(x.shape)
+
+
+@lowers("MeanVarianceNormalization", widen=True, reduces=True)
+def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
+    """The standard's own formula subtracts two mean squares, which may leave less than zero."""
+    centred = x - totals.mean(x, axes)
+    return centred / (square_root(totals.mean(centred.square(), axes)) + 1e-9)
 
 
 @lowers("LpNormalization", widen=True, reduces=True)

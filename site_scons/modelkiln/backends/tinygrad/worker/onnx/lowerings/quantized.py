@@ -7,7 +7,7 @@ from tinygrad import Tensor, dtypes
 from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.casts import convert
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.convolution import conv
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import quotient, round_even, unfused
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import clip, quotient, round_even, unfused
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Site, along, lowers
 from modelkiln.onnx.arrays import is_float
 from modelkiln.onnx.graph import BITS, dtype_name
@@ -26,7 +26,8 @@ def saturated(steps: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
     """A number of quantization steps, rounded and moved by the zero point into the range of an integer type."""
     low = 0 if dtype.startswith("u") else -(1 << BITS[dtype] - 1)
     rounded = round_even(steps) if zero is None else round_even(steps) + zero.float()
-    return rounded.clip(low, low + (1 << BITS[dtype]) - 1).cast(tensors.device_dtype(dtype)).contiguous()
+    limited = (rounded > low).where(clip(rounded, high=low + (1 << BITS[dtype]) - 1), low)  # NaN becomes the least
+    return limited.cast(tensors.device_dtype(dtype)).contiguous()
 
 
 def centred(x: Tensor, zero: Tensor | None, axis: int = -1) -> Tensor:

@@ -14,8 +14,6 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import gather_el
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints, Site, along, lowers, single
 
 _LARGEST_DETERMINANT = 4
-# A deeper product is summed in blocks, if it has few enough terms for the blocks' sums to be stored.
-_DEEPEST_PLAIN_PRODUCT, _MOST_BLOCKED_TERMS = 8192, 1 << 31
 _SMALLEST_HEAT, _LARGEST_HEAT = 128, 2048
 
 
@@ -113,6 +111,8 @@ def _best(rows: Tensor, count: int, largest: int) -> Tensor:
         return native.least(keys[0], count).reshape(*rows.shape[:-1], count)
     if keys and min(size, heat) > _LARGEST_HEAT:
         return ordering.argsort(keys)[:, :count].reshape(*rows.shape[:-1], count)
+    if len(keys) == 1 and rows.is_floating_point():  # Keys rank NaN too, above every number.
+        rows, largest = keys[0].reshape(rows.shape), 0
     if size <= 2 * heat or not count:
         return _ranked(rows, count, largest)
     # Of equal elements the first wins, so the padding never does.
@@ -150,9 +150,9 @@ lowers("CumProd", widen=True, reduces=True)(_cumulative(lambda x, axis: x.cumpro
 
 @lowers("MatMul", widen=True, reduces=True)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.shape[-1] > _DEEPEST_PLAIN_PRODUCT and a.dtype.itemsize >= 4 and not images.are_on():
+    if a.shape[-1] > totals.DEEPEST_PLAIN_PRODUCT and a.dtype.itemsize >= 4:
         terms = a * b if b.ndim == 1 else (a if a.ndim == 1 else a.unsqueeze(-2)) * _as_columns(b, a.ndim)
-        if terms.numel() <= _MOST_BLOCKED_TERMS:
+        if totals.is_deep(a.shape[-1], math.prod(terms.shape[:-1])):
             return totals.total(terms, [-1]).squeeze(-1)
     with images.on_for(a, b, if_shapes_suit=min(a.ndim, b.ndim) >= 2 and b.shape[:-2] in ((), a.shape[:-2])) as (a, b):
         return a @ b
@@ -188,7 +188,7 @@ def einsum(*xs: Tensor, equation: str) -> Tensor:
     kept = kept if arrow else "..." * ("..." in operands) + "".join(c for c in letters if operands.count(c) == 1)
     if summed := [letter for letter in letters if letter not in kept]:
         terms = Tensor.einsum(f"{operands}->{kept}{''.join(summed)}", *xs)
-        if math.prod(terms.shape[-len(summed) :]) > _DEEPEST_PLAIN_PRODUCT and terms.numel() <= _MOST_BLOCKED_TERMS:
+        if totals.is_deep(math.prod(terms.shape[-len(summed) :]), math.prod(terms.shape[: -len(summed)])):
             return totals.total(terms, range(-len(summed), 0)).reshape(terms.shape[: -len(summed)]).cast(xs[0].dtype)
     return Tensor.einsum(equation, *xs).cast(xs[0].dtype)
 

@@ -1,6 +1,8 @@
 """Scatters. The work follows the cells plus the points, except where their product is small."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +11,15 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import native, ordering, totals
-from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import maximum, minimum
+from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import computed, maximum, minimum
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.indexing import element_offsets, gather, row_offsets, take
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import lowers
 from modelkiln.onnx.arrays import Array
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "none": lambda old, new: new,
-    "add": Tensor.add,
-    "mul": Tensor.mul,
+    "add": functools.partial(computed, operator.add),
+    "mul": functools.partial(computed, operator.mul),
     "max": maximum,
     "min": minimum,
 }

@@ -12,6 +12,8 @@ from modelkiln.backends.tinygrad.worker.onnx.lowerings.registry import Ints
 # tinygrad adds one term after another, so the error grows with their number. Longer sums are taken in blocks.
 LONGEST_PLAIN_SUM = 2048
 _BLOCK = 256
+# The same for a product, if it has few enough terms in all for the blocks' sums to be stored.
+DEEPEST_PLAIN_PRODUCT, _MOST_BLOCKED_TERMS = 8192, 1 << 31
 # Among images of float16, a sum this long drifts by less than they round, and another kernel would cost more.
 _LONGEST_AMONG_HALVES = 32768
 
@@ -28,6 +30,11 @@ def total(x: Tensor, axes: Ints, longest: int = LONGEST_PLAIN_SUM) -> Tensor:
     rows = x.permute(*kept, *summed).reshape(-1, count).pad((0, -count % block))
     blocks = rows.reshape(rows.shape[0], -1, block).sum(-1).contiguous()
     return total(blocks, [1], 2 * _BLOCK).reshape([size if axis in kept else 1 for axis, size in enumerate(x.shape)])
+
+
+def is_deep(depth: int, outputs: int) -> bool:
+    """Whether a product of matrices should be taken as the `total` of its terms."""
+    return depth > DEEPEST_PLAIN_PRODUCT and depth * outputs <= _MOST_BLOCKED_TERMS and not images.are_on()
 
 
 def mean(x: Tensor, axes: Ints) -> Tensor:
