@@ -99,7 +99,7 @@ def _drop_float_algebra(matcher_type: Any) -> None:
         try:
             result = plain_rewrite(matcher, node, ctx)
         except (ValueError, OverflowError):
-            if node.op.name != "CAST":
+            if node.op.name not in ("CAST", "TRUNC"):
                 raise
             return None  # NaN or an infinity to an integer, in a branch that is not taken
         if type(result) is not type(node):  # no rule matched, or these rules check or render

@@ -82,7 +82,9 @@ class Refusals:
 def spoiled(output: Tensor) -> Tensor:
     """What a refused call returns: NaN, or the integer that is furthest from zero."""
     dtype = output.dtype
-    extreme = False if dtype == dtypes.bool else dtype.max if dtypes.is_unsigned(dtype) else dtype.min
+    extreme = (
+        False if dtype == dtypes.bool else tensors.most(dtype) if dtypes.is_unsigned(dtype) else tensors.least(dtype)
+    )
     return tensors.filled_like(output, math.nan if output.is_floating_point() else extreme)
 
 

@@ -32,6 +32,15 @@ def dtype_of(tensor: Tensor) -> str:
     return _NAMES[getattr(tensor.dtype, "base", tensor.dtype)]  # in older trees an image has a type of its own
 
 
+def least(dtype: Any) -> Any:
+    """A type's least value, which for a float is minus infinity. Early in 2025 a type had no such attribute."""
+    return dtype.min if hasattr(dtype, "min") else dtypes.min(dtype)
+
+
+def most(dtype: Any) -> Any:
+    return dtype.max if hasattr(dtype, "max") else dtypes.max(dtype)
+
+
 def buffer(array: Array) -> Tensor:
     """The array as data that kernels load, so that its values do not affect their code."""
     if array.dtype.name in PACKED:

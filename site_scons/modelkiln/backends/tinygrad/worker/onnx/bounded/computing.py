@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from tinygrad import Tensor
 
-from modelkiln.backends.tinygrad.worker.onnx import sizes
+from modelkiln.backends.tinygrad.worker.onnx import sizes, tensors
 from modelkiln.backends.tinygrad.worker.onnx.bounded.step import (
     Extent,
     Step,
@@ -85,7 +85,11 @@ def _roi_align(step: Step) -> list[Value]:
 def _neutral(step: Step, axes: list[int], kind: str) -> Tensor:
     dtype = step.inputs[0].tensor.dtype
     return masked(
-        step.inputs[0], {"Max": dtype.min, "LogSumExp": dtype.min, "Min": dtype.max, "Prod": 1}.get(kind, 0), axes
+        step.inputs[0],
+        {"Max": tensors.least(dtype), "LogSumExp": tensors.least(dtype), "Min": tensors.most(dtype), "Prod": 1}.get(
+            kind, 0
+        ),
+        axes,
     )
 
 

@@ -64,7 +64,11 @@ def convert(x: Tensor, dtype: str, saturate: bool = True) -> Tensor:
     if x.is_floating_point() and "int" in dtype:
         # Fused, the cast would be applied to an infinity or NaN that a `where` holds as a constant, and raise.
         return integers.from_float(x.contiguous(), target)
-    if "int" in source and "int" in dtype and (x.dtype.min < target.min or x.dtype.max > target.max):
+    if (
+        "int" in source
+        and "int" in dtype
+        and (tensors.least(x.dtype) < tensors.least(target) or tensors.most(x.dtype) > tensors.most(target))
+    ):
         return integers.low_bits(x, target)
     # OPENPILOT_HACKS takes whatever is cast to float16 for float32.
     if "bfloat16" in (source, dtype) or (dtype == "float16" and images.are_on()):

@@ -147,8 +147,8 @@ def conv_transpose(
 def max_pool(x: Tensor, *, storage_order: int = 0, site: Site, **placement: Any) -> list[Tensor]:
     window = Window.over(x.shape[2:], slack=None, **placement)
     if not any(site.outputs[1:]):
-        return [totals.largest(window.patches(x, x.dtype.min), window.axes).flatten(x.ndim - 1)]
-    patches, sizes = window.patches(x.contiguous(), x.dtype.min), x.shape[2:]
+        return [totals.largest(window.patches(x, tensors.least(x.dtype)), window.axes).flatten(x.ndim - 1)]
+    patches, sizes = window.patches(x.contiguous(), tensors.least(x.dtype)), x.shape[2:]
     largest = totals.largest(patches, window.axes)
     hit = (patches == largest) | (patches != patches)
     index = hit.where(window.patches(Tensor.arange(x.numel()).reshape(x.shape), x.numel()), x.numel()).min(window.axes)

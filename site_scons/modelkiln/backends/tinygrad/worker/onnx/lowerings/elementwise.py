@@ -16,7 +16,7 @@ _LARGEST_UNROLLED_POWER = 16
 # Whole exponents of up to this many bits are taken by repeated squaring.
 _SQUARINGS = 6
 # Readers with which no compiler can regroup or fuse a sum or a product, to any effect on the result.
-_SAFE_READERS = {"Conv", "Gemm", "MatMul", "Relu", "Sigmoid", "Softmax"}
+_SAFE_READERS = {"Conv", "Gemm", "MatMul", "Relu", "Sigmoid"}
 
 lowers("And")(lambda a, b: a & b)
 lowers("Or")(lambda a, b: a | b)

@@ -11,8 +11,8 @@ import numpy as np
 from tinygrad import Device, Tensor, dtypes
 
 from modelkiln.backends.tinygrad.internals.exact import renders
+from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import integers
-from modelkiln.backends.tinygrad.worker.onnx.tensors import buffer, filled_like
 
 
 class Format(NamedTuple):
@@ -86,7 +86,7 @@ def upper_half(x: Tensor) -> Tensor:
 
 def quotient(a: Tensor, divisor: Tensor | float) -> Tensor:
     """`a / divisor`, correctly rounded. tinygrad's is the product with a reciprocal."""
-    b = divisor if isinstance(divisor, Tensor) else filled_like(a, divisor)
+    b = divisor if isinstance(divisor, Tensor) else tensors.filled_like(a, divisor)
     if Device.DEFAULT == "CPU" and renders("FDIV"):
         # The two are joined into a division, provided that the divisor is no constant and appears to vary with `a`.
         return a / _hidden_false().where(a, b)
@@ -100,7 +100,7 @@ def quotient(a: Tensor, divisor: Tensor | float) -> Tensor:
 
 @functools.cache
 def _hidden_false() -> Tensor:
-    return buffer(np.array(False))
+    return tensors.buffer(np.array(False))
 
 
 def square_root(x: Tensor) -> Tensor:
@@ -111,14 +111,14 @@ def square_root(x: Tensor) -> Tensor:
     scaled = x * scale
     estimate = scaled.sqrt()
     corrected = estimate + _residual(scaled, estimate, estimate) / (2 * estimate)
-    unscale = (scale == 1).where(scale, (scale > 1).where(filled_like(x, 2.0**-32), 2.0**32))
+    unscale = (scale == 1).where(scale, (scale > 1).where(tensors.filled_like(x, 2.0**-32), 2.0**32))
     return (x < 0).where(math.nan, is_finite(corrected).where(corrected * unscale, x))
 
 
 def _scale_into_range(size: Tensor) -> Tensor:
     """A power of two that moves `size` away from both ends of its type's range."""
     limit = 2.0 ** (format_of(size).bias - 37)
-    return (size > limit).where(2.0**-64, (size < 1 / limit).where(2.0**64, filled_like(size, 1)))
+    return (size > limit).where(2.0**-64, (size < 1 / limit).where(2.0**64, tensors.filled_like(size, 1)))
 
 
 def _residual(a: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -136,15 +136,20 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
     inverse = modulus.cast(dtype).reciprocal()
 
     def reduced_product(x: Tensor, y: Tensor) -> Tensor:
+        """A number of either sign that is congruent to `x * y`, and hardly larger than the modulus."""
         # The estimate is a few off, so the difference fits in the type even where the products do not.
         times = (x.cast(dtype) * y.cast(dtype) * inverse).cast(layout.integer)
-        return integers.wrapping(lambda x, y, q, m: x * y - q * m, x, y, times, modulus) % modulus
+        rest = integers.wrapping(lambda x, y, q, m: x * y - q * m, x, y, times, modulus)
+        return rest - (rest.cast(dtype) * inverse).cast(layout.integer) * modulus
 
-    power = filled_like(gap, 1)
+    power = tensors.filled_like(gap, 1)
     for bit in reversed(range(layout.exponent_bits)):
         power = reduced_product(power, ((gap & 1 << bit) != 0).where(power * 2, power))
     unit = (low * (1 << layout.mantissa_bits)).bitcast(dtype)
-    size = reduced_product(dividend, power).cast(dtype) * 2.0**-layout.mantissa_bits * unit
+    digits = reduced_product(dividend, power)
+    for _ in range(2):
+        digits = (digits < 0).where(digits + modulus, (digits >= modulus).where(digits - modulus, digits))
+    size = digits.cast(dtype) * 2.0**-layout.mantissa_bits * unit
     rest = (absolute(a) < absolute(b)).where(a, with_sign_of(a, size))
     return (is_finite(a) & (absolute(b) > 0)).where(rest, math.nan)
 
@@ -152,8 +157,9 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
 def _digits_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
     """The significand as a whole number, and the biased exponent. A subnormal's exponent is 1."""
     layout = format_of(x)
-    bits, unit = x.bitcast(layout.integer) & layout.integer.max, 1 << layout.mantissa_bits
-    exponent, digits = bits // unit, bits & unit - 1
+    bits, unit = x.bitcast(layout.integer) & tensors.most(layout.integer), 1 << layout.mantissa_bits
+    digits = bits & unit - 1
+    exponent = ((bits - digits).cast(_plain_type(x)) * (1 / unit)).cast(layout.integer)
     return (exponent == 0).where(digits, digits | unit), (exponent == 0).where(1, exponent)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tinygrad import Tensor, dtypes
 
-from modelkiln.backends.tinygrad.worker.onnx.tensors import filled_like
+from modelkiln.backends.tinygrad.worker.onnx import tensors
 
 _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
 
@@ -30,26 +30,27 @@ def low_bits(x: Tensor, dtype: Any) -> Tensor:
 
 
 def negated(x: Tensor) -> Tensor:
-    return wrapping(operator.sub, filled_like(x, 0), x)
+    return wrapping(operator.sub, tensors.filled_like(x, 0), x)
 
 
 def quotient(a: Tensor, b: Tensor) -> Tensor:
     """The quotient, rounded toward zero."""
-    result = a.div(_safe_divisor(b), rounding_mode="trunc")
+    divisor = _safe_divisor(b)
+    # Where a tree has `idiv`, its `div` may go through floats.
+    result = a.idiv(divisor) if hasattr(a, "idiv") else a.div(divisor, rounding_mode="trunc")
     return result if dtypes.is_unsigned(a.dtype) else (b == -1).where(negated(a), result)
 
 
 def remainder(a: Tensor, b: Tensor, has_sign_of_dividend: bool) -> Tensor:
-    b = _safe_divisor(b)
-    rest = low_bits(a % b, a.dtype)
-    if not has_sign_of_dividend or dtypes.is_unsigned(a.dtype):
+    rest = wrapping(lambda a, times, b: a - times * b, a, quotient(a, b), b)
+    if has_sign_of_dividend or dtypes.is_unsigned(a.dtype):
         return rest
-    return ((rest != 0) & ((a < 0) != (b < 0))).where(wrapping(operator.sub, rest, b), rest)
+    return ((rest != 0) & ((rest < 0) != (b < 0))).where(wrapping(operator.add, rest, b), rest)
 
 
 def _safe_divisor(b: Tensor) -> Tensor:
     """Replace 0, and -1, by which the least integer overflows. Both crash, even in a branch that is not taken."""
-    return ((b == 0) if dtypes.is_unsigned(b.dtype) else (b == 0) | (b == -1)).where(filled_like(b, 1), b)
+    return ((b == 0) if dtypes.is_unsigned(b.dtype) else (b == 0) | (b == -1)).where(tensors.filled_like(b, 1), b)
 
 
 def from_float(x: Tensor, dtype: Any) -> Tensor:
@@ -58,6 +59,6 @@ def from_float(x: Tensor, dtype: Any) -> Tensor:
         return x.cast(dtype)
     wide = dtypes.int64 if dtype in (dtypes.int64, dtypes.uint32) else dtypes.int32
     x = x.float() if x.dtype.itemsize < 4 else x
-    fits = (x > float(wide.min)) & (x < -float(wide.min))
-    whole = fits.where(x.cast(wide), wide.min).cast(wide)
+    fits = (x > float(tensors.least(wide))) & (x < -float(tensors.least(wide)))
+    whole = fits.where(x.cast(wide), tensors.least(wide)).cast(wide)
     return whole if wide == dtype else low_bits(whole, dtype)

@@ -26,10 +26,10 @@ def keys_of(x: Tensor) -> list[Tensor]:
     if x.is_floating_point():
         wide = x.dtype == dtypes.float64
         bits = (x if wide else x.float()).bitcast(dtypes.int64 if wide else dtypes.int32)
-        x = (bits < 0).where(-(bits & bits.dtype.max), bits)
+        x = (bits < 0).where(-(bits & tensors.most(bits.dtype)), bits)
     if x.dtype in (dtypes.uint32, dtypes.uint64):
         signed = dtypes.int32 if x.dtype == dtypes.uint32 else dtypes.int64
-        x = x.bitcast(signed) ^ signed.min
+        x = x.bitcast(signed) ^ tensors.least(signed)
     return [(x >> 32).int(), ((x & 0xFFFFFFFF) - 2**31).int()] if x.dtype == dtypes.int64 else [x.int()]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tinygrad import Tensor, dtypes
 
+from modelkiln.backends.tinygrad.worker.onnx import tensors
 from modelkiln.backends.tinygrad.worker.onnx.lowerings import images, native, ordering, totals
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.elementwise import absolute
 from modelkiln.backends.tinygrad.worker.onnx.lowerings.floats import square_root
@@ -116,7 +117,9 @@ def _best(rows: Tensor, count: int, largest: int) -> Tensor:
     if size <= 2 * heat or not count:
         return _ranked(rows, count, largest)
     # Of equal elements the first wins, so the padding never does.
-    padded = rows.pad((0, -size % heat), value=rows.dtype.min if largest else rows.dtype.max).cast(rows.dtype)
+    padded = rows.pad((0, -size % heat), value=tensors.least(rows.dtype) if largest else tensors.most(rows.dtype)).cast(
+        rows.dtype
+    )
     heats = padded.reshape(*rows.shape[:-1], -1, heat).contiguous()
     local = _ranked(heats, count, largest)
     positions = (local + Tensor.arange(heats.shape[-2])[:, None] * heat).flatten(-2).contiguous()

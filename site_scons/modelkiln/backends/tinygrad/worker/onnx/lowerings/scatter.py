@@ -57,7 +57,7 @@ def scatter_rows(rows: Tensor, targets: Any, updates: Tensor, reduction: str = "
 
 
 def _by_pairs(rows: Tensor, targets: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    neutral = {"add": 0, "mul": 1, "max": rows.dtype.min, "min": rows.dtype.max}[reduction]
+    neutral = {"add": 0, "mul": 1, "max": tensors.least(rows.dtype), "min": tensors.most(rows.dtype)}[reduction]
     spread = (Tensor.arange(rows.shape[0])[:, None] == targets)[..., None].where(updates, neutral).cast(rows.dtype)
     reduce = {"add": Tensor.sum, "mul": Tensor.prod, "max": totals.largest, "min": totals.smallest}[reduction]
     return _COMBINE[reduction](rows, reduce(spread, [1]).reshape(rows.shape)).cast(rows.dtype)

@@ -47,22 +47,22 @@ def mean(x: Tensor, axes: Ints) -> Tensor:
 def largest(x: Tensor, axes: Ints) -> Tensor:
     """The maximum, or NaN if there is one. It is one reduction, over integers that are in the floats' order."""
     if not x.numel():
-        return _empty(x, axes, x.dtype.min)
+        return _empty(x, axes, tensors.least(x.dtype))
     if not x.is_floating_point():
         return x.max(axes, keepdim=True)
     wide, whole = x if x.dtype == dtypes.float64 else x.float(), format_of(x).integer
 
     def reordered(bits: Tensor) -> Tensor:
-        return (bits < 0).where(bits ^ whole.max, bits)
+        return (bits < 0).where(bits ^ tensors.most(whole), bits)
 
-    ranks = wide.isnan().where(whole.max, reordered(wide.bitcast(whole))).cast(whole)
+    ranks = wide.isnan().where(tensors.most(whole), reordered(wide.bitcast(whole))).cast(whole)
     return reordered(ranks.max(axes, keepdim=True)).bitcast(wide.dtype).cast(x.dtype)
 
 
 def smallest(x: Tensor, axes: Ints) -> Tensor:
     if x.is_floating_point():
         return -largest(-x, axes)
-    return x.min(axes, keepdim=True) if x.numel() else _empty(x, axes, x.dtype.max)
+    return x.min(axes, keepdim=True) if x.numel() else _empty(x, axes, tensors.most(x.dtype))
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:

@@ -68,7 +68,9 @@ def _attend(
     if mask is not None:
         scores = _visible(mask, batch, keys).where(scores, scores + mask_filter_value)
     if unidirectional:
-        scores = (Tensor.arange(keys) <= Tensor.arange(queries)[:, None] + (keys - queries)).where(scores, q.dtype.min)
+        scores = (Tensor.arange(keys) <= Tensor.arange(queries)[:, None] + (keys - queries)).where(
+            scores, tensors.least(q.dtype)
+        )
     return matmul(scores.softmax(-1), v).transpose(1, 2).flatten(2)
 
 
