@@ -56,15 +56,18 @@ def judge_edges(run: Callable[[Arrays], Arrays], expectation: Expectation, spec:
 
 
 def _failure(edge: EdgeCall, actual: Arrays, expectation: Expectation, rounding: Rounding | None) -> Failure | None:
-    alone = replace(expectation.expected, calls=[Call(edge.inputs, edge.outputs)])
-    strict = expectation.tolerance.strict()
-    for name, array in edge.outputs.items():
-        ordinary = [call.outputs[name] for call in expectation.expected.calls[-1:] if name in call.outputs]
-        is_sized = bool(ordinary and ordinary[0].size) and is_float(array.dtype.name)
-        size = float(scales.rms(scales.without_fills(np.abs(ordinary[0].astype(np.float64)))).item()) if is_sized else 0
-        tolerance = replace(strict, atol=strict.atol + _SHARE_NEAR_ZERO * strict.rtol * size)
-        if failure := failure_of(
-            name, alone, [actual], replace(tolerance, fixed=False) if rounding else tolerance, rounding
-        ):
+    """Faults at the edges are gross, so the arithmetic's whole `rtol` applies, which spares most measuring."""
+    alone, given = replace(expectation.expected, calls=[Call(edge.inputs, edge.outputs)]), expectation.tolerance
+    for name in edge.outputs:
+        atol = given.strict().atol + _SHARE_NEAR_ZERO * given.rtol * _size_of(expectation.expected.calls[-1], name)
+        tolerance = replace(given, atol=atol, fixed=rounding is None)
+        if failure := failure_of(name, alone, [actual], tolerance, rounding):
             return failure
     return None
+
+
+def _size_of(call: Call, name: str) -> float:
+    output = call.outputs.get(name)
+    if output is None or not output.size or not is_float(output.dtype.name):
+        return 0
+    return float(scales.rms(scales.without_fills(np.abs(output.astype(np.float64)))).item())
