@@ -57,6 +57,14 @@ def test_floats_are_not_simplified_as_real_numbers(cli, tmp_path, flags):
         )
 
 
+def test_a_comparison_fused_into_a_lookup_is_not_moved_across_its_sum(cli, tmp_path):
+    graph = """(float[4] x, float[4] y) => (float[3] picked) {
+        total = Add(x, y)  is_less = Less(total, y)  flags = Cast<to=1>(is_less)  picked = Gather(flags, places)
+    }"""
+    outputs = built(cli, tmp_path, graph, places=[3, 0, 1]).run(x=[-1e-9, -1, 0, -1e-9], y=[1, 1, 1, 0])
+    assert_equal(outputs, picked=[1, 0, 1])
+
+
 def test_an_epilogue_keeps_the_order_of_its_constants(cli, tmp_path):
     graph = """(float[4,16] x) => (float[4,16] snapped, float[4,16] centred, float[4,16] slope) {
         a = MatMul(x, eye)  lifted = Add(a, magic)  snapped = Add(lifted, unmagic)

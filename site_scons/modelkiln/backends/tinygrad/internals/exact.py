@@ -18,6 +18,7 @@ from typing import Any
 from tinygrad import Device, dtypes
 
 _ARITHMETIC = {"ADD", "MUL", "RECIP", "RECIPROCAL"}
+_COMPARISONS = {"CMPLT", "CMPNE"}
 # A reciprocal of a constant stays wide, as it is half of a quotient.
 _FOLDED = {"ADD", "AND", "CAST", "MUL", "OR", "SHL", "XOR"}
 _CONSTANTS = {"CONST", "VCONST"}
@@ -104,11 +105,15 @@ def _drop_float_algebra(matcher_type: Any) -> None:
             return None  # NaN or an infinity to an integer, in a branch that is not taken
         if type(result) is not type(node):  # no rule matched, or these rules check or render
             return result
-        if (op := node.op.name) in _ARITHMETIC and dtypes.is_float(node.dtype):
+        if ((op := node.op.name) in _ARITHMETIC or op in _COMPARISONS) and any(map(_is_float, node.src)):
             result = result if (exact := without_algebra(matcher)) is matcher else plain_rewrite(exact, node, ctx)
         return _as_computed(result, node) if result is not None and op in _FOLDED else result
 
     matcher_type.rewrite = rewrite
+
+
+def _is_float(node: Any) -> bool:
+    return bool(dtypes.is_float(node.dtype))
 
 
 def _as_computed(result: Any, node: Any) -> Any:
@@ -125,8 +130,10 @@ def _as_computed(result: Any, node: Any) -> Any:
 
 
 def _is_algebra(pattern: Any) -> bool:
-    """Whether a pattern is a formula: sums, products and reciprocals of variables and constants."""
-    if not (roots := {op.name for op in pattern.op}) & _ARITHMETIC:
+    """Whether a pattern is a formula of sums, products and reciprocals, or a comparison with one."""
+    if (roots := {op.name for op in pattern.op}) <= _COMPARISONS:
+        return any(op.name in _ARITHMETIC for each in _descendants(pattern) for op in each.op or ())
+    if not roots & _ARITHMETIC:
         return False
     operands, inner = _operands(pattern), list(_descendants(pattern))
     if {op.name for each in inner for op in each.op or ()} - _ARITHMETIC - _CONSTANTS:
