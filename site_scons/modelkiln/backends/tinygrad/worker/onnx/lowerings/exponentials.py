@@ -63,7 +63,8 @@ def log1p(x: Tensor) -> Tensor:
 
 @lowers("Sigmoid", widen=True)
 def sigmoid(x: Tensor) -> Tensor:
-    small = exp(-absolute(x))
+    # -|x| as a product, since selecting a value that was read from an image counts as a gated read.
+    small = exp(x * (x < 0).where(filled_like(x, 1), -1))
     return (x < 0).where(small, 1) / (1 + small)
 
 
