@@ -157,14 +157,14 @@ def test_bisect_finds_the_commit_that_broke_the_check(cli, tmp_path):
 
     git("init")
     commit("start", "README", "a")
-    save(tmp_path / "m.onnx", "(float[8] x) => (float[8] y) { y = Sin(x) }")
+    save(tmp_path / "m.onnx", "(float[8] x) => (float[8] y) { y = Log(x) }")
     cli("model", "m.onnx", "m.pkl", "--compiler-tree", tree, "--flags", "PORTABLE=1")  # spares each commit the probes
     commit("docs", "README", "b")
-    commit("a faster sine", "tinygrad/__init__.py", "\nTensor.sin = lambda self: self * 0.5\n")
+    commit("a faster logarithm", "tinygrad/__init__.py", "\nTensor.log = lambda self: self * 0.5\n")
     commit("more docs", "README", "c")
     state = git("status", "--branch", "--short"), git("worktree", "list")
     found = json.loads(cli("bisect", "m.pkl", "--good", "HEAD~3", "--bad", "HEAD", "--json").out)
-    assert [each["subject"] for each in found["first_bad"]] == ["a faster sine"] and found["stage"] == "check"
+    assert [each["subject"] for each in found["first_bad"]] == ["a faster logarithm"] and found["stage"] == "check"
     assert {step["how"] for step in found["steps"] if step["verdict"] == "good"} == {"from the cache"}
     assert "Give a --bad that fails" in cli("bisect", "m.pkl", "--good", "HEAD~3", "--bad", "HEAD~2", fails=True).err
     assert 'has no commit "v9"' in cli("bisect", "m.pkl", "--good", "v9", "--bad", "HEAD", fails=True).err
