@@ -40,6 +40,6 @@ def bench(artifact: Path, target: Target, seconds: float, sample: Path | None, s
     else:
         target = as_its_tool_built(target)
     host = find_host(target, session)
-    job = Job(host.runtime, jobs.Measure(artifact, captures, seconds, sample), memory, target.device)
+    job = Job(host.runtime, jobs.Measure(artifact, captures, seconds, sample), memory, target.device, is_timing=True)
     about = {"version": 1, "artifact": display_path(artifact), "sha256": session.sha256(artifact), "host": host.facts}
     return {**about, **session.run(job)}

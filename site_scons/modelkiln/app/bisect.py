@@ -16,8 +16,9 @@ from typing import Any
 
 from modelkiln.app.diff.preview import failure_cause, on_tree
 from modelkiln.app.diff.side import Side
-from modelkiln.app.variables import open_session, with_chosen_tools
+from modelkiln.app.variables import as_built_with, open_session
 from modelkiln.base.errors import KilnError, error_text
+from modelkiln.core.hidden import Environment
 from modelkiln.core.job import OWN_CODE, Json, from_message, to_message
 from modelkiln.core.pipeline import build
 from modelkiln.core.publish import published_files
@@ -40,6 +41,8 @@ class Request:
     log: Path
     # The stage at which the bad commit fails. A commit that fails earlier cannot be judged, and is skipped.
     stage: str
+    # The variables that the artifact's script read.
+    environment: Environment
 
 
 def bisect(
@@ -55,8 +58,10 @@ def bisect(
         folder = Path(temporary)
         recipe = on_tree(side, folder / "tree", folder / side.path.name, python)
         assert side.recipe is not None and side.receipt is not None
-        session = with_chosen_tools(session, side.receipt.variables)
-        request = Request(recipe, {**side.recipe.budget, **limits}, folder / "tree", folder / "steps.jsonl", "")
+        session = as_built_with(session, side.receipt)
+        request = Request(
+            recipe, {**side.recipe.budget, **limits}, folder / "tree", folder / "steps.jsonl", "", session.environment
+        )
         _git(repository, "worktree", "add", "--detach", str(request.worktree), ends[1])
         try:
             request = _check_ends(request, ends, session)
@@ -156,7 +161,7 @@ def _step(request: Request, session: Session) -> Json:
 def _first_failure(request: Request, session: Session) -> tuple[str, str, str]:
     """The stage that failed or "", how the artifact was obtained, and the error."""
     recipe: Any = request.recipe
-    session = replace(session, report=lambda line: None)
+    session = replace(session, report=lambda line: None, environment=request.environment)
     for file in published_files(recipe.output):
         file.unlink(missing_ok=True)
     try:

@@ -12,8 +12,11 @@ from modelkiln.backends.tinygrad.constants import DEFAULT_SECONDS
 from modelkiln.backends.tinygrad.recipes.target import Target, platform_target
 from modelkiln.base.blob_cache import BlobCache
 from modelkiln.base.errors import KilnError
-from modelkiln.base.quantities import parse_seconds, parse_size
+from modelkiln.base.paths import without_home
+from modelkiln.base.quantities import OFF, is_on, parse_seconds, parse_size
+from modelkiln.core.hidden import environment_in
 from modelkiln.core.memo import Memo
+from modelkiln.core.receipt import Receipt
 from modelkiln.core.recipe import Recipe
 from modelkiln.core.session import Session, Store
 from modelkiln.store.local import LocalStore
@@ -23,7 +26,6 @@ from modelkiln.toolchain.opencl import OPENCL_VARIABLES
 from modelkiln.workers.limits import Limits, available_memory, usable_cores
 from modelkiln.workers.pool import WorkerPool
 
-OFF = ("off", "none", "no", "false", "0")
 DEFAULT_CACHE_SIZE = "10G"
 # The comma device's home folder is a 100 MB tmpfs, lost at each boot. /data lasts, and also holds the drives' logs.
 DEVICE_CACHE, DEVICE_CACHE_SIZE = "/data/modelkiln-cache", "2G"
@@ -85,7 +87,7 @@ def open_session(
     blob_cache = BlobCache(local.root if local else None, writable=not read_only)
     stores: list[Store] = [local] if local else []
     timeout = parse_seconds(variables.get("MODELKILN_TIMEOUT") or DEFAULT_TIMEOUT, "MODELKILN_TIMEOUT")
-    limits = Limits(min(jobs or usable_cores(), usable_cores()), memory_budget(variables))
+    limits = Limits(min(jobs or usable_cores(), usable_cores()), memory_budget(variables), timeout)
     limits = shared.setdefault(("limits", variables.get("MODELKILN_MEMORY")), limits)
     if blob_cache not in shared:
         shared[blob_cache] = Memo(blob_cache, os.getcwd())
@@ -95,9 +97,9 @@ def open_session(
         stores.append(RemoteStore(variables["MODELKILN_REMOTE_CACHE"].strip(), variables, warn))
 
     workers = WorkerPool(limits, blob_cache, timeout, is_on(variables, "MODELKILN_DEBUG"), spawns_workers(variables))
-    claim = local.claim if local else lambda base_key, waiting: contextlib.nullcontext()
+    claim = local.claim if local else lambda *_: contextlib.nullcontext()
     verbose = is_on(variables, "MODELKILN_VERBOSE")
-    return Session(variables, workers, blob_cache, shared[blob_cache], stores, claim, verbose=verbose)
+    return Session(variables, workers, blob_cache, shared[blob_cache], stores, claim, timeout, verbose=verbose)
 
 
 def chosen_tools(variables: Mapping[str, str]) -> dict[str, str]:
@@ -105,21 +107,21 @@ def chosen_tools(variables: Mapping[str, str]) -> dict[str, str]:
     chosen = {name: variables[name] for name in _FINDING if variables.get(name) not in (None, os.environ.get(name))}
     if "PATH" in chosen:
         chosen["PATH"] = chosen["PATH"].removesuffix(os.pathsep + os.environ.get("PATH", ""))
-    return chosen
+    return {name: without_home(value) for name, value in chosen.items()}
 
 
-def with_chosen_tools(session: Session, chosen: Mapping[str, str]) -> Session:
-    path = os.pathsep.join(filter(None, (chosen.get("PATH"), session.variables.get("PATH"))))
-    tools = {name: chosen[name] for name in _FINDING if name in chosen}
-    return dataclasses.replace(session, variables={**session.variables, **tools, "PATH": path})
+def as_built_with(session: Session, receipt: Receipt) -> Session:
+    """The session with the tools that an artifact's build chose, and the variables that its script read."""
+    chosen = {name: receipt.variables[name].split(os.pathsep) for name in _FINDING if name in receipt.variables}
+    tools = {name: os.pathsep.join(map(os.path.expanduser, parts)) for name, parts in chosen.items()}
+    tools["PATH"] = os.pathsep.join(filter(None, (tools.get("PATH"), session.variables.get("PATH"))))
+    return dataclasses.replace(
+        session, variables={**session.variables, **tools}, environment=environment_in(receipt.reads)
+    )
 
 
 def warn(message: str) -> None:
     sys.stderr.write(f"modelkiln: warning: {message}\n")
-
-
-def is_on(variables: Mapping[str, str], name: str) -> bool:
-    return variables.get(name, "").strip().lower() not in ("", *OFF)
 
 
 def choose_target(lookup: Callable[[str], Any], to_path: Callable[[Any], Path]) -> Target:

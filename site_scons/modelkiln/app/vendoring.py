@@ -4,6 +4,7 @@ import ast
 import functools
 from collections.abc import Iterator
 
+from modelkiln.base.seal import SEAL
 from modelkiln.core.job import OWN_CODE
 
 ENTRY = "modelkiln.backends.tinygrad.runtime.standalone"
@@ -36,7 +37,7 @@ def runtime_source() -> str:
 
     include(ENTRY, "load")
     docstring = "\n".join(_bindings(ENTRY)[0]).split('"""')[1]
-    head = [HEADER, f'"""{docstring}"""', "", "from __future__ import annotations", ""]
+    head = [HEADER, f"# {SEAL}", f'"""{docstring}"""', "", "from __future__ import annotations", ""]
     head += [*sorted(imports, key=lambda line: (line.startswith("from "), line)), "", '__all__ = ["KilnError", "load"]']
     return "\n\n\n".join(["\n".join(head), *definitions]) + "\n"
 

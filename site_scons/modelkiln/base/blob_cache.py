@@ -44,6 +44,14 @@ class BlobCache:
         with contextlib.suppress(OSError), writing(self.folder / section, sha256_bytes(os.fsencode(name))) as file:
             file.write(_checksum(name, value) + value)
 
+    def private(self, section: str) -> str:
+        """The name of a section that only this user can read, even in a shared cache."""
+        own = f"{section}-{os.getuid()}"
+        if self.folder is not None and self.writable:
+            with contextlib.suppress(OSError):
+                (self.folder / own).mkdir(0o700, parents=True, exist_ok=True)
+        return own
+
     def made_once(self, section: str, name: str, make: Callable[[], bytes]) -> bytes:
         """Get a value, or make and put it. Processes that miss together take turns, so that only the first makes it."""
         if (value := self.get(section, name)) is None:

@@ -1,17 +1,15 @@
-"""Hashing, durable writes and locks."""
+"""Hashing and durable writes."""
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from modelkiln.base.errors import KilnError
+from modelkiln.base.locks import locked
 
 BLOCK = 1 << 20
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -87,55 +85,6 @@ def replacing(path: Path, *, durable: bool = True, temporary: Path | None = None
         except BaseException:
             temporary.unlink(missing_ok=True)
             raise
-
-
-def remove_unlocked(path: Path) -> None:
-    """Delete a file unless a living process has locked it."""
-    with contextlib.suppress(OSError), open(path, "r+b") as file:
-        if _try_lock(file.fileno()) and _is_same(path, file.fileno()):
-            path.unlink()
-
-
-@contextlib.contextmanager
-def locked(
-    path: Path, *, folder: bool = False, shared: bool = False, waiting: Callable[[], None] | None = None
-) -> Iterator[None]:
-    """Hold a lock that dies with the process. An exclusive holder may delete `path` before it lets go."""
-    while True:
-        (path if folder else path.parent).mkdir(parents=True, exist_ok=True)
-        try:
-            descriptor = os.open(path, os.O_RDONLY if folder else os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            if path.is_symlink():
-                raise
-            continue
-        try:
-            while not _try_lock(descriptor, shared):
-                if waiting is not None:
-                    waiting()
-                time.sleep(0.05)
-            if _is_same(path, descriptor):
-                yield
-                return
-        finally:
-            os.close(descriptor)
-
-
-def _is_same(path: Path, descriptor: int) -> bool:
-    """Whether `path` is still the open file. A lock on a deleted file excludes nobody."""
-    return (current := stamp(path)) is not None and current[3] == os.fstat(descriptor).st_ino
-
-
-def _try_lock(descriptor: int, shared: bool = False) -> bool:
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        # Some network and shared-folder file systems have no locks. A lone build needs none.
-        if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    return True
 
 
 LFS_POINTER = b"version https://git-lfs"

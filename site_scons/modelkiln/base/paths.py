@@ -1,7 +1,10 @@
-"""Show paths in messages, and keep stored paths inside their folder."""
+"""Show paths in messages, and store them so that they stay in their folder and name no user."""
 
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
 
 
 def display_path(path: Path) -> str:
@@ -14,3 +17,28 @@ def is_inside(name: str) -> bool:
     """Whether a relative path stays in its folder on any system. It goes by spelling, as sandboxes are symlinks."""
     spellings = (PurePosixPath(name), PureWindowsPath(name))
     return "\0" not in name and not any(path.anchor or ".." in path.parts for path in spellings)
+
+
+def stored_path(path: Path | str, start: Path | str, home: str | None = None) -> str:
+    """A path as receipts keep it: from `start`, or from "~" where it would otherwise name the user's home folder."""
+    inside_home = os.path.join(home or os.path.expanduser("~"), "")
+    path, start = os.path.abspath(path), os.path.abspath(start)
+    if f"{path}/".startswith(inside_home) and not f"{start}/".startswith(inside_home):
+        return f"~/{path[len(inside_home) :] or '.'}"
+    relative = os.path.relpath(path, start)
+    return f"./{relative}" if relative.startswith("~/") else relative
+
+
+def stored_start(stored: str, start: Path | str, home: str | None = None) -> tuple[str, str]:
+    """The folder at which a `stored_path` starts, and the rest of it."""
+    return (home or os.path.expanduser("~"), stored[2:]) if stored.startswith("~/") else (os.fspath(start), stored)
+
+
+def without_home(value: Any) -> Any:
+    """Text or JSON data, with "~" for the user's home folder."""
+    if isinstance(value, str):
+        home = os.path.expanduser("~").rstrip("/")
+        return re.sub(rf"(?<![\w./~-]){re.escape(home)}(?![\w.-])", "~", value) if home and home in value else value
+    if isinstance(value, Mapping):
+        return {name: without_home(item) for name, item in value.items()}
+    return list(map(without_home, value)) if isinstance(value, list | tuple) else value

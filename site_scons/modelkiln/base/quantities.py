@@ -3,10 +3,12 @@
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.base.errors import KilnError
 
+OFF = ("off", "none", "no", "false", "0")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?")
 
 
@@ -38,3 +40,8 @@ def checked_tolerance(name: str, value: Any) -> float | None:
     if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
         raise KilnError(f"{name} is {value!r}", "Give a finite number, 0 or more.")
     return None if value is None else float(value)
+
+
+def is_on(variables: Mapping[str, str], name: str) -> bool:
+    """Whether a variable is set, and not to a word that means no."""
+    return variables.get(name, "").strip().lower() not in ("", *OFF)

@@ -11,14 +11,15 @@ from typing import Any
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import LFS_POINTER
-from modelkiln.base.paths import display_path
-from modelkiln.core import probes
+from modelkiln.base.paths import display_path, stored_start
+from modelkiln.core import hidden, probes
 from modelkiln.core.code_digest import code_digest
 from modelkiln.core.job import OWN_CODE
 from modelkiln.core.key import ABSENT, UNREAD, Key
 from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.core.recipe import Recipe, Resolved, encode_recipe
 from modelkiln.core.session import Session
+from modelkiln.core.trust import is_trusted
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def assess(recipe: Recipe[Any], session: Session) -> Assessment:
     reasons += _faults_in_others(recipe, receipt, session)
     if any(check.status == "failed" for check in receipt.checks):
         reasons.append("it failed a later check")
+    if not is_trusted(receipt.signer, session):
+        reasons.append("it is a download that no trusted key signed")
     return Assessment(resolved, base, receipt, reasons)
 
 
@@ -128,11 +131,13 @@ def full_key(
 
 
 def present(read: str, resolved: Resolved, session: Session) -> str | None:
-    """What a worker would record for this read now: a file's hash, a probe's answer, or None."""
+    """What a worker would record for this read now: a file's hash, a probe's answer, a variable's hash, or None."""
     probe, _, rest = read.partition(" ")
     if probe in probes.PROBES:
         tag, _, relative = rest.partition(" ")
-        return None if (root := _root(tag, resolved)) is None else probes.observe(probe, os.fspath(root), relative)
+        return None if (root := _root(tag, resolved)) is None else probes.observe(probe, *stored_start(relative, root))
+    if probe == hidden.VARIABLE:
+        return hidden.variable_sha256(rest, session.environment)
     return None if (path := locate(read, resolved)) is None else session.memo.sha256(path)
 
 
@@ -141,6 +146,7 @@ def locate(read: str, resolved: Resolved) -> str | None:
     tag, _, relative = read.partition(" ")
     if (root := _root(tag, resolved)) is None:
         return None
+    root, relative = stored_start(relative, root)
     # Workers work out ".." from the text, where the system would first follow a link.
     return os.path.normpath(f"{root}/{relative}") if relative.startswith("..") else f"{root}/{relative}"
 

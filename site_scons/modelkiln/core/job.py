@@ -95,12 +95,18 @@ class Job(Generic[Result]):
     device: str | None = None
     # Roots for this job alone, put first on sys.path. Reads outside every root count towards the first of these.
     import_roots: Mapping[str, Path] = field(default_factory=dict)
+    # For the user's own code. It gets these variables, and those that it reads become facts of the key.
+    variables: Mapping[str, str] | None = None
     # Seconds; None means the session's limit.
     timeout: float | None = None
     # True inside `Workers.reserve`, which has already taken the job's device and memory.
     reserved: bool = False
     # True for a job that times nothing. It runs beside others like it on the device.
     shares_device: bool = False
+    # True for a job that measures speed. Other builds pause for it, but only briefly.
+    is_timing: bool = False
+    # Whether tinygrad takes `variables` as settings too, as it does in a script that is run by hand.
+    variables_are_settings: bool = False
     # Where what it prints is left. By default that is dropped when the job ends.
     log: Path | None = None
 
@@ -123,7 +129,9 @@ class Workers(Protocol):
         `installed` has the job's tool and library versions. A server is reused only if it has the same versions.
         """
 
-    def reserve(self, memory: int, device: str | None, tick: Callable[[str], None]) -> AbstractContextManager[None]:
+    def reserve(
+        self, memory: int, device: str | None, tick: Callable[[str], None], is_timing: bool = False
+    ) -> AbstractContextManager[None]:
         """Hold memory and a device for `reserved` jobs that must run at the same time."""
 
     def retire(self) -> None:

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import replacing
+from modelkiln.base.files import replacing, stamp
 from modelkiln.core.freshness import require_intact
+from modelkiln.core.overwriting import has_hash, refuse_to_destroy
 from modelkiln.core.publish import publish
-from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
+from modelkiln.core.receipt import Blob, Check, Receipt, read_receipt, receipt_path
 from modelkiln.core.recipe import Recipe, Resolved, encode_recipe
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace, workspace
@@ -38,6 +40,9 @@ class OtherOutput(Recipe[Resolved]):
     def backend(self) -> str:  # type: ignore[override]
         return self.first.backend
 
+    def as_stored(self) -> "OtherOutput":
+        return dataclasses.replace(self, first=self.first.as_stored())
+
     def resolve(self, session: Session) -> Resolved:
         resolved: Resolved = self.first.resolve(session)
         return resolved
@@ -58,6 +63,30 @@ class OtherOutput(Recipe[Resolved]):
         return self.first.recheck(first, work)
 
 
+@contextlib.contextmanager
+def restoring(outputs: Sequence[Path], work: Workspace) -> Iterator[list[Path]]:
+    """Undo what the block does to published files, even if it fails. Afterwards the list holds those it changed."""
+
+    def stamps() -> dict[Path, list[int]]:
+        files = {file for path in outputs for file in (path, chunks.manifest_path(path), *chunks.chunks_beside(path))}
+        return {file: found[1:] for file in files if (found := stamp(file))}
+
+    before, changed = stamps(), list[Path]()
+    copies = {file: shutil.copy(file, work.folder / f"previous-{number}") for number, file in enumerate(before)}
+    try:
+        yield changed
+    finally:
+        after = stamps()
+        changed += sorted(file for file in before.keys() | after.keys() if before.get(file) != after.get(file))
+        for file in changed:
+            if file in copies:
+                shutil.move(copies[file], file)
+            else:
+                file.unlink()
+        for copy in copies.values():
+            Path(copy).unlink(missing_ok=True)
+
+
 def publish_all(recipe: Recipe[Any], work: Workspace, receipt: Receipt) -> Receipt:
     """Publish each output, and return the first one's receipt. It goes last, and vouches for the others."""
     companions, others = (
@@ -68,6 +97,9 @@ def publish_all(recipe: Recipe[Any], work: Workspace, receipt: Receipt) -> Recei
     if others:
         details = {**receipt.details, "other_outputs": [blob.sha256 for blob in blobs]}
         receipt = dataclasses.replace(receipt, companions=companions, details=details)
+    _make_way(recipe.output, receipt.files, work.session)
+    for (path, _), blob in zip(others, blobs, strict=True):
+        _make_way(path, {"": blob}, work.session)
     with contextlib.ExitStack() as stack:
         # All are staged before any is renamed, as one may lie on another disk, which may be full.
         places = [stack.enter_context(workspace(path, work.session)) for path, _ in others]
@@ -77,6 +109,18 @@ def publish_all(recipe: Recipe[Any], work: Workspace, receipt: Receipt) -> Recei
             publish(place.artifact, place.output, _for_other(receipt, recipe, place.output, blob))
     publish(work.artifact, recipe.output, receipt)
     return receipt
+
+
+def _make_way(output: Path, new: Mapping[str, Blob], session: Session) -> None:
+    """Refuse to publish over files that hold neither the previous bytes nor the new ones, unless a receipt is there."""
+    old: Mapping[str, Blob] = {}
+    with contextlib.suppress(KilnError):
+        old = read_receipt(output).files
+    for suffix in old.keys() | new.keys():
+        path = output.with_name(output.name + suffix)
+        known = {files[suffix].sha256 for files in (old, new) if suffix in files}
+        has_receipt = suffix in old or (not suffix and receipt_path(output).exists())
+        refuse_to_destroy(path, functools.partial(has_hash, path, known, session), session, is_build_output=has_receipt)
 
 
 def refresh_others(recipe: Recipe[Any], receipt: Receipt) -> None:

@@ -14,16 +14,18 @@ from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import replacing, sha256_file, stamp, start_writing_back
 from modelkiln.base.paths import display_path
-from modelkiln.core import budget, failures, freshness, requirements
+from modelkiln.core import budget, failures, freshness, hidden, requirements
 from modelkiln.core.freshness import Assessment
 from modelkiln.core.outputs import publish_all, refresh_others
 from modelkiln.core.overwriting import refuse_to_destroy
 from modelkiln.core.receipt import Blob, Receipt, receipt_path, weaknesses
 from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.session import Session
+from modelkiln.core.trust import is_trusted
 from modelkiln.core.workspace import SourcesChanged, Workspace, workspace
 
 ATTEMPTS = 3
+_MODEL_ENDINGS = (".onnx", ".onnx.chunkmanifest", ".onnx.data", ".onnx_data")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,11 @@ def build(recipe: Recipe[Any], session: Session) -> Outcome:
     """Bring an artifact up to date. On any failure the previous one stays as it was."""
     with naming(recipe.output):
         for output in (recipe.output, *recipe.other_outputs):
-            refuse_to_destroy(output)
+            if output.name.lower().endswith(_MODEL_ENDINGS):
+                raise KilnError(
+                    "is an ONNX file, and cannot be the output", "Give one model, then the file to write.", output
+                )
+            refuse_to_destroy(output, lambda: True, session)  # its bytes are judged once the new ones are known
         with workspace(recipe.output, session) as work:
             for _ in range(ATTEMPTS):
                 try:
@@ -99,12 +105,15 @@ def _attempt(recipe: Recipe[Any], work: Workspace) -> Outcome:
     if state.receipt is not None and not state.reasons:
         requirements.enforce(required, state.receipt, recipe.output)
         return Outcome(recipe.output, _refreshed(recipe, state.receipt, work), "up to date")
-    for source in state.resolved.sources.values():
-        if recipe.output.exists() and source.exists() and source.samefile(recipe.output):
-            raise KilnError("is also one of its own sources", "Give the output another name.")
+    for output in (recipe.output, *recipe.other_outputs):
+        refuse_to_destroy(output, lambda: True, session, inputs=state.resolved.sources.values())
     recipe.before_obtaining(state.resolved, work)
     stores = session.stores if recipe.cacheable else ()
-    with session.claim(state.base.digest, lambda: work.tick("waiting for the same compile in another build")):
+
+    def waiting(holder: str) -> None:
+        work.tick(f"waiting for the same compile in another build, by {holder}")
+
+    with session.claim(state.base.digest, waiting, session.patience):
         if found := _from_stores(state, work, len(stores)):
             receipt, index = found
             how, seconds, lacking = f"from the {stores[index].name}", None, stores[:index]
@@ -119,6 +128,7 @@ def _attempt(recipe: Recipe[Any], work: Workspace) -> Outcome:
     # After the caches have it, so that raising the budget compiles nothing.
     requirements.enforce(required, receipt, recipe.output)
     receipt = _within_budget(recipe, work.artifact, receipt, state.receipt, work)
+    hidden.keep_variables(receipt.reads, session)
     receipt = publish_all(recipe, work, receipt)
     return Outcome(recipe.output, receipt, how, tuple(state.reasons), seconds)
 
@@ -148,7 +158,7 @@ def _from_stores(state: Assessment, work: Workspace, count: int) -> tuple[Receip
         return None  # the caches hold the very bytes that failed
     for index, store in enumerate(work.session.stores[:count]):
         for receipt in store.candidates(state.base.digest):
-            if failures.has_failed(work.session, receipt):
+            if failures.has_failed(work.session, receipt) or not is_trusted(receipt.signer, work.session):
                 continue
             if freshness.changes_since(receipt, state.base, state.resolved, work.session):
                 continue
@@ -179,6 +189,7 @@ def _compile(recipe: Recipe[Any], state: Assessment, work: Workspace) -> Receipt
         details = recipe.compile(resolved, work)
         start_writing_back(work.artifact)
         checks = tuple(recipe.verify(resolved, work, details))
+        requirements.refuse_without_oracle(checks)
     except KilnError:
         if not work.interrupted and disturbed():
             raise SourcesChanged from None  # the failure may be that of a half-saved file

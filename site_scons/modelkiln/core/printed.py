@@ -17,12 +17,12 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")
 
 
 def keep(log: Path, artifact: Path, session: Session) -> None:
-    session.blob_cache.put(_SECTION, sha256_file(artifact), _end_of(log))
+    session.blob_cache.put(session.blob_cache.private(_SECTION), sha256_file(artifact), _end_of(log))
 
 
 def kept(receipt: Receipt, session: Session) -> list[str]:
     """The lines that were printed when this machine made the artifact."""
-    return _lines(session.blob_cache.get(_SECTION, receipt.artifact.sha256) or b"")
+    return _lines(session.blob_cache.get(session.blob_cache.private(_SECTION), receipt.artifact.sha256) or b"")
 
 
 def show(log: Path, output: Path, session: Session) -> None:

@@ -10,13 +10,16 @@ from typing import Any, Literal
 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import SHA256, sha256_bytes
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import display_path, without_home
 from modelkiln.core.job import Json
 from modelkiln.core.key import HEADER, Key
 
 VERSION = 1
 SUFFIX = ".receipt.json"
 LARGEST = 16 << 20
+# Why a check did not run. WAIVED means that the user turned it off, or gave none for a file that holds only data.
+NEEDS_HARDWARE, WAIVED, NO_ORACLE = "hardware", "waived", "no oracle"
+_AS_BUILT = "checks_as_built"
 
 _COMPANION = re.compile(r"(?!\.chunk|\.receipt\.json$)\.[\w.-]{1,100}")
 
@@ -32,6 +35,8 @@ class Check:
     largest_error: float | None = None
     # For a check that passed: the parts of the outputs in which it could have missed a fault, and why.
     weak: str = ""
+    # For a check that did not run: NEEDS_HARDWARE, WAIVED, NO_ORACLE, or empty for any other cause.
+    gap: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Receipt:
     recipe: Json = field(default_factory=dict)
     # How the front end was told to find its tools, which `why` cannot learn from the shell.
     variables: Mapping[str, str] = field(default_factory=dict)
+    # For a download from the remote cache: its signer's fingerprint, or "unsigned".
+    signer: str = ""
 
     @cached_property
     def files(self) -> dict[str, Blob]:
@@ -73,8 +80,8 @@ class Receipt:
             **vars(self.artifact),
             "chunk_size": self.chunk_size,
             "companions": {suffix: vars(blob) for suffix, blob in self.companions.items()},
-            "checks": [{k: v for k, v in vars(c).items() if k != "weak" or v} for c in self.checks],
-            "details": self.details,
+            "checks": _checks_as_json(self.checks),
+            "details": without_home(self.details),
             "cost": self.cost,
             "recipe": self.recipe,
             "variables": dict(self.variables),
@@ -82,10 +89,11 @@ class Receipt:
             "base_key": self.base_key,
             "key_text": self.key.text,
             "reads": dict(sorted(self.reads.items())),
+            **({"signer": self.signer} if self.signer else {}),
         }
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self.to_json(), indent=1).encode() + b"\n"
+        return _as_bytes(self.to_json())
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> "Receipt":
@@ -107,6 +115,21 @@ def weaknesses(checks: Iterable[Check]) -> str:
     return "; ".join(dict.fromkeys(check.weak for check in checks if check.weak))
 
 
+def with_later_checks(data: bytes, checks: Iterable[Check]) -> bytes:
+    """A receipt's bytes with new results. The first ones are kept, as a release's manifest has the hash of those."""
+    stored = json.loads(data)
+    return _as_bytes({**stored, "checks": _checks_as_json(checks), _AS_BUILT: stored.get(_AS_BUILT, stored["checks"])})
+
+
+def as_built(data: bytes) -> bytes:
+    """The reverse of `with_later_checks`."""
+    stored = json.loads(data)
+    if _AS_BUILT not in stored:
+        return data
+    stored["checks"] = stored.pop(_AS_BUILT)
+    return _as_bytes(stored)
+
+
 def receipt_path(artifact: Path) -> Path:
     return artifact.with_name(artifact.name + SUFFIX)
 
@@ -118,6 +141,14 @@ def read_receipt(artifact: Path) -> Receipt:
             return Receipt.from_bytes(file.read(LARGEST + 1), display_path(path))
     except OSError as error:
         raise KilnError(f"{error.strerror}", "Build the artifact with modelkiln.", path) from None
+
+
+def _as_bytes(stored: Json) -> bytes:
+    return json.dumps(stored, indent=1).encode() + b"\n"
+
+
+def _checks_as_json(checks: Iterable[Check]) -> Any:
+    return without_home([{k: v for k, v in vars(c).items() if v or k not in ("weak", "gap")} for c in checks])
 
 
 def _from_json(stored: Json) -> Receipt:
@@ -141,6 +172,7 @@ def _from_json(stored: Json) -> Receipt:
         chunk_size=chunk_size,
         recipe=_typed(stored["recipe"], dict),
         variables={name: _typed(value, str) for name, value in _typed(stored.get("variables", {}), dict).items()},
+        signer=_typed(stored.get("signer", ""), str),
     )
 
 
@@ -160,8 +192,8 @@ def _check(stored: Json) -> Check:
     if stored["status"] not in ("passed", "not run", "failed"):
         raise ValueError("a check has an unknown status")
     error = _typed(stored["largest_error"], float, int, type(None))
-    weak = _typed(stored.get("weak", ""), str)
-    return Check(_typed(stored["name"], str), stored["status"], _typed(stored["note"], str), error, weak)
+    weak, gap = (_typed(stored.get(name, ""), str) for name in ("weak", "gap"))
+    return Check(_typed(stored["name"], str), stored["status"], _typed(stored["note"], str), error, weak, gap)
 
 
 def _typed(value: Any, *types: type) -> Any:

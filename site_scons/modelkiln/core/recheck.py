@@ -12,8 +12,9 @@ from modelkiln.base.errors import CheckFailed, Crashed, KilnError
 from modelkiln.base.files import replacing
 from modelkiln.core import failures
 from modelkiln.core.freshness import require_intact
+from modelkiln.core.hidden import environment_in
 from modelkiln.core.pipeline import naming
-from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
+from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path, with_later_checks
 from modelkiln.core.recipe import Recipe
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import workspace
@@ -25,6 +26,7 @@ LATER_CHECK = "verify"
 def recheck(artifact: Path, session: Session, recipe_in: Callable[[Receipt], Recipe[Any]]) -> Sequence[Check]:
     chunks.parts(artifact)
     receipt = read_receipt(artifact)
+    session = dataclasses.replace(session, environment=environment_in(receipt.reads))
     # Not beside the artifact: a deployed tree is often read-only.
     with (
         naming(artifact),
@@ -57,8 +59,8 @@ def _record(artifact: Path, receipt: Receipt, checks: Sequence[Check], session: 
     failures.mark(session, receipt, any(check.status == "failed" for check in merged.values()))
     with contextlib.suppress(OSError, KilnError):
         if read_receipt(artifact) == receipt:
-            with replacing(receipt_path(artifact)) as file:
-                file.write(dataclasses.replace(receipt, checks=tuple(merged.values())).to_bytes())
+            with replacing(path := receipt_path(artifact)) as file:
+                file.write(with_later_checks(path.read_bytes(), merged.values()))
             return True
     return False
 

@@ -1,6 +1,5 @@
 """What to build. A new kind of artifact subclasses `Recipe`."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from modelkiln.base.chunks import check_chunk_size
 from modelkiln.base.errors import KilnError
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import display_path, stored_path
 from modelkiln.core.budget import Figures, checked_budget
 from modelkiln.core.codec import encode
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Check, Receipt
 
 if TYPE_CHECKING:
+    from typing import Self  # a TensorRT worker may run Python 3.10, which lacks it
+
     from modelkiln.core.session import Session
     from modelkiln.core.workspace import Workspace
 
@@ -69,6 +70,10 @@ class Recipe(ABC, Generic[R]):
         """More files that the same compile makes; see core/outputs.py."""
         return ()
 
+    def as_stored(self) -> "Self":
+        """The recipe for a receipt, less what may be secret; see core/hidden.py."""
+        return self
+
     @abstractmethod
     def resolve(self, session: "Session") -> R:
         """Gather the key's facts. Every build calls this, so slow answers come through `session.remember`."""
@@ -102,5 +107,7 @@ class Recipe(ABC, Generic[R]):
 
 def encode_recipe(recipe: Recipe[Any]) -> Json:
     """A recipe as its receipt stores it. Tags are class names, and paths are relative so that a checkout can move."""
-    encoded: Json = encode(recipe, lambda cls: cls.__name__, lambda path: os.path.relpath(path, recipe.output.parent))
+    encoded: Json = encode(
+        recipe.as_stored(), lambda cls: cls.__name__, lambda path: stored_path(path, recipe.output.parent)
+    )
     return encoded

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -10,11 +11,15 @@ from typing import Protocol, TypeVar
 
 from modelkiln.base import chunks
 from modelkiln.base.blob_cache import BlobCache
+from modelkiln.base.locks import LONGEST_WAIT
+from modelkiln.core.hidden import Environment
 from modelkiln.core.job import Job, Result, Workers
 from modelkiln.core.memo import Memo, Watch
 from modelkiln.core.receipt import Receipt
 
 T = TypeVar("T")
+# The seconds for which a wait goes unreported.
+QUIET_WAIT = 2
 
 
 class Store(Protocol):
@@ -52,15 +57,21 @@ class Session:
     memo: Memo
     # Nearest first.
     stores: Sequence[Store]
-    # Held while a base key is compiled, so that another build waits for the result; its callback runs meanwhile.
-    claim: Callable[[str, Callable[[], None]], AbstractContextManager[None]]
+    # Held while a base key is compiled, so that another build waits for the result; see `locked` for the rest.
+    claim: Callable[[str, Callable[[str], None], float], AbstractContextManager[None]]
+    # The seconds for which to wait for another process.
+    patience: float = LONGEST_WAIT
     # Those of the variables that choose tools and come from build files. PATH is what precedes the shell's.
     chosen: Mapping[str, str] = field(default_factory=dict)
+    # The variables for the user's own code: SCons's env["ENV"], or those of --env.
+    environment: Environment = field(default_factory=dict)
     report: Callable[[str], None] = print_line
     # Whether to show what users' scripts print.
     verbose: bool = False
     # How often the user has asked to stop, for front ends whose builds run outside the main thread.
     interrupts: Callable[[], int] = field(default=lambda: 0)
+    # Whether the build tool's own records show a file to be a target that it built, with any builder.
+    was_built: Callable[[Path], bool] = field(default=lambda path: False)
 
     def remember(self, name: str, compute: Callable[[Watch], T]) -> T:
         return self.memo.remember(name, compute)
@@ -70,7 +81,18 @@ class Session:
         import tempfile
 
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
-            return self.workers.run(job, Path(scratch), lambda status: None).result
+            return self.workers.run(job, Path(scratch), self.reporting_waits()).result
+
+    def reporting_waits(self) -> Callable[[str], None]:
+        """A `tick` for work that belongs to no artifact. It says once what each long wait is for."""
+        started, said = time.monotonic(), set[str]()
+
+        def tick(status: str) -> None:
+            if status.startswith("waiting") and status not in said and time.monotonic() - started > QUIET_WAIT:
+                said.add(status)
+                self.report(f"modelkiln: {status}")
+
+        return tick
 
     def sha256(self, path: Path) -> str:
         """The hash of a source or an artifact, chunked or not."""

@@ -11,12 +11,14 @@ from typing import Any
 from modelkiln.base import chunks
 from modelkiln.base.files import sha256_bytes
 from modelkiln.core import freshness, requirements
+from modelkiln.core.hidden import ALL, VARIABLE, variable_sha256
 from modelkiln.core.job import OWN_CODE, Json
 from modelkiln.core.key import Key
 from modelkiln.core.memo import Watch
 from modelkiln.core.receipt import Receipt, read_receipt, receipt_path
 from modelkiln.core.recipe import Recipe, Resolved, encode_recipe
 from modelkiln.core.session import Session
+from modelkiln.core.trust import is_trusted
 
 
 def is_untouched(recipe: Recipe[Any], session: Session) -> bool:
@@ -30,6 +32,7 @@ def is_untouched(recipe: Recipe[Any], session: Session) -> bool:
         and summary["chunk_size"] == recipe.chunk_size
         and summary["locations"] == _digest([encode_recipe(recipe), session.chosen])
         and set(requirements.required_by(session.variables)) <= set(summary["meets"])
+        and is_trusted(summary["signer"], session)
         and not any(freshness.is_hidden(source, session) for source in resolved.sources.values())
         and (not recipe.chunk_size or _chunks_in(output.parent, session).get(output.name) == summary["chunks"])
         and _reads_are_unchanged(summary["reads"], output, resolved, session)
@@ -58,10 +61,11 @@ def _summary(output: Path, session: Session) -> Json | None:
             "chunks": len(chunks.parts(output)),
             "locations": _digest([receipt.recipe, receipt.variables]),
             "meets": [name for name in requirements.NAMES if not any(requirements.unmet([name], receipt, output))],
+            "signer": receipt.signer,
             "reads": _reads_digest(receipt),
         }
 
-    return session.remember(f"receipt 1 {output}", compute)
+    return session.remember(f"receipt 2 {output}", compute)
 
 
 def _chunks_in(folder: Path, session: Session) -> dict[str, int]:
@@ -83,7 +87,7 @@ def _reads_are_unchanged(digest: str, output: Path, resolved: Resolved, session:
 
     def compute(watch: Watch) -> bool:
         receipt = read_receipt(output)
-        paths = [freshness.locate(name, resolved) for name in receipt.reads]
+        paths = [freshness.locate(name, resolved) for name in receipt.reads if not name.startswith(f"{VARIABLE} ")]
         for path in paths:
             watch(path)
         # What a script listed or tested has no stamp.
@@ -94,7 +98,8 @@ def _reads_are_unchanged(digest: str, output: Path, resolved: Resolved, session:
         return now.facts.items() <= receipt.key.facts.items()
 
     roots = {tag: os.fspath(root) for tag, root in resolved.roots.items()}
-    return session.remember(f"reads 1 {digest} {roots} {OWN_CODE}", compute)
+    variables = variable_sha256(ALL, session.environment)
+    return session.remember(f"reads 2 {digest} {roots} {OWN_CODE} {variables}", compute)
 
 
 def _reads_digest(receipt: Receipt) -> str:

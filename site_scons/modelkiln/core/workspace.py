@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import locked
+from modelkiln.base.locks import locked
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Job, Json, Result
 from modelkiln.core.session import Session
@@ -78,7 +78,11 @@ def staging_folder(output: Path) -> Path:
 def workspace(output: Path, session: Session, folder: Path | None = None) -> Iterator[Workspace]:
     """Lock and clear an artifact's staging folder. Its name is fixed, so builds of one target take turns."""
     work = Workspace(output, folder or staging_folder(output), session)
-    with locked(work.folder, folder=True, waiting=lambda: work.tick("waiting for another build of this file")):
+
+    def waiting(holder: str) -> None:
+        work.tick(f"waiting for another build of this file, by {holder}")
+
+    with locked(work.folder, folder=True, waiting=waiting, patience=session.patience):
         try:
             work.clear()
             yield work

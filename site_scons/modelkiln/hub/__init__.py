@@ -9,7 +9,7 @@ from modelkiln.core.session import Session
 SCHEME = "hf://"
 
 
-def resolve_input(text: str, session: Session | None = None, locked: bool = False) -> Path:
+def resolve_input(text: str, session: Session, locked: bool = False) -> Path:
     """A command's input as an absolute path. An hf:// address is fetched first."""
     if not text.lower().startswith(SCHEME):
         return Path(os.path.abspath(os.path.expanduser(text)))
@@ -17,7 +17,7 @@ def resolve_input(text: str, session: Session | None = None, locked: bool = Fals
     from modelkiln.hub.lock import default_lock, is_frozen
     from modelkiln.hub.request import is_code, read_address
 
-    variables = session.variables if session else os.environ
+    variables = session.variables
     files = HubFiles(read_address(text), default_lock(variables), session)
     if locked or is_frozen(variables):
         files.require_locked()

@@ -8,6 +8,7 @@ from pathlib import Path
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import replacing, sha256_file, sha256_stream
 from modelkiln.base.paths import display_path, is_inside
+from modelkiln.core.overwriting import refuse_to_destroy
 from modelkiln.core.session import Session
 from modelkiln.hub import remote
 from modelkiln.hub.lock import LOCKED_VARIABLE, Entry, LockedFile, add_to_lock, read_lock
@@ -54,10 +55,21 @@ class HubFiles:
         for each in self._with_data(entry, [name]):
             if self._sha256(folder / each) != entry.files[each].sha256:
                 source = self._fetched(entry, each)
+                self._make_way(folder / each, each, source)
                 (folder / each).parent.mkdir(parents=True, exist_ok=True)
                 with open(source, "rb") as file, replacing(folder / each) as copy:
                     if sha256_stream(file, copy) != entry.files[each].sha256:
                         raise KilnError(f"{each} changed while it was copied", "Build again.", self.request)
+
+    def _make_way(self, path: Path, name: str, source: Path) -> None:
+        """An earlier copy is known by the file of another commit in the Hub's cache."""
+        assert self._session is not None
+        commits = source.parents[name.count("/") + 1].iterdir()
+
+        def is_a_copy() -> bool:
+            return any(self._sha256(commit / name) == self._sha256(path) for commit in commits)
+
+        refuse_to_destroy(path, is_a_copy, self._session)
 
     def is_placed(self, name: str, folder: Path) -> bool:
         if (entry := self.locked()) is None:

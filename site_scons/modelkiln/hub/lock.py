@@ -8,8 +8,10 @@ from typing import Any
 
 from modelkiln.base.documents import canonical, parse_object, read_small
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import SHA256, locked, replacing
+from modelkiln.base.files import SHA256, replacing
+from modelkiln.base.locks import locked
 from modelkiln.base.paths import display_path, is_inside
+from modelkiln.base.quantities import is_on
 
 LOCK_NAME = "hub.lock.json"
 LOCKED_VARIABLE = "MODELKILN_HUB_LOCKED"
@@ -36,7 +38,7 @@ def default_lock(variables: Mapping[str, str]) -> Path:
 
 def is_frozen(variables: Mapping[str, str]) -> bool:
     """Whether a build must fail rather than add to the lock file."""
-    return variables.get(LOCKED_VARIABLE, "").strip().lower() not in ("", "off", "none", "no", "false", "0")
+    return is_on(variables, LOCKED_VARIABLE)
 
 
 def read_lock(path: Path) -> dict[str, Entry]:

@@ -96,6 +96,12 @@ def metric_fact(metrics: Metrics) -> str | None:
     return ", ".join(f"{t.name}({t.output or ''}){t.comparison}{t.bound}" for t in map(threshold, metrics)) or None
 
 
+def metric_roots(metrics: Metrics) -> dict[str, Path]:
+    """The folders of the user's functions, by key tag. What those functions import or read goes in the key."""
+    folders = dict.fromkeys(each.file.parent for each in map(threshold, metrics) if each.file)
+    return {f"metric{number or ''}": folder for number, folder in enumerate(folders)}
+
+
 def sample_files(samples: Samples) -> list[Path]:
     """Each sample's file. A folder gives its .npz and .npy files, in the order of their names."""
     files = []

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -66,9 +66,16 @@ class _Findings:
 
 
 def judge(
-    expected: Expected, actual: Sequence[Outputs], tolerance: Tolerance, measure: Callable[[], Rounding | None]
+    expected: Expected,
+    actual: Sequence[Outputs],
+    tolerance: Tolerance,
+    measure: Callable[[], Rounding | None],
+    held_to_metric: Collection[str] = (),
 ) -> Verdict:
-    """Compare the outputs of each call. `measure` is called only if the strict tolerance is not met."""
+    """Compare the outputs of each call. `measure` is called only if the strict tolerance is not met.
+
+    An output that is held to a metric is never weak, as the metric answers what the comparison leaves open.
+    """
     strict, measure = tolerance.strict(), functools.cache(measure)
     # Inputs of an unusual range may overflow a right artifact's 16-bit floats, where the oracle computes in 32.
     numbers = [
@@ -91,6 +98,9 @@ def judge(
                 remarks += ["near ties may fall either way"] * found.used_ties
             if found.failure:
                 return Verdict(found.failure, math.inf, "; ".join(dict.fromkeys(remarks)), "")
+            if found.weak and name in held_to_metric:
+                remarks.append(f"the metric covers this: {_sentence(found.weak)}")
+                found.weak.clear()
             weak, largest = weak + found.weak, max(largest, found.largest)
     return Verdict(None, largest, "; ".join(dict.fromkeys(remarks)), _sentence(weak))
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Check
+from modelkiln.core.requirements import ACCURACY
 from modelkiln.onnx.accuracy import DEFAULT_METRIC, Metrics, Threshold, threshold
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.shapes import quoted
 from modelkiln.oracles.calls import Call, Expected
 from modelkiln.oracles.parts import Layout
-
-NAME = "accuracy"
+from modelkiln.workers.process import context
 
 Outputs = Mapping[str, Array]
 Pairs = Sequence[tuple[Array, Array]]
@@ -27,7 +27,7 @@ def accuracy(expected: Expected, actual: Sequence[Outputs], metrics: Metrics) ->
     if not samples:
         raise KilnError("accuracy is measured on real inputs", "Record the expected outputs with sample= (--sample)")
     if not all(call.baseline or call.outputs for _, call in samples):
-        return [Check(NAME, "not run", "no oracle runs this model, and not every sample holds outputs")]
+        return [Check(ACCURACY, "not run", "no oracle runs this model, and not every sample holds outputs")]
     against = expected.reference or ("their own outputs" if samples[0][1].baseline else expected.oracle)
     figures, missed = list[str](), list[str]()
     for each in map(threshold, metrics):
@@ -35,7 +35,21 @@ def accuracy(expected: Expected, actual: Sequence[Outputs], metrics: Metrics) ->
             words = f"{label} is {value:.4g}, where {each.comparison} {each.bound:g} is required"
             (figures if each.holds(value) else missed).append(words)
     note = f"on {len(samples)} sample{'s' * (len(samples) > 1)} against {against}, {'; '.join(missed or figures)}"
-    return [Check(NAME, "failed" if missed else "passed", note)]
+    return [Check(ACCURACY, "failed" if missed else "passed", note)]
+
+
+def measured_outputs(expected: Expected, outputs: Outputs, metrics: Metrics) -> list[str]:
+    """The outputs that the user's metrics measure. A build that ends well has held those to a threshold."""
+    baselines = [call.baseline or call.outputs for call in expected.calls if call.origin == "sample"]
+    names = [name for name in outputs if all(name in each for each in baselines)]
+    chosen = {name for each in map(threshold, metrics) for name in _outputs_for(each, names, outputs)}
+    return [name for name in names if name in chosen]
+
+
+def _outputs_for(metric: Threshold, names: list[str], outputs: Outputs) -> list[str]:
+    if metric.output or metric.file:
+        return [metric.output] if metric.output else names
+    return names[:1] if metric.name == "top1" else [n for n in names if is_float(outputs[n].dtype.name)] or names
 
 
 def _measured(
@@ -54,8 +68,7 @@ def _measured(
         else:
             yield metric.name, _call(metric, actual, wanted)
         return
-    floats = [name for name in names if is_float(actual[0][name].dtype.name)]
-    for name in [metric.output] if metric.output else names[:1] if metric.name == "top1" else floats or names:
+    for name in _outputs_for(metric, names, actual[0]):
         pairs = [
             (got[name].astype(np.float64), want[name].astype(np.float64))
             for got, want in zip(actual, wanted, strict=True)
@@ -112,7 +125,8 @@ def _largest_error(pairs: Pairs) -> float:
 def _call(metric: Threshold, actual: Sequence[object], wanted: Sequence[object]) -> float:
     assert metric.file is not None
     try:
-        return float(runpy.run_path(str(metric.file))[metric.name](actual, wanted))
+        with context.noting_installed_imports():
+            return float(runpy.run_path(str(metric.file))[metric.name](actual, wanted))
     except (Exception, SystemExit) as error:  # It is the user's code.
         raise KilnError(
             f"metric {metric.file.name}:{metric.name} fails ({type(error).__name__}: {error})",

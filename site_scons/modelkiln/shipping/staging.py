@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import fsync, locked, refuse_special_file
+from modelkiln.base.files import fsync, refuse_special_file
+from modelkiln.base.locks import locked
 from modelkiln.core.workspace import staging_folder
 
 AT_FDCWD, RENAME_EXCHANGE, RENAME_SWAP = -100, 2, 2

@@ -15,11 +15,14 @@ from pathlib import Path
 
 from modelkiln.base.blob_cache import UNFINISHED, writing
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import BLOCK, locked, remove_unlocked, sha256_bytes, sha256_stream
+from modelkiln.base.files import BLOCK, sha256_bytes, sha256_stream
+from modelkiln.base.locks import WaitedTooLong, locked, remove_unlocked
+from modelkiln.core import hidden
 from modelkiln.core.receipt import Receipt
 
 # All that we keep lies under this, so pruning never touches anything else in a folder that the user named.
 LAYOUT = "modelkiln-1"
+_SHARED = stat.S_ISGID | stat.S_IWGRP
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,16 @@ class LocalStore:
     def __init__(self, folder: Path, capacity: int, writable: bool = True) -> None:
         self.root, self.capacity, self._writable = folder / LAYOUT, capacity, writable
         self._grown = self._has_warned = False
+        if writable:
+            self._restrict()
+
+    def _restrict(self) -> None:
+        """Close the cache to other users. A setgid folder that its group may write opens it to that group."""
+        with contextlib.suppress(OSError):
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            is_shared = self.root.parent.stat().st_mode & _SHARED == _SHARED
+            if stat.S_IMODE(self.root.stat().st_mode) != (mode := 0o2770 if is_shared else 0o700):
+                self.root.chmod(mode)
 
     def candidates(self, base_key: str) -> Iterator[Receipt]:
         with contextlib.suppress(OSError):
@@ -85,11 +98,12 @@ class LocalStore:
             )
 
     @contextlib.contextmanager
-    def claim(self, base_key: str, waiting: Callable[[], None]) -> Iterator[None]:
+    def claim(self, base_key: str, waiting: Callable[[str], None], patience: float) -> Iterator[None]:
         path = self.root / "locks" / base_key
         with contextlib.ExitStack() as held:
-            with contextlib.suppress(OSError):  # in a read-only cache, builds simply do not wait for each other
-                held.enter_context(locked(path, waiting=waiting))
+            # With a read-only cache, or a holder that never ends, the build goes on alone.
+            with contextlib.suppress(OSError, WaitedTooLong):
+                held.enter_context(locked(path, waiting=waiting, patience=patience))
                 held.callback(_remove, path)
             yield
 
@@ -106,7 +120,8 @@ class LocalStore:
     def prune(self, capacity: int) -> list[Entry]:
         """Evict the least recently used files down to `capacity`, and those that a killed writer left."""
         self._sweep()
-        entries = sorted(self.entries(), key=lambda entry: entry.last_used)
+        # Scripts' arguments go last: they are tiny, and cannot be computed again.
+        entries = sorted(self.entries(), key=lambda entry: (entry.section.startswith(hidden.SECTION), entry.last_used))
         excess, removed = sum(entry.size for entry in entries) - capacity, []
         for entry in entries:
             if excess > 0 and _remove(entry.path):

@@ -15,7 +15,10 @@ from typing import TYPE_CHECKING
 
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.files import sha256_bytes, sha256_file
+from modelkiln.base.signing import TRUSTED_KEYS_VARIABLE
 from modelkiln.core.receipt import Receipt
+from modelkiln.core.samples import private_files
+from modelkiln.core.trust import UNSIGNED_VARIABLE
 from modelkiln.store.remote_entry import EntryCodec
 from modelkiln.store.remote_protocol import Digest, Unavailable, WrongContent, decode_outputs, encode_outputs
 from modelkiln.store.remote_settings import read_settings
@@ -36,7 +39,7 @@ class RemoteStore:
         """Read the settings from `variables`. A wrong one raises, and nothing is contacted."""
         self._settings = read_settings(url, variables)
         self._codec = EntryCodec(self._settings)
-        self._warn = warn
+        self._variables, self._warn = variables, warn
         self._first_warning = threading.Lock()
         self._readable, self._writable = True, not self._settings.read_only
         self._sizes: dict[str, int] = {}
@@ -44,6 +47,13 @@ class RemoteStore:
     def candidates(self, base_key: str) -> Iterator[Receipt]:
         """The receipts under a base key. It raises only for a key file that cannot be used."""
         self._codec.load_keys()
+        settings = self._settings
+        if not (settings.trusted_keys or settings.signing_key or settings.accepts_unsigned):
+            self._readable = False
+            self._warn_once(
+                f"is not used, as its entries hold code and no key is trusted. Set {TRUSTED_KEYS_VARIABLE}, or "
+                f"{UNSIGNED_VARIABLE}=1 if you trust all who can write to it."
+            )
         if not self._readable:
             return
         exchange, listed = self._exchange(), []
@@ -71,7 +81,9 @@ class RemoteStore:
         return False
 
     def put(self, base_key: str, receipt: Receipt, files: Mapping[str, Path]) -> None:
-        if not (self._readable and self._writable) or (entry := self._codec.encode(receipt)) is None:
+        if not (self._readable and self._writable) or private_files(receipt, self._variables):
+            return
+        if (entry := self._codec.encode(receipt)) is None:
             return
         digest = Digest(sha256_bytes(entry), len(entry))
         try:

@@ -3,6 +3,7 @@
 The receipt holds the key and the hash of each file, so its signature covers them all.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from modelkiln.base import signing
 from modelkiln.base.documents import canonical, parse_object
 from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Receipt
+from modelkiln.core.trust import UNSIGNED
 from modelkiln.store.remote_settings import RemoteSettings
 
 if TYPE_CHECKING:
@@ -30,8 +32,14 @@ class EntryCodec:
 
     @cached_property
     def _trusted(self) -> "dict[str, Ed25519PublicKey] | None":
-        path = self._settings.trusted_keys
-        return signing.load_trusted_keys(path) if path else None
+        """The listed keys, or else this machine's own. None where signatures are not checked."""
+        settings = self._settings
+        if settings.trusted_keys:
+            return signing.load_trusted_keys(settings.trusted_keys)
+        if settings.signing_key and not settings.accepts_unsigned:
+            own = signing.load_signing_key(settings.signing_key).public_key()
+            return {signing.fingerprint(own): own}
+        return None
 
     def load_keys(self) -> None:
         """Find a bad key file before a compile rather than after it."""
@@ -50,8 +58,9 @@ class EntryCodec:
         if entry.get("version") != VERSION or not isinstance(entry.get("receipt"), str):
             raise KilnError(f"not a cache entry of version {VERSION}", "Upgrade modelkiln.", name)
         text = entry["receipt"].encode(errors="replace")
+        signer = UNSIGNED
         if self._trusted:
-            signing.verify(text, entry.get("signature"), self._trusted, PURPOSE, name)
+            signer = signing.verify(text, entry.get("signature"), self._trusted, PURPOSE, name)
         receipt = Receipt.from_bytes(text, name)
         if receipt.base_key != base_key:
             raise KilnError("is the receipt of another build", "Remove it from the server.", name)
@@ -59,4 +68,4 @@ class EntryCodec:
             raise KilnError("names a file that cannot exist", "Remove it from the server.", name)
         if any(check.status == "failed" for check in receipt.checks):
             raise KilnError("records a failed check", "Remove it from the server.", name)
-        return receipt
+        return replace(receipt, signer=signer)

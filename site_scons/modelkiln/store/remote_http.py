@@ -1,4 +1,4 @@
-"""GET and PUT that end in bounded time whatever the server does, and keep credentials to one origin."""
+"""GET and PUT that end in bounded time whatever the server does, and keep credentials and uploads to one origin."""
 
 import contextlib
 import http.client
@@ -132,6 +132,8 @@ class Exchange:
                 raise Unavailable("it redirects to something other than HTTP")
             opener.add_handler(_HttpsHandler() if scheme == "https" else _HttpHandler())
             if _origin(url) != _origin(self._settings.url):
+                if body:
+                    raise Unavailable("it redirects an upload to another scheme, host or port")
                 private = {}
             headers = {"User-Agent": "modelkiln", **private}
             if body:
@@ -182,7 +184,7 @@ def _origin(url: str) -> tuple[str, str | None, int]:
 
 def _expect_success(response: http.client.HTTPResponse) -> None:
     if not 200 <= response.status < 300:
-        hint = ", so check the credentials" if response.status in (401, 403) else ""
+        hint = ", so check the credentials (netrc is read only for https)" if response.status in (401, 403) else ""
         raise Unavailable(f"it answers HTTP {response.status}{hint}")
 
 

@@ -13,6 +13,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from modelkiln.base.documents import read_text
 from modelkiln.base.errors import KilnError
 from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
+from modelkiln.core.trust import accepts_unsigned
 
 URL_VARIABLE = "MODELKILN_REMOTE_CACHE"
 MODE_VARIABLE = f"{URL_VARIABLE}_MODE"
@@ -33,6 +34,7 @@ class RemoteSettings:
     timeout: float = DEFAULT_TIMEOUT
     signing_key: Path | None = None
     trusted_keys: Path | None = None
+    accepts_unsigned: bool = False
     # Authorization and the custom headers, all of which may be secret.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -50,6 +52,7 @@ def read_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
         timeout=_timeout(variables.get(TIMEOUT_VARIABLE)),
         signing_key=Path(signing_key).expanduser() if signing_key else None,
         trusted_keys=Path(trusted_keys).expanduser() if trusted_keys else None,
+        accepts_unsigned=accepts_unsigned(variables),
         headers=({"Authorization": authorization} if authorization else {}) | _headers(variables),
     )
 
@@ -106,7 +109,8 @@ def _authorization(parts: SplitResult, variables: Mapping[str, str]) -> str | No
     if parts.username is not None:
         login = unquote(parts.username), unquote(parts.password or "")
     else:
-        login = _netrc_login(parts.hostname or "", variables)
+        # A netrc login may have been saved for another service of that host, so it never travels in the clear.
+        login = _netrc_login(parts.hostname or "", variables) if parts.scheme == "https" else None
     return login and "Basic " + base64.b64encode(":".join(login).encode()).decode()
 
 

@@ -83,7 +83,7 @@ def amd_architecture(interpreter: Interpreter, tree: Path, environment: dict[str
         watch(None)  # a card can be swapped with no file changing
         command = [interpreter.executable, "-B", "-c", _AMD_PROBE, os.fspath(tree)]
         try:
-            with session.workers.reserve(0, "AMD", lambda status: None):  # only one process can open it
+            with session.workers.reserve(0, "AMD", session.reporting_waits()):  # only one process can open it
                 answer = output_of(command, {**environment, "CACHELEVEL": "0"})
         except KilnError as problem:
             raise KilnError(

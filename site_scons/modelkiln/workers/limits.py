@@ -3,12 +3,13 @@
 import contextlib
 import os
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.base.files import locked, remove_unlocked
+from modelkiln.base.locks import LONGEST_WAIT
+from modelkiln.workers.turns import Turns
 
 
 def usable_cores() -> int:
@@ -40,21 +41,43 @@ def available_memory() -> int:
     return total_memory() * 2 // 3
 
 
+@dataclass(eq=False)
+class _Request:
+    device: str | None
+    is_timing: bool
+
+    def excludes(self, other: "_Request") -> bool:
+        """Whether this job's timing would suffer from the other. Timing on "CPU" needs the whole machine."""
+        return self.is_timing and self.device in ("CPU", other.device)
+
+
 class Limits:
-    def __init__(self, cores: int, memory: int) -> None:
-        self._cores, self._memory = cores, memory
+    """Admits the jobs of one build."""
+
+    def __init__(self, cores: int, memory: int, patience: float = LONGEST_WAIT) -> None:
+        self._cores, self._memory, self._turns = cores, memory, Turns(patience)
         self._cores_taken = self._memory_taken = 0
         self._change = threading.Condition()
+        # In order of arrival, running or not.
+        self._requests: list[_Request] = []
 
     @contextlib.contextmanager
     def admit(
-        self, memory: int, device: str | None, tick: Callable[[str], None], shares_device: bool = False
+        self,
+        memory: int,
+        device: str | None,
+        tick: Callable[[str], None],
+        shares_device: bool = False,
+        is_timing: bool = False,
     ) -> Iterator[None]:
-        with _turn(device, tick, shares_device):
+        with (
+            self._apart_from_timing(_Request(device, is_timing), tick),
+            self._turns.take(device, tick, shares_device, is_timing),
+        ):
             with self._change:
                 # A job too large for the budget still runs, but alone.
                 while self._memory_taken and self._memory_taken + memory > self._memory:
-                    tick("waiting for memory")
+                    tick("waiting for memory, which this build's other jobs hold")
                     self._change.wait(0.2)
                 self._memory_taken += memory
                 self._cores_taken += 1
@@ -66,6 +89,25 @@ class Limits:
                     self._cores_taken -= 1
                     self._change.notify_all()
 
+    @contextlib.contextmanager
+    def _apart_from_timing(self, request: _Request, tick: Callable[[str], None]) -> Iterator[None]:
+        """Wait for the earlier jobs of this build that would disturb this one's timing, or whose timing it would."""
+        with self._change:
+            earlier = [other for other in self._requests if other.excludes(request) or request.excludes(other)]
+            self._requests.append(request)
+        try:
+            with self._change:
+                while any(other in self._requests for other in earlier):
+                    tick(
+                        "waiting for this build's " + ("other jobs" if request.is_timing else "job that times kernels")
+                    )
+                    self._change.wait(0.2)
+            yield
+        finally:
+            with self._change:
+                self._requests.remove(request)
+                self._change.notify_all()
+
     def borrow(self, wanted: int) -> int:
         with self._change:
             granted = max(0, min(wanted, self._cores - self._cores_taken))
@@ -75,30 +117,3 @@ class Limits:
     def repay(self, cores: int) -> None:
         with self._change:
             self._cores_taken -= cores
-
-
-@contextlib.contextmanager
-def _turn(device: str | None, tick: Callable[[str], None], shares_device: bool) -> Iterator[None]:
-    """Wait for the device, across all builds of this user. A job on "CPU" gets the whole machine."""
-    with contextlib.ExitStack() as held:
-        # Whoever waits holds a gate, so that later jobs which share cannot keep it waiting for ever.
-        if device not in (None, "CPU"):
-            with _lock(f"gate-{device}", for_device := lambda: tick(f"waiting for {device}")):
-                held.enter_context(_lock(f"device-{device}", for_device, shared=shares_device))
-
-        def waiting() -> None:
-            tick("waiting for other jobs to end" if device == "CPU" else "waiting for a job that times kernels")
-
-        with _lock("gate", waiting):
-            held.enter_context(_lock("machine", waiting, shared=device != "CPU"))
-        yield
-
-
-@contextlib.contextmanager
-def _lock(name: str, waiting: Callable[[], None], shared: bool = False) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # with no temporary folder, builds simply do not wait for each other
-            path = Path(tempfile.gettempdir(), f"modelkiln-{os.getuid()}-{re.sub(r'[^a-zA-Z0-9]', '-', name)}.lock")
-            held.callback(remove_unlocked, path)
-            held.enter_context(locked(path, shared=shared, waiting=waiting))
-        yield

@@ -36,7 +36,7 @@ class WorkerPool:
     ) -> Finished[Result]:
         if job.memory > LARGEST_WARM_JOB:
             job = dataclasses.replace(job, runtime=dataclasses.replace(job.runtime, preload=None))
-        admitted = self._limits.admit(job.memory, job.device, tick, job.shares_device)
+        admitted = self._limits.admit(job.memory, job.device, tick, job.shares_device, job.is_timing)
         with (
             nullcontext() if job.reserved else admitted,
             open(job.log, "w+b") if job.log else tempfile.TemporaryFile(dir=scratch) as log,
@@ -62,8 +62,10 @@ class WorkerPool:
                     if job.runtime.preload is None:
                         self._retire(server)
 
-    def reserve(self, memory: int, device: str | None, tick: Callable[[str], None]) -> AbstractContextManager[None]:
-        return self._limits.admit(memory, device, tick)
+    def reserve(
+        self, memory: int, device: str | None, tick: Callable[[str], None], is_timing: bool = False
+    ) -> AbstractContextManager[None]:
+        return self._limits.admit(memory, device, tick, is_timing=is_timing)
 
     def retire(self) -> None:
         for server in list(self._warm.values()):

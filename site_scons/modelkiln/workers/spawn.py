@@ -31,6 +31,7 @@ def start_interpreter(
         "affinity": runtime.affinity,
         "blob_cache": blob_cache.folder and os.fspath(blob_cache.folder),
         "spawned": spawned,
+        "home": os.path.expanduser("~"),
         "package": os.fspath(OWN_CODE),
     }
     try:

@@ -54,6 +54,8 @@ class Watcher:
             "scratch": os.fspath(scratch),
             "cwd": os.getcwd(),
             "environment": dict(self._job.runtime.job_environment),
+            "variables": self._job.variables,
+            "variables_are_settings": self._job.variables_are_settings,
         }
         try:
             self._exchange_messages(json.dumps(request).encode() + b"\n", timeout, tick)

@@ -17,6 +17,7 @@ def _release_bundle_impl(ctx):
     words = ["release", "build", place_of(bundle)] + paths + ["--assume-fresh"] + chunk_flags(ctx)
     words += flags(file = ctx.files.files, hub_folder = hub_folder, sign = ctx.file.signing_key, target = list(ctx.attr.targets))
     words += flags(require_file = list(ctx.attr.require_files), require_files_from = ctx.files.require_files_from)
+    words += ["--share-samples"] if ctx.attr.share_samples else []
     plugins = [artifact[OutputGroupInfo].plugins for artifact in ctx.attr.artifacts if OutputGroupInfo in artifact and "plugins" in artifact[OutputGroupInfo]]
     outputs = [file for file in [bundle, hub_folder] if file]
     run_modelkiln(
@@ -40,6 +41,7 @@ _release_bundle = rule(
         "hub_folder": attr.string(doc = "The name of a directory to write as well, ready for the Hub."),
         "require_files": attr.string_list(doc = "Names that the bundle must hold."),
         "require_files_from": attr.label_list(doc = "Files that list more of them, one a line.", allow_files = True),
+        "share_samples": attr.bool(doc = "Also ship stored calls that hold your samples."),
         "signing_key": attr.label(doc = "A private key. The action then never runs remotely.", allow_single_file = True),
         "targets": attr.string_list(doc = "If any, artifacts for other devices are refused."),
     },

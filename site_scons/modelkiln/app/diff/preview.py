@@ -9,7 +9,7 @@ from modelkiln.app.diff.compare import NOT_COMPARED, compare_pair
 from modelkiln.app.diff.pairs import Pair
 from modelkiln.app.diff.runs import Settings
 from modelkiln.app.diff.side import Side
-from modelkiln.app.variables import with_chosen_tools
+from modelkiln.app.variables import as_built_with
 from modelkiln.backends.tinygrad.recipes.script import ScriptRecipe
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
@@ -66,7 +66,7 @@ def preview(side: Side, tree: Path, settings: Settings, scratch: Path, session: 
     def report(line: str) -> None:
         session.report(line.replace(display_path(recipe.output), f"{side.label}, on {display_path(tree)}"))
 
-    building = replace(with_chosen_tools(session, side.receipt.variables), report=report)
+    building = replace(as_built_with(session, side.receipt), report=report)
     outcome, failure = None, folder.with_suffix(".failure")
     try:
         outcome = None if failure.exists() else build(recipe, building)

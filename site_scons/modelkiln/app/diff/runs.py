@@ -125,7 +125,8 @@ def _observe(runs: list[Run], settings: Settings, folder: Path, session: Session
     # A turn on "CPU" gives the whole machine, and so also covers two different GPUs.
     device = "CPU" if len(devices) > 1 else None if devices == {"CPU"} and not settings.seconds else min(devices)
     memory = sum(memory_to_run(chunks.joined_size(run.side.path)) for run in runs if run.runner)
-    with session.workers.reserve(memory, device, tick), ThreadPoolExecutor(2) as threads:
+    turn = session.workers.reserve(memory, device, session.reporting_waits(), is_timing=device is not None)
+    with turn, ThreadPoolExecutor(2) as threads:
         try:
             list(threads.map(observe, (0, 1)))
         finally:

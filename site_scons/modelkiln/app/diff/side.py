@@ -9,7 +9,7 @@ from typing import Any
 
 from modelkiln.app.bench import as_its_tool_built
 from modelkiln.app.plan_tools import plan_runner
-from modelkiln.app.variables import with_chosen_tools
+from modelkiln.app.variables import as_built_with
 from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
 from modelkiln.backends.tinygrad.recipes.host import find_host
@@ -139,7 +139,7 @@ def find_runner(side: Side, other: Side, usual: Target, folder: Path, session: S
             raise KilnError("it needs an Adreno GPU")
     elif (device := side.details.get("device", target.device)) != target.device:
         raise KilnError(f"it needs a {device} device")
-    session = with_chosen_tools(session, side.receipt.variables) if side.receipt else session
+    session = as_built_with(session, side.receipt) if side.receipt else session
     tree, is_own = _choose_tree(side, list(dict.fromkeys(_trees(side, other, target, usual, session))))
     host = find_host(replace(target, compiler_tree=tree), session)
     if host.cross_cpu:

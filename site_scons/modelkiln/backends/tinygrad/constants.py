@@ -44,3 +44,5 @@ def uses_hcq2() -> bool:
 
 
 HOST_DEVICES = frozenset({"CPU", "NPY", "PYTHON", "DISK"})
+# In the scratch folder, if the oracle's calls include a sample of the user's.
+HAS_SAMPLES = "has-samples"

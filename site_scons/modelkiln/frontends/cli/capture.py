@@ -52,6 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SCRIPT.py")
     parser.add_argument("output", type=common.absolute, metavar="OUT.pkl")
     common.add_options(parser, OPTIONS)
+    common.add_environment_argument(parser)
     common.add_target_arguments(parser)
 
 

@@ -16,10 +16,12 @@ from modelkiln.base.chunks import CHUNK_SIZE
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.base.quantities import parse_size
+from modelkiln.core.hidden import for_scripts
 from modelkiln.core.job import Json
 from modelkiln.core.pipeline import Outcome, build, naming
 from modelkiln.core.receipt import SUFFIX, Receipt
 from modelkiln.core.recipe import Recipe
+from modelkiln.core.session import Session
 from modelkiln.hub import resolve_input
 
 JSON_VERSION = 1
@@ -93,7 +95,35 @@ def add_require_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require", action="append", metavar="verified,bounded", help=help)
 
 
+def add_force_argument(parser: argparse.ArgumentParser) -> None:
+    help = "replace a file that modelkiln did not write, or that was changed since"
+    parser.add_argument("--force", action="store_true", help=help)
+
+
+def add_environment_argument(parser: argparse.ArgumentParser) -> None:
+    help = "a variable for the script, which inherits none; NAME alone takes the shell's value"
+    parser.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help=help)
+
+
+def _session_with_environment(args: argparse.Namespace) -> Session:
+    given = {}
+    for name, sign, value in (text.partition("=") for text in getattr(args, "env", ())):
+        if not sign and name not in args.session.variables:
+            raise KilnError(f"{name} is not set", "Set it, or give NAME=VALUE.", "--env")
+        given[name] = value if sign else args.session.variables[name]
+        if not name or not for_scripts({name: value}):
+            raise KilnError(f'"{name}" cannot be given to a script', "Set it for the command itself.", "--env")
+    session: Session = dataclasses.replace(args.session, environment=given)
+    return session
+
+
+def add_share_argument(parser: argparse.ArgumentParser) -> None:
+    help = "also ship stored calls that hold your samples, so that the device can verify with them"
+    parser.add_argument("--share-samples", action="store_true", help=help)
+
+
 def add_options(parser: argparse.ArgumentParser, options: Iterable[Option]) -> None:
+    add_force_argument(parser)
     add_require_argument(parser)
     add_json_argument(parser)
     parser.add_argument("--locked", action="store_true", help="fail rather than pin a new hf:// file")
@@ -121,7 +151,7 @@ def build_and_report(
         recipe = make(output=args.output, **values, **({"source": file(args.source)} if "source" in args else {}))
     package, keys = getattr(args, "package", None), getattr(args, "trusted_keys", None)
     recipe = obtained_here(recipe, with_package(recipe, args.session.variables, package, keys), Path.cwd())
-    outcome = build(recipe, args.session)
+    outcome = build(recipe, _session_with_environment(args))
     show_outcome(args, outcome, str(outcome))
     return 0
 

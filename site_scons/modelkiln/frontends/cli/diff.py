@@ -1,6 +1,7 @@
 """`modelkiln diff`."""
 
 import argparse
+import functools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ from modelkiln.app.diff.preview import preview, without_building
 from modelkiln.app.diff.runs import Settings, samples_at
 from modelkiln.app.variables import choose_target
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import replacing
 from modelkiln.base.paths import display_path
+from modelkiln.base.seal import SEAL, is_sealed
 from modelkiln.base.signing import TRUSTED_KEYS_VARIABLE
 from modelkiln.core.job import Json
+from modelkiln.core.overwriting import refuse_to_destroy, write_generated
 from modelkiln.core.pipeline import naming
 from modelkiln.frontends.cli import common
 from modelkiln.frontends.cli.report import html, markdown, terminal
@@ -52,6 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print every figure as JSON")
     add("--markdown", type=common.absolute, metavar="FILE", help="also write the report for a pull request")
     add("--html", type=common.absolute, metavar="FILE", help="also write it as one page with charts")
+    common.add_force_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -62,13 +65,14 @@ def run(args: argparse.Namespace) -> int:
     for file, _ in pages:
         if file.is_dir() or not file.parent.is_dir() or file in args.paths:
             raise KilnError("the report cannot be written there", "Name a new file in a folder that exists.", file)
+        refuse_to_destroy(file, functools.partial(is_sealed, file), args.session)
     for tree in filter(None, (args.compiler_tree, args.tree_a, args.tree_b)):
         find_tree(tree, find_interpreter(target.python, args.session), args.session)
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
         report = (_preview if args.compiler_tree else _diff)(args, settings, Path(scratch))
     for file, render in pages:
-        with naming(file), replacing(file) as stream:
-            stream.write(render(report).encode())
+        with naming(file):
+            write_generated(file, f"{render(report)}\n<!-- {SEAL} -->\n", args.session)
     print(json.dumps(report, indent=1) if args.json else terminal.render(report, args.verbose))
     return _status(report["artifacts"]) if args.exit_code else 0
 

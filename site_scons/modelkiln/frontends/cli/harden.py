@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=str.upper, help="refuse a file that is not for this device, such as QCOM")
     parser.add_argument("--captures", type=int, metavar="N", help="refuse a file with another number of captures")
     common.add_chunk_argument(parser)
+    common.add_force_argument(parser)
     common.add_require_argument(parser)
     common.add_tool_arguments(parser)
     common.add_json_argument(parser)

@@ -17,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lock", type=common.absolute, metavar="FILE", help=f"by default, {LOCK_NAME}")
     parser.add_argument("--locked", action="store_true", help="fail rather than add to the lock file")
     parser.add_argument("--folder", type=common.absolute, metavar="DIR", help="copy the files out of the Hub's cache")
+    common.add_force_argument(parser)
     common.add_json_argument(parser)
 
 

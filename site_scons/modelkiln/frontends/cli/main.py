@@ -15,6 +15,8 @@ from modelkiln.app.variables import open_session
 from modelkiln.base.errors import KilnError
 from modelkiln.base.streams import repair_streams
 from modelkiln.core import requirements
+from modelkiln.core.overwriting import FORCE_VARIABLE
+from modelkiln.core.samples import SHARE_VARIABLE
 from modelkiln.core.session import Session
 from modelkiln.frontends.cli.progress import with_progress
 
@@ -82,7 +84,8 @@ def _add_common_flags(parser: argparse.ArgumentParser) -> None:
 
 def _run(module: Any, args: argparse.Namespace, session: Session) -> int:
     args.verbose, args.quiet, args.json = (getattr(args, name, False) for name in ("verbose", "quiet", "json"))
-    session = dataclasses.replace(_requiring(args, session), verbose=args.verbose or session.verbose)
+    variables = _variables_with_flags(args, session)
+    session = dataclasses.replace(session, variables=variables, verbose=args.verbose or session.verbose)
     args.session = with_progress(session, args.verbose, args.quiet, args.json)
     if not args.quiet or args.json:
         return int(module.run(args))
@@ -90,12 +93,14 @@ def _run(module: Any, args: argparse.Namespace, session: Session) -> int:
         return int(module.run(args))
 
 
-def _requiring(args: argparse.Namespace, session: Session) -> Session:
-    """The session with --require in place of its variable."""
-    if not (given := getattr(args, "require", None)):
-        return session
-    required = ",".join(requirements.parse(given))
-    return dataclasses.replace(session, variables={**session.variables, requirements.VARIABLE: required})
+def _variables_with_flags(args: argparse.Namespace, session: Session) -> dict[str, str]:
+    """The session's variables, with those that a flag sets."""
+    variables = dict(session.variables)
+    if given := getattr(args, "require", None):
+        variables[requirements.VARIABLE] = requirements.spelled(given)
+    for flag, variable in (("force", FORCE_VARIABLE), ("share_samples", SHARE_VARIABLE)):
+        variables |= {variable: "1"} if getattr(args, flag, False) else {}
+    return variables
 
 
 def main(argv: Sequence[str] | None = None, session: Session | None = None) -> int:

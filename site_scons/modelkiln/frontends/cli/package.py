@@ -33,6 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     attester.add_argument(
         "--before", required=True, type=common.absolute, metavar="DIR", help="the compiler tree that built the package"
     )
+    common.add_force_argument(recorder)
+    common.add_share_argument(recorder)
     for each in (recorder, verifier):
         common.add_require_argument(each)
     for each in (recorder, attester):

@@ -9,6 +9,7 @@ from modelkiln.frontends.cli import common
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=common.absolute, metavar="OUT.json")
     parser.add_argument("plans", nargs="+", type=common.artifact_path, metavar="PLAN")
+    common.add_force_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:

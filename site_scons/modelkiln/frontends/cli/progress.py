@@ -7,7 +7,6 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +67,13 @@ class _Shown:
         return finished
 
     @contextlib.contextmanager
-    def _reserved(self, memory: int, device: str | None, tick: Callable[[str], None]) -> Iterator[None]:
+    def reserve(
+        self, memory: int, device: str | None, tick: Callable[[str], None], is_timing: bool = False
+    ) -> Iterator[None]:
         with contextlib.ExitStack() as held:
             with _bar("", tick) if self.has_bar else contextlib.nullcontext(tick) as shown:
-                held.enter_context(self.inner.reserve(memory, device, shown))
+                held.enter_context(self.inner.reserve(memory, device, shown, is_timing))
             yield
-
-    def reserve(self, memory: int, device: str | None, tick: Callable[[str], None]) -> AbstractContextManager[None]:
-        return self._reserved(memory, device, tick)
 
     def retire(self) -> None:
         self.inner.retire()

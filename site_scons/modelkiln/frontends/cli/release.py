@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from modelkiln.app.variables import with_chosen_tools
+from modelkiln.app.variables import as_built_with
 from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import display_path
@@ -14,7 +14,7 @@ from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
 from modelkiln.core.job import Json
 from modelkiln.core.requirements import required_by
 from modelkiln.frontends.cli import common
-from modelkiln.shipping.release.bundle import Bundle, describe, write_bundle
+from modelkiln.shipping.release.bundle import Bundle, write_bundle
 from modelkiln.shipping.release.check import ANY_TARGET, Expectations, Report, check_release
 from modelkiln.shipping.release.extras import is_triton_repository
 from modelkiln.shipping.release.install import check_bundle, install
@@ -37,10 +37,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     builder.add_argument("--hub-folder", type=common.absolute, metavar="DIR", help="also write a Hub repository")
     builder.add_argument("--assume-fresh", action="store_true", help="do not compare them with their sources")
     common.add_chunk_argument(builder)
+    common.add_share_argument(builder)
 
     installer = actions.add_parser("install", help="replace a folder with a bundle's contents, in one step")
     installer.add_argument("bundle", type=common.absolute, metavar="BUNDLE.tar")
     installer.add_argument("folder", type=common.absolute, metavar="DIR")
+    installer.add_argument("--cpu", help="the CPU to install for, such as arm64 (default: MODELKILN_CPU, or this one)")
+    for each in (builder, installer):
+        common.add_force_argument(each)
 
     checker = actions.add_parser("check", help="check a shipped tree or a bundle, loading nothing")
     checker.add_argument("tree", type=common.absolute, metavar="TREE")
@@ -102,36 +106,40 @@ def _build(args: argparse.Namespace) -> int:
         signing_key=common.file_from(args.sign, SIGNING_KEY_VARIABLE, args),
         hub_folder=args.hub_folder,
         files=(*args.file, *filter(is_triton_repository, args.artifacts)),
-        required=required_by(args.session.variables),
         required_files=_required_files(args),
     )
-    session_with = None if args.assume_fresh else functools.partial(with_chosen_tools, args.session)
-    release = write_bundle(bundle, session_with)
-    common.show(args, _contents(release), describe(bundle, release))
+    session_with = None if args.assume_fresh else functools.partial(as_built_with, args.session)
+    release, lines = write_bundle(bundle, args.session, session_with)
+    common.show(args, _contents(release), lines)
     return 0
 
 
 def _contents(release: Manifest) -> Json:
     files = {name: vars(blob) for name, blob in release.files.items()}
-    return {"artifacts": [*release.artifacts], "files": files, "not_run": [*map(str, release.not_run)]}
+    return {
+        "artifacts": [*release.artifacts],
+        "files": files,
+        "not_run": [*map(str, release.not_run)],
+        "weak": release.weak,
+    }
 
 
 def _install(args: argparse.Namespace) -> int:
     keys = common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args)
     required = required_by(args.session.variables)
-    expected = Expectations(args.target, _trees(args), keys, required=required, required_files=_required_files(args))
-    release = install(args.bundle, args.folder, expected)
+    expected = Expectations(_targets(args), _trees(args), keys, required=required, required_files=_required_files(args))
+    cpu = args.cpu or args.session.variables.get("MODELKILN_CPU")
+    release = install(args.bundle, args.folder, expected, args.session, cpu)
     trust = "signature verified" if expected.trusted_keys else "signature not checked"
     line = f"{display_path(args.folder)}: installed {_count(len(release.artifacts), 'artifact')}, {trust}"
     document = {**_contents(release), "signature_verified": bool(expected.trusted_keys)}
-    common.show(args, document, [line, *(printable(str(skipped)) for skipped in release.not_run)])
+    common.show(args, document, [line, *map(printable, release.caveats())])
     return 0
 
 
 def _check(args: argparse.Namespace) -> int:
-    usual = args.session.variables.get("MODELKILN_TARGET")
     expected = Expectations(
-        targets=args.target or ([checked_target(usual)] if usual else []),
+        targets=_targets(args),
         compiler_trees=_trees(args),
         trusted_keys=common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args),
         exclude=args.exclude,
@@ -162,6 +170,11 @@ def _print(tree: Path, report: Report) -> None:
     print(
         f"{display_path(tree)}: {_count(len(report.artifacts), 'artifact')}, {_count(len(report.all_faults), 'fault')}"
     )
+
+
+def _targets(args: argparse.Namespace) -> list[str]:
+    usual = args.session.variables.get("MODELKILN_TARGET")
+    return args.target or ([checked_target(usual)] if usual else [])
 
 
 def _required_files(args: argparse.Namespace) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         **paths,
     )
     common.add_options(parser, OPTIONS)
+    common.add_environment_argument(parser)
     common.add_target_arguments(parser)
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name, as for python -m")
     parser.add_argument("script", metavar="SCRIPT", help="a Python file; put our own flags before it")

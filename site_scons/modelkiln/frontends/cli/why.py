@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from modelkiln.app.variables import with_chosen_tools
+from modelkiln.app.variables import as_built_with
 from modelkiln.base.paths import display_path
 from modelkiln.core.freshness import assess
 from modelkiln.core.job import Json
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         receipt = read_receipt(artifact)
         with naming(artifact):
             recipe = common.recipe_in(receipt, artifact, args)
-            reasons = assess(recipe, with_chosen_tools(args.session, receipt.variables)).reasons
+            reasons = assess(recipe, as_built_with(args.session, receipt)).reasons
         shown = reasons if args.verbose else reasons[:SHOWN_REASONS]
         lines = [f"{display_path(artifact)}: {'would be rebuilt' if reasons else 'up to date'}"]
         lines += [f"  {reason}" for reason in shown]

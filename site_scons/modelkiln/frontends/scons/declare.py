@@ -22,6 +22,7 @@ from modelkiln.base.files import stamp
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
 from modelkiln.core.freshness import assess, has_moved
+from modelkiln.core.hidden import for_scripts
 from modelkiln.core.pipeline import build, summary
 from modelkiln.core.publish import published_files
 from modelkiln.core.receipt import read_receipt, receipt_path
@@ -47,6 +48,8 @@ class Declared:
     variables: Mapping[str, str]
     # The top of the project.
     root: Path
+    # SCons's env["ENV"]. As with any builder, it is read at build time.
+    read_environment: Callable[[], Mapping[str, str]]
     # Where `ArtifactPackage` says that a cross build finds it.
     package_variables: Mapping[str, str] = field(default_factory=dict)
     node: Any = None
@@ -57,6 +60,11 @@ class Declared:
         """The recipe, made again at build time, when SCons knows which sources it generates."""
         return obtained_here(self.make_recipe(), {**self.variables, **self.package_variables}, self.root)
 
+    @property
+    def session(self) -> Session:
+        session, given = environment.session_for(self.variables), for_scripts(self.read_environment())
+        return replace(session, environment=given) if given else session
+
     def reasons(self) -> tuple[str, ...]:
         """Why the artifact is stale. "Up to date" is remembered, because SCons asks twice."""
         reasons = () if self._is_current else self._assess()
@@ -65,7 +73,7 @@ class Declared:
 
     def _assess(self) -> tuple[str, ...]:
         try:
-            session = environment.session_for(self.variables)
+            session = self.session
             if self._is_untouched(session):
                 return ()
             state = assess(self.recipe, session)
@@ -123,7 +131,13 @@ def declare(env: Any, make_recipe: Callable[[], Recipe[Any]], sources: Sequence[
         if earlier.make_recipe() != recipe:
             raise KilnError("is declared twice, differently", "Give each its own name.", recipe.output)
         return SCons.Node.NodeList([artifact, *others])
-    declared = Declared(make_recipe, variables, Path(env.fs.Top.get_abspath()), node=artifact)
+    declared = Declared(
+        make_recipe,
+        variables,
+        Path(env.fs.Top.get_abspath()),
+        lambda: environment.process_environment(env),
+        node=artifact,
+    )
     artifact.attributes.modelkiln = declared
     if recipe.chunk_size:
         artifact.__class__ = _Manifest  # as SCons itself changes a node's kind
@@ -142,7 +156,7 @@ def declare(env: Any, make_recipe: Callable[[], Recipe[Any]], sources: Sequence[
         return f"{display_path(recipe.output)}: would be built ({summary(reasons)})"
 
     def obtain() -> None:
-        outcome = build(declared.recipe, session := environment.session_for(declared.variables))
+        outcome = build(declared.recipe, session := declared.session)
         unverified = any(check.status != "passed" or check.weak for check in outcome.receipt.checks)
         if outcome.reasons and (unverified or not env.get("MODELKILN_COMSTR")):
             session.report(str(outcome))

@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import SCons.Node.FS
 from SCons.Script import ARGUMENTS, GetOption
 
 from modelkiln.app.variables import CROSS_BUILD, choose_python, choose_target, chosen_tools, open_session
 from modelkiln.backends.tinygrad.recipes.target import Target
-from modelkiln.base.chunks import manifest_path
+from modelkiln.base.chunks import manifest_path, parts
 from modelkiln.base.errors import KilnError
 from modelkiln.core import requirements
 from modelkiln.core.session import Session, print_line
@@ -109,8 +110,13 @@ def python(env: Any, given: Any = None) -> Path | str | None:
     return choose_python(lookup(env, "MODELKILN_PYTHON"), lambda path: _from_top(env, path))
 
 
+def process_environment(env: Any) -> dict[str, str]:
+    """`env["ENV"]` as text, as SCons gives it to a command."""
+    return {name: _joined(value) for name, value in env.get("ENV", {}).items()}
+
+
 def variables_of(env: Any) -> dict[str, str]:
-    inner = {name: _joined(value) for name, value in env.get("ENV", {}).items()}
+    inner = process_environment(env)
     variables = {**os.environ, **inner}
     variables["PATH"] = os.pathsep.join(filter(None, (inner.get("PATH"), os.environ.get("PATH"))))
     ours = {name for name in (*env.Dictionary(), *ARGUMENTS) if name.startswith(("MODELKILN_", CROSS_BUILD))}
@@ -119,7 +125,7 @@ def variables_of(env: Any) -> dict[str, str]:
             is_place = hasattr(value, "srcnode") or (name in _SESSION_PATHS and str(value).startswith("#"))
             variables[name] = str(_from_top(env, value) if is_place else value)
     if required := lookup(env, requirements.VARIABLE):
-        variables[requirements.VARIABLE] = ",".join(requirements.parse(required))
+        variables[requirements.VARIABLE] = requirements.spelled(required)
     return {name: value for name, value in variables.items() if name not in _PER_TARGET}
 
 
@@ -137,10 +143,20 @@ def _shared_session(variables: Mapping[str, str]) -> Session:
             with contextlib.suppress(AttributeError):  # openpilot's SConstruct adds this option
                 session.verbose |= bool(GetOption("verbose"))
             session.chosen = chosen_tools(variables)
-            session.interrupts = interrupts.count
+            session.interrupts, session.was_built = interrupts.count, _was_built
             atexit.register(session.close)
             _sessions[name] = session
         return _sessions[name]
+
+
+def _was_built(path: Path) -> bool:
+    """Whether .sconsign records an action for the file, or for each of its chunks."""
+    try:
+        with _lock:
+            records = SCons.Node.FS.get_default_fs().Dir(os.fspath(path.parent)).sconsign()
+            return all(getattr(records.get_entry(part.name).binfo, "bactsig", None) for part in parts(path))
+    except (KeyError, KilnError):
+        return False
 
 
 def is_dry_run() -> bool:

@@ -1,18 +1,18 @@
 """`env.ReleaseBundle`."""
 
-from collections.abc import Mapping
+import functools
 from pathlib import Path
 from typing import Any
 
 from modelkiln.app.options import chunk_size
-from modelkiln.app.variables import file_named, with_chosen_tools
+from modelkiln.app.variables import as_built_with, file_named
 from modelkiln.base.signing import SIGNING_KEY_VARIABLE
 from modelkiln.core.pipeline import naming
-from modelkiln.core.requirements import required_by
 from modelkiln.core.session import Session
 from modelkiln.frontends.scons import environment
 from modelkiln.frontends.scons.steps import Step, add_step, in_dry_runs
-from modelkiln.shipping.release.bundle import Bundle, describe, is_current, write_bundle
+from modelkiln.shipping.release.admit import SessionWith
+from modelkiln.shipping.release.bundle import Bundle, is_current, write_bundle
 from modelkiln.shipping.release.provenance import checked_target
 
 
@@ -45,19 +45,18 @@ def release_bundle(
             files=tuple(
                 Path(each.get_abspath()) if each.has_builder() else environment.any_path(env, each) for each in others
             ),
-            required=required_by(variables),
             required_files=tuple(map(str, env.Flatten([require_files]))),
             required_lists=tuple(map(environment.source_path, lists)),
         )
 
-    def session_with(chosen: Mapping[str, str]) -> Session:
-        return with_chosen_tools(environment.session_for(variables), chosen)
+    def sessions() -> tuple[Session, SessionWith]:
+        return (session := environment.session_for(variables)), functools.partial(as_built_with, session)
 
     def write() -> None:
-        environment.session_for(variables).report("\n".join(describe(bundle, write_bundle(bundle, session_with))))
+        environment.session_for(variables).report("\n".join(write_bundle(bundle, *sessions())[1]))
 
     node = env.fs.File(str(output))
-    step = Step(write, in_dry_runs(f"{node}: would be bundled"), lambda: not is_current(bundle, session_with), output)
+    step = Step(write, in_dry_runs(f"{node}: would be bundled"), lambda: not is_current(bundle, *sessions()), output)
     parts = [part for file in nodes for part in environment.source_nodes(env, environment.built_as(env, file))]
     return add_step(env, [node], [*parts, *others, *lists], step)
 

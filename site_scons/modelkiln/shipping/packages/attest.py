@@ -54,7 +54,7 @@ def attest(
         stored = evidence.evidence_document(checked.manifest_sha256, edits, *hashes)
         evidence.accepted_edits(stored, manifest, checked.manifest_sha256)
         kept = [entry for name, entry in entries.items() if name.startswith((MANIFEST, ARTIFACTS))]
-        with staged_package(package, [*kept, *signed(evidence.NAME, canonical(stored), key)]) as staged:
+        with staged_package(package, [*kept, *signed(evidence.NAME, canonical(stored), key)], key, session) as staged:
             if check_package(staged, trusted_keys).manifest_sha256 != checked.manifest_sha256:
                 raise Refused("it changed while its artifacts ran")
     return (

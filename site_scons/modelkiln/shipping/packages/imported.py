@@ -12,9 +12,11 @@ from modelkiln.backends.tinygrad.recipes.harden import rewriting_host
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base.files import sha256_stream
 from modelkiln.base.paths import display_path
+from modelkiln.core import freshness
+from modelkiln.core.hidden import VARIABLE
 from modelkiln.core.job import Json, Runtime
 from modelkiln.core.outputs import staged_others
-from modelkiln.core.receipt import Check, Receipt
+from modelkiln.core.receipt import NEEDS_HARDWARE, Check, Receipt
 from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.requirements import BOUNDED_WAIT
 from modelkiln.core.session import Session
@@ -70,9 +72,13 @@ class ImportRecipe(Recipe[_Matched]):
     def other_outputs(self) -> tuple[Path, ...]:
         return self.original.other_outputs
 
+    def as_stored(self) -> "ImportRecipe":
+        return dataclasses.replace(self, original=self.original.as_stored())
+
     def resolve(self, session: Session) -> _Matched:
         """Match the package against this checkout. Every run does so, even one with nothing to copy."""
         name, checked = self.output.name, checked_once(self.package, self.trusted_keys, session)
+        self.original.keep_arguments(session)
         wanted = match.wanted_by(dataclasses.replace(self.original, target=self.target), session)
         with refusing(self.package, checked.manifest["version"]):
             manifest = checked.part(name)
@@ -112,8 +118,8 @@ class ImportRecipe(Recipe[_Matched]):
             # What the device read ties the artifact to this tree, for `why` and for release checks.
             for read in receipt.reads:
                 tag, _, path = read.partition(" ")
-                if tag in resolved.roots and not resolved.wanted.is_the_devices(tag, path):
-                    work.reads[read] = work.session.memo.sha256(resolved.roots[tag] / path)
+                if tag == VARIABLE or (tag in resolved.roots and not resolved.wanted.is_the_devices(tag, path)):
+                    work.reads[read] = freshness.present(read, resolved, work.session)
         details["package"] = {
             "version": manifest.version,
             "manifest_sha256": checked.manifest_sha256,
@@ -136,7 +142,8 @@ class ImportRecipe(Recipe[_Matched]):
             Check("package", "passed", f"hashes, sources and options match {display_path(self.package)}; {trust}")
         ]
         if receipt is None:
-            checks.append(Check("outputs", "not run", "a version 1 package records no check, and it has not run here"))
+            note = "a version 1 package records no check, and it has not run here"
+            checks.append(Check("outputs", "not run", note, gap=NEEDS_HARDWARE))
         else:
             theirs = [check for check in receipt.checks if check.name not in (BOUNDED_WAIT, "package")]
             checks += [dataclasses.replace(check, note=f"{check.note} (as packaged)") for check in theirs]

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from modelkiln.backends.tinygrad.recipes.capture import ARGUMENT_ORDER
+from modelkiln.backends.tinygrad.recipes.arguments import ARGUMENT_ORDER, with_hashed_arguments
 from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
 from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
-from modelkiln.base.paths import display_path, is_inside
+from modelkiln.base.paths import display_path, is_inside, stored_start
 from modelkiln.core import probes
 from modelkiln.core.code_digest import code_digest
+from modelkiln.core.hidden import ALL, VARIABLE, variable_sha256
 from modelkiln.core.key import ABSENT, UNREAD, Key
 from modelkiln.core.memo import Watch
 from modelkiln.core.receipt import Receipt
@@ -30,7 +31,7 @@ from modelkiln.toolchain.interpreter import find_interpreter
 
 PORTABLE_TAGS = ("recipe", "target", "option", "source")
 BOUNDED_WAIT = "option bounded_wait"
-_INSTALLED = re.compile(r"(^|/)(site-packages|dist-packages)(/|$)|^\.\./(.*/)?lib(64)?/python3\.\d+t?/")
+_INSTALLED = re.compile(r"(^|/)(site-packages|dist-packages)(/|$)|^(\.\.|~)/(.*/)?lib(64)?/python3\.\d+t?/")
 _NATIVE = re.compile(r"\.(so(\.\d+)*|dylib)$")
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize \d+\s*")
 
@@ -51,13 +52,16 @@ class Wanted:
     def roots(self) -> dict[str, Path]:
         return {**self.recipe.import_roots(), TAG: self.tree.folder}
 
+    def locate(self, tag: str, path: str) -> Path:
+        return Path(os.path.normpath(os.path.join(*stored_start(path, self.roots[tag]))))
+
     def is_the_devices(self, tag: str, path: str) -> bool:
-        """Whether a file that a script read is one of its machine's libraries, and no part of the checkout."""
-        if _INSTALLED.search(path):
+        """Whether a file that a script read is its machine's library or git's own, and no part of the checkout."""
+        if _INSTALLED.search(path) or ".git" in path.split("/"):
             return True
-        if not path.startswith("../") or not _NATIVE.search(path):
+        if not path.startswith(("../", "~/")) or not _NATIVE.search(path):
             return False
-        return not any(map(Path(os.path.normpath(self.roots[tag] / path)).is_relative_to, self.roots.values()))
+        return not any(map(self.locate(tag, path).is_relative_to, self.roots.values()))
 
 
 def wanted_by(recipe: TinygradRecipe, session: Session) -> Wanted:
@@ -91,7 +95,7 @@ def tree_of(target: Target, session: Session) -> CompilerTree:
 
 def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, session: Session) -> None:
     theirs = {fact: value for fact, value in receipt.key.facts.items() if fact.partition(" ")[0] in PORTABLE_TAGS}
-    theirs |= settings.packaged(receipt, wanted.recipe.target)
+    theirs = with_hashed_arguments(theirs) | settings.packaged(receipt, wanted.recipe.target)
     sources = {**_weights_behind_pointer(wanted, receipt), **wanted.sources}
     ours = {**wanted.facts, **{f"source {role}": source_sha256(path, session) for role, path in sources.items()}}
     if (order := f"option {ARGUMENT_ORDER}") in ours:
@@ -108,14 +112,19 @@ def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, 
     for tag, root in wanted.recipe.import_roots().items():
         for path, value in receipt.key.tagged(tag).items():
             if not wanted.is_the_devices(tag, path):
-                theirs[fact := f"{tag} {path}"], labels[fact] = value, display_path(root / path)
-                ours[fact] = digest_of(root / path, session) or ABSENT
+                theirs[fact := f"{tag} {path}"], labels[fact] = value, display_path(wanted.locate(tag, path))
+                ours[fact] = digest_of(wanted.locate(tag, path), session) or ABSENT
         # What lies outside the script's folders, or behind a link, is the device's own affair.
         for probe in (probes.EXISTS, probes.GLOB):
             for path, value in receipt.key.tagged(f"{probe} {tag}").items():
-                if not path.startswith("..") and not wanted.is_the_devices(tag, path):
+                if not path.startswith(("..", "~/")) and not wanted.is_the_devices(tag, path):
                     theirs[fact := f"{probe} {tag} {path}"], labels[fact] = value, display_path(root / path)
                     ours[fact] = probes.observe(probe, str(root), path) or ABSENT
+    # The whole environment, which a program that the script started could read, differs between any two machines.
+    for variable, value in receipt.key.tagged(VARIABLE).items():
+        if variable != ALL:
+            theirs[fact := f"{VARIABLE} {variable}"], labels[fact] = value, fact
+            ours[fact] = variable_sha256(variable, session.environment) or ABSENT
     changes = Key(theirs).changes_to(Key(ours), labels)
     require_none(name, changes, tree_edits(receipt, wanted.tree, session), attested, wanted.tree.folder)
 

@@ -1,5 +1,6 @@
 """Records built artifacts as a package."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from modelkiln.base.documents import canonical
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
 from modelkiln.base.paths import display_path
-from modelkiln.core import requirements
+from modelkiln.core import requirements, samples
 from modelkiln.core.freshness import fault_in_files
+from modelkiln.core.hidden import environment_in
 from modelkiln.core.outputs import OtherOutput
 from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.core.session import Session
@@ -30,18 +32,19 @@ def record(
     """Write the package, and return a line that says so. On any failure the earlier package stays."""
     try:
         artifacts = _with_other_outputs(artifacts)
-        manifest = _manifest(package, artifacts, root, session, version)
+        manifest = _manifest(package, artifacts, root, session, version, key)
         entries = signed(MANIFEST, canonical(manifest.to_json()), key)
         for path in sorted(set(artifacts)):
             for suffix, blob in manifest.files_of(path.name).items():
                 opener = functools.partial(chunks.open_joined, path.with_name(path.name + suffix))
                 entries.append(Entry(ARTIFACTS + path.name + suffix, blob.size, opener))
-        with staged_package(package, entries) as staged:
+        with staged_package(package, entries, key, session) as staged:
             check_contents(staged, None)
     except Refused as cause:
         raise KilnError(f"not recorded: {cause}", "Build the artifacts for qcom again.", package) from None
     count = f"{len(manifest.artifacts)} artifact{'s' * (len(manifest.artifacts) != 1)}"
-    return f"{display_path(package)}: recorded {count}, version {version}, {'signed' if key else 'not signed'}"
+    summary = f"{display_path(package)}: recorded {count}, version {version}, {'signed' if key else 'not signed'}"
+    return "\n".join([summary, *samples.describe_withheld(manifest.receipts)])
 
 
 def is_recorded(
@@ -50,7 +53,7 @@ def is_recorded(
     """Whether the package is whole, and is what `record` would write."""
     try:
         checked = checked_once(package, None, session)
-        data = canonical(_manifest(package, _with_other_outputs(artifacts), root, session, version).to_json())
+        data = canonical(_manifest(package, _with_other_outputs(artifacts), root, session, version, key).to_json())
         if checked.manifest_sha256 != sha256_bytes(data):
             return False
         with open_package(package) as entries:
@@ -91,8 +94,11 @@ def _with_other_outputs(artifacts: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def _manifest(package: Path, artifacts: Sequence[Path], root: Path, session: Session, version: int) -> Manifest:
-    receipts = {path: _receipt(path, package, session) for path in dict.fromkeys(artifacts)}
+def _manifest(
+    package: Path, artifacts: Sequence[Path], root: Path, session: Session, version: int, key: Path | None
+) -> Manifest:
+    required = (requirements.required_to_sign if key else requirements.required_by)(session.variables)
+    receipts = {path: _receipt(path, package, required, session) for path in dict.fromkeys(artifacts)}
     by_name: dict[str, Path] = {}
     for path in receipts:
         if (other := by_name.setdefault(path.name.casefold(), path)) != path:
@@ -100,7 +106,7 @@ def _manifest(package: Path, artifacts: Sequence[Path], root: Path, session: Ses
     return _starpilot(receipts, root, session) if version == STARPILOT else _own(receipts, root)
 
 
-def _receipt(artifact: Path, package: Path, session: Session) -> Receipt:
+def _receipt(artifact: Path, package: Path, required: Sequence[str], session: Session) -> Receipt:
     chunks.parts(artifact)
     receipt = read_receipt(artifact)
     recipe = recipe_in(receipt, artifact)
@@ -112,8 +118,8 @@ def _receipt(artifact: Path, package: Path, session: Session) -> Receipt:
         raise KilnError(f"does not match its receipt: {fault}", "Build it again.", artifact)
     if failed := [check.name for check in receipt.checks if check.status == "failed"]:
         raise KilnError(f"failed its {failed[0]} check", "Build it again.", artifact)
-    requirements.enforce(requirements.required_by(session.variables), receipt, artifact)
-    return receipt
+    requirements.enforce(required, receipt, artifact)
+    return samples.as_shipped(dataclasses.replace(receipt, signer=""), session.variables)
 
 
 def _own(receipts: Mapping[Path, Receipt], root: Path) -> Manifest:
@@ -126,7 +132,13 @@ def _starpilot(receipts: Mapping[Path, Receipt], root: Path, session: Session) -
     """A version 1 manifest. It hashes today's checkout, so each artifact must be up to date."""
     wanted = {path.name: match.wanted_by(recipe_in(receipt, path), session) for path, receipt in receipts.items()}
     for path, receipt in receipts.items():
-        match.require_match(path.name, receipt, wanted[path.name], {}, session)
+        match.require_match(
+            path.name,
+            receipt,
+            wanted[path.name],
+            {},
+            dataclasses.replace(session, environment=environment_in(receipt.reads)),
+        )
     tree, *others = {each.tree.folder for each in wanted.values()}
     if others:
         raise Refused("the artifacts come from two compiler trees, and version 1 holds one")

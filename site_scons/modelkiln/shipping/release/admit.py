@@ -16,8 +16,8 @@ from modelkiln.pickles.built_by import COMPILER
 from modelkiln.shipping.packages.stored_recipes import decode_recipe
 from modelkiln.shipping.release import integrity, provenance
 
-# A session that finds tools as an artifact's build did, given the variables in its receipt.
-SessionWith = Callable[[Mapping[str, str]], Session]
+# Gives a session that has the tools and variables of a receipt's build.
+SessionWith = Callable[[Receipt], Session]
 
 
 def admit(
@@ -38,22 +38,25 @@ def admit(
         requirements.enforce(required, receipt, artifact)
         reads = receipt.reads
         if session_with is not None:
-            session = session_with(receipt.variables)
+            session = session_with(receipt)
             state = freshness.assess(decode_recipe(receipt.recipe, artifact), session)
             if state.reasons:
                 raise KilnError(f"is stale ({summary(tuple(state.reasons))})", "Build it again before releasing it.")
             # A receipt from the cache may have seen these files with other comments.
             reads = {name: freshness.present(name, state.resolved, session) for name in reads}
     recipe = provenance.portable_recipe(receipt.recipe)
-    return dataclasses.replace(receipt, reads=reads, cost={}, variables={}, recipe=recipe)
+    return dataclasses.replace(receipt, reads=reads, cost={}, variables={}, recipe=recipe, signer="")
 
 
 def refuse_mixed_trees(receipts: Mapping[str, Receipt]) -> None:
     """A device has one tinygrad, so every artifact for it must have seen the same files."""
-    trees = {name: tree for name, receipt in receipts.items() if (tree := receipt.key.tagged(COMPILER))}
-    for other, name in itertools.combinations(trees, 2):
-        target = provenance.target_of(receipts[name])
-        if target == provenance.target_of(receipts[other]) and (file := _difference(trees[other], trees[name])):
+    # Most artifacts saw the same files, so one of each such group stands for the rest.
+    groups: dict[tuple[str, frozenset[tuple[str, str]]], str] = {}
+    for name, receipt in receipts.items():
+        if tree := receipt.key.tagged(COMPILER):
+            groups.setdefault((provenance.target_of(receipt), frozenset(tree.items())), name)
+    for ((their_target, theirs), other), ((target, ours), name) in itertools.combinations(groups.items(), 2):
+        if target == their_target and (file := _difference(dict(theirs), dict(ours))):
             raise KilnError(
                 f"built for {target} by another compiler tree than {other} ({file} differs)",
                 "Build both with one tree.",

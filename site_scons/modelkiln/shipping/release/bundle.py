@@ -10,10 +10,14 @@ from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import replacing, sha256_bytes, stamp
 from modelkiln.base.paths import display_path
+from modelkiln.core import samples
 from modelkiln.core.memo import Watch
+from modelkiln.core.overwriting import refuse_to_destroy
 from modelkiln.core.pipeline import naming
 from modelkiln.core.publish import published_files
-from modelkiln.core.receipt import SUFFIX, Blob, Receipt, receipt_path
+from modelkiln.core.receipt import SUFFIX, Blob, Receipt, receipt_path, weaknesses
+from modelkiln.core.requirements import required_by, required_to_sign
+from modelkiln.core.session import Session
 from modelkiln.shipping.archive import Entry, document, file_entry, holds, tar_blocks
 from modelkiln.shipping.release import hub_card, integrity, manifest, provenance, required_files
 from modelkiln.shipping.release.admit import SessionWith, admit, refuse_mixed_trees
@@ -37,7 +41,6 @@ class Bundle:
     hub_folder: Path | None = None
     # Other files, and whole folders.
     files: tuple[Path, ...] = ()
-    required: tuple[str, ...] = ()
     # Paths in the bundle, and files that list more of them.
     required_files: tuple[str, ...] = ()
     required_lists: tuple[Path, ...] = ()
@@ -65,32 +68,43 @@ class Bundle:
             raise KilnError(f"{error}", "Rename the artifact.") from None
 
 
-def write_bundle(bundle: Bundle, session_with: SessionWith | None) -> Manifest:
-    """Write the bundle. With no session, the artifacts are assumed to be up to date."""
+def write_bundle(bundle: Bundle, session: Session, session_with: SessionWith | None) -> tuple[Manifest, list[str]]:
+    """Write the bundle, and return its manifest and the lines that a front end prints.
+
+    With no `session_with`, the artifacts are assumed to be up to date.
+    """
     with naming(bundle.output):
-        _refuse_to_replace(bundle.output)
-        before = _stamps(bundle)
+        _refuse_to_replace(bundle, session)
+        published = _published(bundle)
+        before = list(map(stamp, published))
         for artifact in bundle.artifacts:
             with naming(artifact):
                 integrity.check_integrity(artifact, integrity.shipped_receipt(artifact))
-        receipts, extras = _with_extras(bundle, _admitted(bundle, session_with))
+        receipts, extras = _with_extras(bundle, _admitted(bundle, session, session_with))
         before += map(stamp, extras.files.values())
         release, files = _contents(bundle, receipts, extras)
         bundle.output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(bundle.output) as archive:
             archive.writelines(tar_blocks(files))
             archive.flush()
-            if [*_stamps(bundle), *map(stamp, extras.files.values())] != before:
+            if list(map(stamp, [*_published(bundle), *extras.files.values()])) != before:
                 raise KilnError("an artifact changed while it was bundled", "Let the build finish and run again.")
             if bundle.hub_folder:
-                with staged(bundle.hub_folder, lambda old: manifest.refuse_other_files(old, hub_card.NAMES)) as new:
+                with staged(bundle.hub_folder, lambda old: hub_card.make_way(old, session)) as new:
                     new.mkdir()
                     for name, text in hub_card.hub_files(unpack(Path(archive.name), new, None)).items():
                         (new / name).write_text(text, encoding="utf-8")
-    return release
+    count, signed = len(release.artifacts), "signed" if bundle.signing_key else "not signed"
+    summary = f"{display_path(bundle.output)}: {count} artifact{'s' * (count != 1)}, {signed}"
+    hidden = [
+        f"{display_path(path)}: left out, as it is hidden or a cache. Name it to ship it."
+        for path in extras.passed_over
+        if path not in bundle.files
+    ]
+    return release, [summary, *release.caveats(), *samples.describe_withheld(receipts), *hidden]
 
 
-def is_current(bundle: Bundle, session_with: SessionWith) -> bool:
+def is_current(bundle: Bundle, session: Session, session_with: SessionWith) -> bool:
     """Whether writing would succeed and change nothing. The bytes are compared only after a file was touched."""
 
     def compare(watch: Watch) -> bool:
@@ -104,38 +118,32 @@ def is_current(bundle: Bundle, session_with: SessionWith) -> bool:
         return holds(bundle.output, tar_blocks(files)) and all(holds(p, file.blocks()) for p, file in copies.items())
 
     try:
-        receipts, extras = _with_extras(bundle, _admitted(bundle, session_with))
+        receipts, extras = _with_extras(bundle, _admitted(bundle, session, session_with))
         asked = sha256_bytes(
             ascii((bundle, extras.files, sorted(extras.folders))).encode()
             + b"".join(each.to_bytes() for each in receipts.values())
         )
-        return session_with({}).remember(f"release {asked}", compare)
+        return session.remember(f"release {asked}", compare)
     except (KilnError, OSError):
         return False
 
 
-def describe(bundle: Bundle, release: Manifest) -> list[str]:
-    """The lines that a front end prints."""
-    count, signed = len(release.artifacts), "signed" if bundle.signing_key else "not signed"
-    return [
-        f"{display_path(bundle.output)}: {count} artifact{'s' * (count != 1)}, {signed}",
-        *map(str, release.not_run),
-    ]
-
-
-def _refuse_to_replace(output: Path) -> None:
-    """Refuse an output that looks like an artifact, as when the arguments are in the wrong order."""
-    if output.is_dir():
-        raise KilnError("is a folder", "Name the file to write, such as release.tar.")
+def _refuse_to_replace(bundle: Bundle, session: Session) -> None:
+    output = bundle.output
+    # As when the arguments are in the wrong order.
     if output.name.lower().endswith((*PICKLE_SUFFIXES, *PLAN_SUFFIXES, ".onnx")) or receipt_path(output).exists():
         raise KilnError("is named like a model", "Name the bundle first, such as release.tar, and then the artifacts.")
     if output.suffix.lower() in (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip"):
         raise KilnError("a bundle is a plain tar file", "Name it so, such as release.tar.")
+    inputs = (bundle.signing_key, *bundle.files, *bundle.required_lists)
+    refuse_to_destroy(output, lambda: bool(unpack(output, None, None)), session, inputs=inputs)
 
 
-def _admitted(bundle: Bundle, session_with: SessionWith | None) -> dict[str, Receipt]:
+def _admitted(bundle: Bundle, session: Session, session_with: SessionWith | None) -> dict[str, Receipt]:
+    required = (required_to_sign if bundle.signing_key else required_by)(session.variables)
     receipts = {
-        name: admit(path, bundle.targets, session_with, bundle.required) for name, path in bundle.names().items()
+        name: samples.as_shipped(admit(path, bundle.targets, session_with, required), session.variables)
+        for name, path in bundle.names().items()
     }
     refuse_mixed_trees(receipts)
     return receipts
@@ -172,6 +180,7 @@ def _contents(bundle: Bundle, receipts: dict[str, Receipt], extras: Extras) -> t
         tuple(NotRun(name, c.name, c.note) for name, r in receipts.items() for c in r.checks if c.status != "passed"),
         tuple(sorted(extras.folders)),
         tuple(name for name, path in others if path.stat().st_mode & 0o100),
+        {name: weak for name, receipt in receipts.items() if (weak := weaknesses(receipt.checks))},
     )
     head = [document(manifest.NAME, release.to_bytes())]
     if bundle.signing_key:
@@ -197,7 +206,3 @@ def _files(name: str, path: Path, receipt: Receipt, chunk_size: int | None) -> I
 
 def _published(bundle: Bundle) -> list[Path]:
     return [file for artifact in bundle.artifacts for file in published_files(artifact)]
-
-
-def _stamps(bundle: Bundle) -> list[list[int] | None]:
-    return [stamp(file) for file in _published(bundle)]

@@ -1,9 +1,10 @@
 """The gate for a shipped tree. It needs no ONNX file, GPU or build state, and unpickles nothing."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from modelkiln.backends.tinygrad.recipes.artifact_check import CheckRecipe, untested_files
 from modelkiln.base import chunks, signing
@@ -12,13 +13,15 @@ from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
-from modelkiln.core.receipt import Receipt, weaknesses
+from modelkiln.core.receipt import SUFFIX, Receipt, weaknesses
+from modelkiln.hub.request import is_code
 from modelkiln.pickles.built_by import changes_in_tree
 from modelkiln.pickles.scan import Scan, scan_file
 from modelkiln.pickles.source import SourceTree
 from modelkiln.shipping.packages.opaque import is_opaque
 from modelkiln.shipping.release import compatibility, integrity, manifest, provenance, required_files
-from modelkiln.shipping.release.survey import PLAN_SUFFIXES, artifact_name, is_compiler_tree, survey
+from modelkiln.shipping.release.extras import TRITON_CONFIG
+from modelkiln.shipping.release.survey import PLAN_SUFFIXES, artifact_name, is_compiler_tree, is_excluded, survey
 
 ANY_TARGET = ""
 
@@ -70,7 +73,7 @@ def check_release(root: Path, expected: Expectations) -> Report:
     listed: set[Path] = set()
     for path in found.manifests:
         with _noting(path, report.faults):
-            listed |= _check_manifest(path, expected, report.faults)
+            listed |= _check_manifest(path, root, expected, report.faults)
     for path in (root / name for name in expected.required_files):
         with _noting(path, report.faults):
             found.artifacts |= _check_required(path) if path not in found.artifacts | listed else set()
@@ -107,7 +110,7 @@ def _noting(path: Path, faults: list[str]) -> Iterator[None]:
     faults[:] = map(printable, faults)
 
 
-def _check_manifest(path: Path, expected: Expectations, faults: list[str]) -> set[Path]:
+def _check_manifest(path: Path, root: Path, expected: Expectations, faults: list[str]) -> set[Path]:
     """Check a release manifest and return its artifacts. Those are hashed later, against their receipts."""
     data = read_small(path)
     if expected.trusted_keys:
@@ -119,13 +122,40 @@ def _check_manifest(path: Path, expected: Expectations, faults: list[str]) -> se
     for name, blob in release.files.items():
         if CHUNK_SUFFIX.sub("", name) not in release.artifacts:
             with _noting(path.parent / name, faults):
-                integrity.check_blob(path.parent / name, blob, manifest.NAME)
+                if not (name.endswith(SUFFIX) and integrity.was_verified_since(path.parent / name, blob)):
+                    integrity.check_blob(path.parent / name, blob, manifest.NAME)
+    for added in _added_files(path.parent, root, release, expected):
+        fix = "Delete it, bundle it, or pass over it with --exclude."
+        faults.append(f"{display_path(added)}: is not in the release, and could be loaded with it. {fix}")
     for name in release.folders:
         if not (path.parent / name).is_dir():
             faults.append(
                 f"{display_path(path.parent / name)}: this folder is missing. Use `modelkiln release install`."
             )
     return {path.parent / name for name in release.artifacts}
+
+
+def _added_files(folder: Path, root: Path, release: manifest.Manifest, expected: Expectations) -> Iterator[Path]:
+    """The files beside a release that could change what it does.
+
+    That is any file in a Triton repository, and code beside a release that must be signed. Data may share a folder.
+    """
+    is_served = any(PurePath(name).name == TRITON_CONFIG for name in release.files)
+    listed = {*release.files, manifest.NAME, manifest.SIGNATURE_NAME}
+    for top, folders, files in os.walk(folder) if is_served or expected.trusted_keys else ():
+        links = [name for name in folders if os.path.islink(os.path.join(top, name))]
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith(".")
+            and not is_excluded(Path(top, name), root, expected.exclude)
+            and not Path(top, name, manifest.NAME).exists()
+            and not (name == "tinygrad" and is_compiler_tree(Path(top)))
+        )
+        for path in (Path(top, name) for name in sorted((*files, *links)) if not name.startswith(".")):
+            is_added = path.relative_to(folder).as_posix() not in listed and (is_served or not artifact_name(path.name))
+            if is_added and (is_served or is_code(path.name)) and not is_excluded(path, root, expected.exclude):
+                yield path
 
 
 def _check_required(path: Path) -> set[Path]:

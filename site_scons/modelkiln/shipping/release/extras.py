@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from modelkiln.backends.tensorrt.runtime.deployed import Built
 from modelkiln.backends.tensorrt.runtime.plugins import Plugin, plugin_folders
 from modelkiln.base import chunks
+from modelkiln.base.documents import decode_text
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_file
 from modelkiln.base.paths import is_inside
@@ -17,10 +19,13 @@ from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.shipping.release import manifest
 from modelkiln.shipping.release.survey import artifact_name
 
+TRITON_CONFIG = "config.pbtxt"
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/:-]{4}|^PuTTY-User-Key-File")
+
 
 def is_triton_repository(folder: Path) -> bool:
     """Whether this is a Triton model repository, or one model's folder in it."""
-    return folder.is_dir() and ((folder / "config.pbtxt").is_file() or any(folder.glob("*/config.pbtxt")))
+    return folder.is_dir() and ((folder / TRITON_CONFIG).is_file() or any(folder.glob(f"*/{TRITON_CONFIG}")))
 
 
 @dataclass
@@ -30,10 +35,14 @@ class Extras:
     root: Path
     files: dict[str, Path] = field(default_factory=dict)
     folders: set[str] = field(default_factory=set)
+    # What lies in a named folder, and is not shipped with it.
+    passed_over: list[Path] = field(default_factory=list)
 
     def add(self, given: Path, left_out: Collection[Path]) -> None:
         """Add a file, or a whole folder."""
-        for path in _walk(given, left_out, ()):
+        for path in self._walk(given, left_out, ()):
+            if path != given and path.is_file() and _is_private_key(path):
+                raise KilnError("is a private key, and would be published", "Move it out of the folder.", path)
             if path.is_dir():
                 self.folders |= {self._name(path)} if path != self.root else set()
             elif artifact_name(path.name):
@@ -82,19 +91,27 @@ class Extras:
         except ValueError as error:
             raise KilnError(f"{error}", "Rename it.") from None
 
+    def _walk(self, path: Path, left_out: Collection[Path], above: tuple[Path, ...]) -> Iterator[Path]:
+        """The files and the empty folders. Links are followed, as Bazel's inputs are links."""
+        if path in left_out or path.name in (manifest.NAME, manifest.SIGNATURE_NAME) or path.name.endswith(".kiln-tmp"):
+            return
+        if above and (path.name.startswith(".") or path.name == "__pycache__"):
+            self.passed_over.append(path)
+        elif not path.is_dir():
+            if not path.is_file():
+                raise KilnError("is missing, or is no plain file", "Check the path.", path)
+            yield path
+        elif path.resolve() in above:
+            raise KilnError("is a link to a folder that holds it", "Remove the link.", path)
+        else:
+            children = sorted(path.iterdir())
+            for child in children:
+                yield from self._walk(child, left_out, (*above, path.resolve()))
+            if all(child.name.startswith(".") for child in children):  # such as one that .gitkeep holds open
+                yield path
 
-def _walk(path: Path, left_out: Collection[Path], above: tuple[Path, ...]) -> Iterator[Path]:
-    """The files and the empty folders. Links are followed, as Bazel's inputs are links."""
-    if path in left_out or path.name in (manifest.NAME, manifest.SIGNATURE_NAME) or path.name.endswith(".kiln-tmp"):
-        return
-    if not path.is_dir():
-        if not path.is_file():
-            raise KilnError("is missing, or is no plain file", "Check the path.", path)
-        yield path
-    elif path.resolve() in above:
-        raise KilnError("is a link to a folder that holds it", "Remove the link.", path)
-    elif children := sorted(path.iterdir()):
-        for child in children:
-            yield from _walk(child, left_out, (*above, path.resolve()))
-    else:
-        yield path
+
+def _is_private_key(path: Path) -> bool:
+    """Whether a file has a private key in PEM's, OpenSSH's or PuTTY's format near its start."""
+    with open(path, "rb") as file:
+        return _PRIVATE_KEY.search(decode_text(file.read(64 << 10))) is not None

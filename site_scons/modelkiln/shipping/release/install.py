@@ -12,28 +12,33 @@ from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import read_receipt
+from modelkiln.core.session import Session
 from modelkiln.shipping.archive import Entry, Refused, in_tar, write_folder
-from modelkiln.shipping.release import integrity, manifest, provenance, required_files
+from modelkiln.shipping.release import integrity, machine, manifest, required_files
 from modelkiln.shipping.release.check import Expectations, Report, check_release
 from modelkiln.shipping.release.manifest import Manifest
 from modelkiln.shipping.release.neighbours import Neighbours
 from modelkiln.shipping.staging import staged
 
 
-def install(bundle: Path, folder: Path, expected: Expectations) -> Manifest:
-    """Install a bundle. With a compiler tree in `expected`, it must also pass `check_release`. Other files stay."""
+def install(bundle: Path, folder: Path, expected: Expectations, session: Session, cpu: str | None = None) -> Manifest:
+    """Install a bundle. With a compiler tree in `expected`, it must also pass `check_release`. Other files stay.
+
+    It must suit the expected targets and `cpu`, which by default are this machine's.
+    """
     others = Neighbours()
     with naming(folder), staged(folder, others.survey, keep=others.carry_over) as new:
         new.mkdir()
         release = unpack(bundle, new, expected.trusted_keys)
-        others.give_way_to(release)
         faults = [*map(str, required_files.not_among(expected.required_files, release.files))]
         faults += check_release(new, expected).all_faults if expected.compiler_trees else []
         for name in release.artifacts:
-            faults += map(str, provenance.target_faults(name, read_receipt(new / name), expected.targets))
-            faults += map(str, requirements.unmet(expected.required, read_receipt(new / name), name))
+            receipt = read_receipt(new / name)
+            faults += map(str, machine.misfits(name, receipt, expected.targets, cpu))
+            faults += map(str, requirements.unmet(expected.required, receipt, name))
         if faults:
             raise KilnError(f"not installed: {faults[0].replace(f'{display_path(new)}/', '')}", subject=bundle)
+        others.give_way_to(release, folder, session)
     return release
 
 
@@ -54,7 +59,8 @@ def check_bundle(bundle: Path, expected: Expectations) -> Report:
     return report
 
 
-def unpack(bundle: Path, folder: Path, trusted_keys: Path | None) -> Manifest:
+def unpack(bundle: Path, folder: Path | None, trusted_keys: Path | None) -> Manifest:
+    """Check a bundle against its manifest, and extract it if there is a folder."""
     if not bundle.is_file():
         raise KilnError("no such file", "Check the path.", bundle)
     integrity.refuse_pointer(bundle)
@@ -73,7 +79,7 @@ def _file(entry: Entry | None) -> Entry:
     return entry
 
 
-def _unpack(files: Iterator[Entry], folder: Path, keys: Path | None, name: str) -> Manifest:
+def _unpack(files: Iterator[Entry], folder: Path | None, keys: Path | None, name: str) -> Manifest:
     """Extract the files. The manifest and its signature come first, and are checked before any write."""
     head: dict[str, bytes] = {}
     current = next(files, None)
@@ -90,12 +96,15 @@ def _unpack(files: Iterator[Entry], folder: Path, keys: Path | None, name: str) 
     while current:
         if (blob := awaited.pop(current.name, None)) is None or blob.size != current.size:
             raise ValueError(f"{current.name!r:.80} is not as its manifest lists it")
-        write_folder(folder, [current])
-        if sha256_file(folder / current.name) != blob.sha256:
+        if folder:
+            write_folder(folder, [current])
+        if (sha256_file(folder / current.name) if folder else current.sha256()) != blob.sha256:
             raise ValueError(f"{current.name} was altered")
         current = next(files, None)
     if awaited:
         raise ValueError(f"{min(awaited)} is missing")
+    if folder is None:
+        return release
     for empty in release.folders:
         (folder / empty).mkdir(parents=True, exist_ok=True)
     for program in release.executables:

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from modelkiln.base import chunks
+from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import refuse_lfs_pointer, sha256_file
+from modelkiln.base.files import refuse_lfs_pointer, sha256_bytes, sha256_file
 from modelkiln.base.paths import display_path
-from modelkiln.core.receipt import Blob, Receipt, read_receipt, receipt_path
+from modelkiln.core.receipt import Blob, Receipt, as_built, read_receipt, receipt_path
 
 AGAIN = "Copy or build it again."
 
@@ -51,6 +52,14 @@ def check_blob(path: Path, blob: Blob, witness: str, may_be_chunked: bool = Fals
     if chunks.joined_sha256(path) != blob.sha256:
         fault = "a chunk is swapped, altered or from another build" if len(chunks.parts(path)) > 1 else "was altered"
         raise KilnError(f"{fault}: the SHA-256 is not the one in {witness}", AGAIN, path)
+
+
+def was_verified_since(receipt: Path, blob: Blob) -> bool:
+    """Whether a receipt is the shipped one, but for the results that `modelkiln verify` has added to it."""
+    try:
+        return sha256_bytes(as_built(read_small(receipt))) == blob.sha256
+    except (KilnError, ValueError, TypeError, AttributeError, RecursionError):
+        return False
 
 
 def _check_chunks(artifact: Path) -> None:

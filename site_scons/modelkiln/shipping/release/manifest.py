@@ -1,7 +1,7 @@
 """`modelkiln-release.json`: every file of a release with its hash, and the checks that were not run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,12 @@ class Manifest:
     not_run: tuple[NotRun, ...]
     folders: tuple[str, ...] = ()
     executables: tuple[str, ...] = ()
+    # By artifact, what its weak checks could have missed.
+    weak: Mapping[str, str] = field(default_factory=dict)
+
+    def caveats(self) -> list[str]:
+        """A line for each check that was not run, or was weak."""
+        return [*map(str, self.not_run), *(f"{name}: weakly verified: {weak}" for name, weak in self.weak.items())]
 
     def to_bytes(self) -> bytes:
         added = {"version": VERSION, "folders": self.folders, "executables": self.executables}
@@ -49,6 +55,7 @@ class Manifest:
                 "artifacts": {name: listed._asdict() for name, listed in self.artifacts.items()},
                 "files": {name: vars(blob) for name, blob in self.files.items()},
                 "not_run": [skipped._asdict() for skipped in self.not_run],
+                **({"weak": self.weak} if self.weak else {}),
             }
         )
 
@@ -65,6 +72,7 @@ class Manifest:
                         tuple(NotRun(*_texts(item, NotRun._fields)) for item in not_run),
                         _names(document.get("folders", [])),
                         _names(document.get("executables", [])),
+                        _weak(document.get("weak", {})),
                     )
                 case _:
                     raise ValueError("a section is missing")
@@ -96,15 +104,21 @@ def verify(manifest: bytes, signature: bytes | None, trusted_keys: Path, name: s
 
 
 def _texts(item: Any, fields: tuple[str, ...]) -> list[str]:
-    if not (isinstance(item, dict) and all(isinstance(item.get(field), str) for field in fields)):
+    if not (isinstance(item, dict) and all(isinstance(item.get(name), str) for name in fields)):
         raise ValueError(f"an entry lacks one of {', '.join(fields)}")
-    return [item[field] for field in fields]
+    return [item[name] for name in fields]
 
 
 def _names(items: Any) -> tuple[str, ...]:
     if not (isinstance(items, list) and all(isinstance(item, str) for item in items)):
         raise ValueError("a list of names is malformed")
     return tuple(map(checked_name, items))
+
+
+def _weak(item: Any) -> dict[str, str]:
+    if not (isinstance(item, dict) and all(isinstance(words, str) for words in item.values())):
+        raise ValueError("the list of weak checks is malformed")
+    return item
 
 
 def _blob(item: Any) -> Blob:
@@ -114,17 +128,9 @@ def _blob(item: Any) -> Blob:
     raise ValueError("a file lacks its hash or size")
 
 
-def refuse_other_files(folder: Path, also_ours: tuple[str, ...] = ()) -> None:
+def installed_in(folder: Path) -> Manifest | None:
+    """The release that a folder holds now, if any."""
     if folder.exists() and not folder.is_dir():
         raise KilnError("is a file", "Name a folder for the release.", folder)
-    ours: set[str] = set()
-    if (path := folder / NAME).exists():
-        previous = Manifest.from_bytes(read_small(path), display_path(path))
-        ours = {*previous.files, NAME, SIGNATURE_NAME, *also_ours}
-    for path in folder.rglob("*"):
-        if (path.is_symlink() or not path.is_dir()) and path.relative_to(folder).as_posix() not in ours:
-            raise KilnError(
-                f"is no part of a release, and replacing {display_path(folder)} would delete it",
-                "Give the release a folder of its own.",
-                path,
-            )
+    path = folder / NAME
+    return Manifest.from_bytes(read_small(path), display_path(path)) if path.exists() else None

@@ -1,14 +1,17 @@
 """The files that share a folder with a release, such as the ONNX files in `models/`."""
 
+import contextlib
+import functools
 import os
 import shutil
 from pathlib import Path
 
 from modelkiln.base.chunks import CHUNK_SUFFIX
-from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import fsync
-from modelkiln.base.paths import display_path
+from modelkiln.core.overwriting import has_hash, refuse_to_destroy
+from modelkiln.core.receipt import SUFFIX, read_receipt
+from modelkiln.core.session import Session
 from modelkiln.shipping.release import manifest
 
 
@@ -17,25 +20,39 @@ class Neighbours:
 
     def __init__(self) -> None:
         self._replaced = {manifest.NAME, manifest.SIGNATURE_NAME}
+        self._installed = manifest.Manifest({}, {}, ())
         self._artifacts: set[str] = set()
         self._folders: tuple[str, ...] = ()
         self._seen: dict[str, int] = {}
 
     def survey(self, folder: Path) -> None:
         """Note the files and empty folders of the release that is installed now."""
-        if folder.exists() and not folder.is_dir():
-            raise KilnError("is a file", "Name a folder for the release.", folder)
-        if (path := folder / manifest.NAME).exists():
-            installed = manifest.Manifest.from_bytes(read_small(path), display_path(path))
+        if installed := manifest.installed_in(folder):
+            self._installed = installed
             self._replaced |= {*installed.files, *(f"{name}/" for name in installed.folders)}
         if Path.cwd().is_relative_to(folder) and set(os.listdir(folder)) - {n.split("/")[0] for n in self._replaced}:
             raise KilnError("holds the working directory, and is swapped whole", "Install from outside it.", folder)
 
-    def give_way_to(self, release: manifest.Manifest) -> None:
-        """Older forms of the new artifacts go too: a stale chunk manifest would hide the new file."""
+    def give_way_to(self, release: manifest.Manifest, folder: Path, session: Session) -> None:
+        """Decide what the new release replaces, and refuse if any of that is the user's.
+
+        Older forms of the new artifacts go too: a stale chunk manifest would hide the new file.
+        """
         self._replaced |= release.files.keys()
         self._artifacts = set(release.artifacts)
         self._folders = release.folders
+        artifacts = {*self._installed.artifacts, *release.artifacts}
+        # Ours are the files of either release, and those that a build left here with a receipt.
+        ours = {blob.sha256 for each in (release, self._installed) for blob in each.files.values()}
+        for name in artifacts:
+            with contextlib.suppress(KilnError):
+                ours.update(blob.sha256 for blob in read_receipt(folder / name).files.values())
+        listed = (*self._installed.files, *release.files)
+        others = [n for n in listed if CHUNK_SUFFIX.sub("", n).removesuffix(SUFFIX) not in artifacts]
+        for name in sorted({*artifacts, *others}):
+            if not (path := folder / name).is_dir():
+                is_ours = functools.partial(has_hash, path, ours, session)
+                refuse_to_destroy(path, is_ours, session, is_build_output=name in self._installed.artifacts)
 
     def carry_over(self, old: Path, new: Path, inside: str = "") -> None:
         for entry in list(os.scandir(old / inside)):

@@ -75,10 +75,14 @@ def opencl_faults(name: str, receipt: Receipt, targets: Collection[str]) -> Iter
         )
 
 
+def cpu_in(receipt: Receipt) -> str:
+    """The CPU that an artifact's code is for, such as "arm64,cortex-a75". Empty if the receipt does not say."""
+    cpu = str(receipt.details.get("cross_cpu") or receipt.key.facts.get("setting DEV", "").split(":", 2)[-1])
+    return cpu if "," in cpu else ""
+
+
 def architecture_in(receipt: Receipt) -> str:
-    """The architecture of a CPU artifact's code, such as "arm64". Empty if the receipt does not say."""
-    cpu = receipt.details.get("cross_cpu") or receipt.key.facts.get("setting DEV", "").split(":", 2)[-1]
-    return str(cpu).partition(",")[0] if "," in str(cpu) else ""
+    return cpu_in(receipt).partition(",")[0]
 
 
 def target_faults(name: str, receipt: Receipt, targets: Collection[str]) -> Iterator[KilnError]:

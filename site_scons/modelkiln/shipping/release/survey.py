@@ -34,9 +34,7 @@ def survey(root: Path, exclude: Sequence[str] = ()) -> Survey:
     trees: dict[Path, Path] = {}
 
     def wanted(path: Path) -> bool:
-        relative = path.relative_to(root).as_posix()
-        patterns = [pattern.rstrip("/") for pattern in exclude]
-        return not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in (relative, path.name))
+        return not is_excluded(path, root, exclude)
 
     for top, folders, files in os.walk(root, onerror=_unreadable, followlinks=True):
         folder = Path(top)
@@ -58,6 +56,11 @@ def survey(root: Path, exclude: Sequence[str] = ()) -> Survey:
                 found.artifacts.add(folder / artifact)
     found.compiler_trees = list(trees.values())
     return found
+
+
+def is_excluded(path: Path, root: Path, patterns: Sequence[str]) -> bool:
+    names = (path.relative_to(root).as_posix(), path.name)
+    return any(fnmatch.fnmatchcase(name, pattern.rstrip("/")) for pattern in patterns for name in names)
 
 
 def _is_tinygrad_checkout(folder: Path) -> bool:

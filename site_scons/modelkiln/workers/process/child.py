@@ -50,13 +50,25 @@ def _call(request: Json) -> Any:
     os.environ.update({name: value.replace(SCRATCH, scratch) for name, value in request["environment"].items()})
     context.tracer.ignore(os.path.dirname(scratch))
     context.tracer.add_import_roots(request["import_roots"])
-    if request["import_roots"]:
-        from modelkiln.workers.process import probing
-
-        probing.install(context.tracer)
     os.chdir(request["cwd"])
+    if request["import_roots"]:
+        _watch_the_users_code(request)
     with context.cleanup:
-        return to_message(from_message(request["task"]).run())
+        result = from_message(request["task"]).run()
+        if context.activity:
+            context.activity.settle()
+        return to_message(result)
+
+
+def _watch_the_users_code(request: Json) -> None:
+    from modelkiln.workers.process import probing, variables
+    from modelkiln.workers.process.activity import Activity
+
+    assert context.tracer is not None
+    context.activity = Activity(context.tracer, context.scratch, [request["cwd"], *request["import_roots"].values()])
+    probing.install(context.tracer)
+    if request["variables"] is not None:
+        variables.install(context.tracer, request["variables"], request["variables_are_settings"])
 
 
 def describe(error: BaseException) -> Json:

@@ -5,15 +5,21 @@ import json
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from modelkiln.base.blob_cache import BlobCache
 from modelkiln.core.job import Json
 from modelkiln.workers.process.tracer import Tracer
 
+if TYPE_CHECKING:
+    from modelkiln.workers.process.activity import Activity
+
 # The server sets these. Outside a worker the calls below do nothing.
 blob_cache = BlobCache(None)
 tracer: Tracer | None = None
 channel: socket.socket | None = None
+# Set in a job that runs the user's code.
+activity: "Activity | None" = None
 # A folder that the jobs of one artifact share.
 scratch = Path()
 # False in a spawned job.
@@ -53,3 +59,8 @@ def spare_cores() -> Iterator[Callable[[int], int]]:
         yield borrow
     finally:
         send({"repay": True})
+
+
+def noting_installed_imports() -> contextlib.AbstractContextManager[None]:
+    """For a block that runs the user's code; see the tracer's method."""
+    return tracer.noting_installed_imports() if tracer else contextlib.nullcontext()

@@ -37,7 +37,7 @@ def serve(descriptor: int, config: Json) -> None:
     failure = _pin(config["affinity"])
     context.blob_cache = BlobCache(config["blob_cache"] and Path(config["blob_cache"]))
     roots = {**config["roots"], "modelkiln": str(OWN_CODE)}
-    context.tracer = Tracer(roots, config["packages"], context.blob_cache)
+    context.tracer = Tracer(roots, config["packages"], context.blob_cache, config["home"])
     context.tracer.install()
     if config["spawned"]:
         child.run_job(descriptor, sys.stderr.fileno(), failure)

@@ -17,19 +17,22 @@ from typing import Any
 
 from modelkiln.base.blob_cache import BlobCache
 from modelkiln.base.files import sha256_bytes, sha256_file
+from modelkiln.base.paths import stored_path, stored_start
 from modelkiln.core.probes import GLOB, SYSTEM, observe
 
 SYSTEM_FOLDERS = ["/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sys", "/usr/lib", "/usr/lib64", "/usr/share"]
 SYSTEM_FOLDERS += ["/usr/local/lib", "/usr/local/cuda", "/opt/homebrew", "/Library", "/System"]
 # These describe the running machine, and may differ at each read.
 _VOLATILE = ("/proc/", "/sys/")
+# The key has the versions of these, or of the library that brings them.
+VERSIONED = {"google", "ml_dtypes", "modelkiln", "numpy", "onnx", "onnxruntime", "tinygrad", "typing_extensions"}
 
 
 class Tracer:
-    def __init__(self, roots: Mapping[str, str], packages: Mapping[str, str], blob_cache: BlobCache) -> None:
+    def __init__(self, roots: Mapping[str, str], packages: Mapping[str, str], blob_cache: BlobCache, home: str) -> None:
         self.reads: dict[str, str | None] = {}
         self._roots, self._packages, self._blob_cache = dict(roots), packages, blob_cache
-        self._roots[SYSTEM] = os.sep
+        self._roots[SYSTEM], self._home = os.sep, home
         self._elsewhere: str | None = None
         self._pythons_path = set(sys.path)
         # Folders of PYTHONPATH that pip has filled. Their files count, but as this machine's and not as the project's.
@@ -74,16 +77,27 @@ class Tracer:
         finally:
             self._busy = before
 
-    def note(self, path: str, installed_too: bool = False, system_too: bool = False) -> None:
-        """Depend on a file, or on its absence."""
+    def note(self, path: str, installed_too: bool = False, system_too: bool = False) -> str | None:
+        """Depend on a file, or on its absence. Returns the fact if it is a new one."""
         if (fact := self._fact(path, installed_too, system_too)) is None or fact in self.reads:
-            return
+            return None
         with self.paused():
             try:
                 if stat.S_ISREG(os.stat(path).st_mode):
                     self.reads[fact] = sha256_file(path)
             except OSError:
                 self.reads[fact] = None
+        return fact if fact in self.reads else None
+
+    @contextlib.contextmanager
+    def noting_installed_imports(self) -> Iterator[None]:
+        """Depend on the files of the installed packages that the block imports, if the key lacks their versions."""
+        before = set(sys.modules)
+        yield
+        for name in sys.modules.keys() - before:
+            package, file = name.partition(".")[0], getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if file and package not in VERSIONED and package not in sys.stdlib_module_names:
+                self.note(file, installed_too=True)
 
     def probe(self, probe: str, path: str, pattern: str = "") -> None:
         """Depend on the answer to one of the questions in core/probes.py."""
@@ -92,11 +106,12 @@ class Tracer:
             return
         tag, _, relative = fact.partition(" ")
         relative = os.path.dirname(relative) or "."
+        relative = "~/." if relative == "~" else relative
         if probe == GLOB:
             relative = os.path.join(glob.escape(relative), pattern).removeprefix("./")
         if (name := f"{probe} {tag} {relative}") not in self.reads:
             with self.paused():
-                self.reads[name] = observe(probe, self._roots[tag], relative)
+                self.reads[name] = observe(probe, *stored_start(relative, self._roots[tag], self._home))
 
     def called_by_user(self, frame: FrameType | None, probing: bool = False) -> str | None:
         """If `frame` works for the user's code, the name of the function that that code called. Else None.
@@ -119,7 +134,7 @@ class Tracer:
 
     def path_of(self, fact: str) -> str:
         tag, _, relative = fact.partition(" ")
-        return os.path.join(self._roots[tag], relative)
+        return os.path.join(*stored_start(relative, self._roots[tag], self._home))
 
     def peek(self, fact: str) -> bytes | None:
         """A file's present bytes, with no dependency on them."""
@@ -201,7 +216,7 @@ class Tracer:
             tag = tag or self._elsewhere
         if tag is None or "__pycache__" in path:
             return None
-        return f"{tag} {os.path.relpath(path, self._roots[tag])}"
+        return f"{tag} {stored_path(path, self._roots[tag], self._home)}"
 
 
 def _prefix(folder: str) -> str:

@@ -20,18 +20,26 @@ from modelkiln.backends.tensorrt.runtime.packages import PACKAGES, RTX
 from modelkiln.backends.tensorrt.runtime.plugins import Plugin, plugin_folders, plugin_kind, plugin_name
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
-from modelkiln.base.paths import display_path, is_inside
+from modelkiln.base.paths import display_path, is_inside, without_home
 from modelkiln.base.quantities import checked_tolerance
 from modelkiln.core import freshness
 from modelkiln.core.job import MEGABYTE, Job, Json, Result, Task
 from modelkiln.core.key import option_facts
 from modelkiln.core.memo import Watch
 from modelkiln.core.pipeline import summary
-from modelkiln.core.receipt import Check, Receipt
+from modelkiln.core.receipt import NEEDS_HARDWARE, WAIVED, Check, Receipt
 from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
-from modelkiln.onnx.accuracy import Metrics, Samples, check_sources, checked_metrics, metric_fact, sample_bytes
+from modelkiln.onnx.accuracy import (
+    Metrics,
+    Samples,
+    check_sources,
+    checked_metrics,
+    metric_fact,
+    metric_roots,
+    sample_bytes,
+)
 from modelkiln.onnx.interface import checked_outputs
 
 MANIFEST_SUFFIX = ".export-manifest"
@@ -165,6 +173,8 @@ class PlanRecipe(Recipe[PlanResolved]):
                 work.session.report(f"{display_path(self.output)}: TensorRT's log is in {display_path(failed_log)}")
             raise
         failed_log.unlink(missing_ok=True)
+        if log.exists():  # it is shipped with the plan
+            log.write_text(without_home(log.read_text(errors="replace")))
         work.cost.update(built.cost)
         for warning in built.details["warnings"]:
             work.session.report(f"{display_path(self.output)}: {package} warns: {warning}")
@@ -198,7 +208,8 @@ class PlanRecipe(Recipe[PlanResolved]):
         earlier, no_gpu = details.pop("checks"), details.pop("no_gpu")
         if not self.checked or (no_gpu and not self.plugins):  # a new process could check nothing
             names = [*check_names(details, bool(self.sample)), *[LOADER] * bool(self.loader)]
-            return [*earlier, *(Check(name, "not run", no_gpu if self.checked else "verify=False") for name in names)]
+            note, gap = (no_gpu, NEEDS_HARDWARE) if self.checked else ("verify=False", WAIVED)
+            return [*earlier, *(Check(name, "not run", note, gap=gap) for name in names)]
         checks = self._checks(resolved.host, work, self._spec(resolved.tensorrt.package, work), details)
         if failed := [check for check in checks if check.status == "failed"]:
             raise KilnError(
@@ -217,7 +228,7 @@ class PlanRecipe(Recipe[PlanResolved]):
     def bench(self, receipt: Receipt, work: Workspace, seconds: float, sample: Path | None) -> Json:
         here, host, spec, no_onnx = self.deployed(receipt, work)
         task = jobs.MeasurePlan(dataclasses.replace(spec, sample=sample), receipt.details, no_onnx, seconds)
-        report = work.run(here._job(host, work, task))
+        report = work.run(dataclasses.replace(here._job(host, work, task), is_timing=True))
         return {"host": host.interpreter.facts(), **report}
 
     def deployed(self, receipt: Receipt, work: Workspace) -> tuple["PlanRecipe", Host, jobs.PlanSpec, str]:
@@ -267,7 +278,7 @@ class PlanRecipe(Recipe[PlanResolved]):
         for name, (path, _) in self._hooks().items():
             if path.parent not in roots.values():
                 roots[name] = path.parent
-        return roots
+        return roots | {tag: root for tag, root in metric_roots(self.metric).items() if root not in roots.values()}
 
     def _hooks(self) -> dict[str, Hook]:
         return {name: hook for name, hook in (("config_hook", self.config_hook), (LOADER, self.loader)) if hook}

@@ -14,23 +14,27 @@ from modelkiln.backends.tensorrt.worker.hooks import call
 from modelkiln.backends.tensorrt.worker.network import parsable_path
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
-from modelkiln.core.receipt import Check
+from modelkiln.core.receipt import NEEDS_HARDWARE, NO_ORACLE, Check
 from modelkiln.onnx.interface import Interface
 from modelkiln.onnx.preflight import scan
 from modelkiln.workers.process import context
 
 
+class _NoOracleError(CannotRunError):
+    """The plan runs here, but nothing can give the right outputs."""
+
+
 def check_plan(task: jobs.CheckPlan) -> list[Check]:
     names = check_names(task.details, task.has_sample)
     checks: list[Check] = []
-    reason = "the sample is not on this machine as it was at the build"
+    reason, gap = "the sample is not on this machine as it was at the build", ""
     try:
         for check in _checks(task):
             checks.append(check)
     except (CannotRunError, NoGpuError) as error:
-        reason = error.problem
+        reason, gap = error.problem, _gap(error)
     done = {check.name for check in checks}
-    checks += [Check(name, "not run", reason) for name in names if name not in done]
+    checks += [Check(name, "not run", reason, gap=gap) for name in names if name not in done]
     return checks
 
 
@@ -45,8 +49,12 @@ def check_loader(task: jobs.CheckLoader) -> Check:
         where = f"through {task.loader[0].name}:{task.loader[1]}"
         first = next(_comparisons(task, api, gpu, engine, new_context(api, engine), where))
     except (CannotRunError, NoGpuError) as error:
-        return Check(LOADER, "not run", error.problem)
+        return Check(LOADER, "not run", error.problem, gap=_gap(error))
     return replace(first, name=LOADER)
+
+
+def _gap(error: KilnError) -> str:
+    return NO_ORACLE if isinstance(error, _NoOracleError) else NEEDS_HARDWARE
 
 
 def with_plugins(spec: jobs.PlanSpec) -> Api:
@@ -95,7 +103,7 @@ def _comparisons(
         from modelkiln.backends.tensorrt.worker.compare import Comparison
         from modelkiln.backends.tensorrt.worker.execute import Executor
     except ImportError as error:
-        raise CannotRunError(f"this interpreter lacks {error.name}") from None
+        raise _NoOracleError(f"this interpreter lacks {error.name}") from None
     model = scan(onnx, display_path(onnx), Interface(task.spec.outputs))
     declared = {port.name: port.dtype for port in model.graph.outputs if port.dtype in ("float16", "float32")}
     comparison = Comparison(model, task.spec, task.details)

@@ -10,14 +10,14 @@ from modelkiln.backends.tensorrt.recipes import jobs
 from modelkiln.backends.tensorrt.recipes.points import Point, points_of
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
-from modelkiln.core.receipt import Check, weaknesses
+from modelkiln.core.receipt import NEEDS_HARDWARE, NO_ORACLE, WAIVED, Check, weaknesses
 from modelkiln.onnx.arrays import Array, numpy_dtype
 from modelkiln.onnx.graph import Model
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.calls import Arrays, Expected
 from modelkiln.oracles.expected import expect, with_given_outputs, with_reference
 from modelkiln.oracles.judge import judge
-from modelkiln.oracles.metrics import accuracy
+from modelkiln.oracles.metrics import accuracy, measured_outputs
 from modelkiln.oracles.rounding import measure
 from modelkiln.oracles.runtimes import Edit
 from modelkiln.oracles.samples import Sample, fitted, load_samples
@@ -59,7 +59,7 @@ class Comparison:
         except KilnError as error:
             if not self._groups:
                 raise
-            return Check(point.name, "not run", error.problem)
+            return Check(point.name, "not run", error.problem, gap=WAIVED)
         return self._judge(point, expected, self._outputs(point, expected, run), where)
 
     def of_converted(self, path: Path, edit: Edit) -> Check:
@@ -69,12 +69,14 @@ class Comparison:
         point = replace(point, name="fp16 conversion")
         expected = self._expected(point, samples[:1])
         if expected.runtime is None:
-            return Check(point.name, "not run", f"no oracle runs this model ({expected.oracle})")
+            return Check(point.name, "not run", f"no oracle runs this model ({expected.oracle})", gap=NEEDS_HARDWARE)
         try:
             actual = self._outputs(point, expected, expected.runtime(scan(path), path, edit).run)
         except Exception as error:  # Each runtime has exception types of its own.
             cause = str(error).partition("\n")[0][:200].replace(str(path), "it")
-            return Check(point.name, "not run", f"{expected.oracle} cannot run the converted graph ({cause})")
+            return Check(
+                point.name, "not run", f"{expected.oracle} cannot run the converted graph ({cause})", gap=NEEDS_HARDWARE
+            )
         return self._judge(point, expected, actual, "on the CPU")
 
     def _at_samples(self, run: Run, where: str) -> Check:
@@ -113,9 +115,14 @@ class Comparison:
 
     def _judge(self, point: Point, expected: Expected, actual: list[Arrays], where: str) -> Check:
         if not expected.has_outputs:
-            return Check(point.name, "not run", f"it runs {where}, but no oracle runs this model ({expected.oracle})")
+            note = f"it runs {where}, but no oracle runs this model ({expected.oracle})"
+            # Samples that hold outputs take the oracle's place, and their own point says whether they do.
+            return Check(
+                point.name, "not run", note, gap=WAIVED if self._groups and not point.uses_sample else NO_ORACLE
+            )
         arguments = (expected, self._model, self._path, self._values(point), self._tolerance.arithmetic, ROUNDING_GAIN)
-        verdict = judge(expected, actual, self._tolerance, lambda: measure(*arguments))
+        measured = measured_outputs(expected, actual[0], self._spec.metric if self._groups else ())
+        verdict = judge(expected, actual, self._tolerance, lambda: measure(*arguments), measured)
         if failure := verdict.failure:
             note = f"output {failure.subject} differs from {expected.oracle} {where}: {failure.detail}"
             return Check(point.name, "failed", note)

@@ -5,7 +5,8 @@ from typing import Any
 
 from modelkiln.backends.tensorrt.runtime.api import Api
 from modelkiln.base.blob_cache import BlobCache
-from modelkiln.base.files import locked, sha256_bytes
+from modelkiln.base.files import sha256_bytes
+from modelkiln.base.locks import locked
 from modelkiln.core.job import Json
 
 SECTION = "timings"

@@ -55,7 +55,7 @@ class CheckRecipe(UserCodeRecipe):
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         with self._keeping_output(work) as log:
             try:
-                work.run(self._user_job(resolved, jobs.CheckTogether(self.folder, self.artifacts, self.test), log))
+                self._run_user_job(resolved, work, jobs.CheckTogether(self.folder, self.artifacts, self.test), log)
             except CheckFailed:
                 self._withdraw_earlier_pass()
                 raise
@@ -70,7 +70,7 @@ class CheckRecipe(UserCodeRecipe):
 
     def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
         checks = super().recheck(receipt, work)
-        work.run(self._user_job(self.resolve(work.session), jobs.CheckTogether(self.folder, self.artifacts, self.test)))
+        self._run_user_job(self.resolve(work.session), work, jobs.CheckTogether(self.folder, self.artifacts, self.test))
         return checks
 
     def _withdraw_earlier_pass(self) -> None:

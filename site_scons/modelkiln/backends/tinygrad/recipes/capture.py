@@ -1,25 +1,27 @@
 """The recipe of a file that a user's script describes."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import jobs
-from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.backends.tinygrad.recipes.arguments import ARGUMENT_ORDER, RecipeWithArguments
+from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
-from modelkiln.core.job import MEGABYTE
+from modelkiln.core.job import MEGABYTE, Json
+from modelkiln.core.receipt import Check
 from modelkiln.core.session import Session
-
-ARGUMENT_ORDER = "order of the arguments"
+from modelkiln.core.workspace import Workspace
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptureRecipe(TinygradRecipe):
+class CaptureRecipe(RecipeWithArguments):
     kind = "capture"
     libraries = ("numpy", "onnx", "onnxruntime")
+    arguments_field = "keywords"
 
     script: Path
     function: str = "build"
@@ -41,11 +43,17 @@ class CaptureRecipe(TinygradRecipe):
             ) from None
 
     def options(self) -> Mapping[str, Any]:
+        function = f"{self.script.name}:{self.function}"
+        return {"script": function, "import_paths": len(self.import_paths), **self.argument_hashes()}
+
+    def _public_arguments(self) -> dict[str, Any]:
+        return {}
+
+    def _argument_options(self) -> Mapping[str, Any]:
         arguments = {f"argument {name}": [value] for name, value in self.keywords.items()}
         # A key sorts what it holds, and a script can see the order.
         order = _order({**self.files, **self.keywords})
-        arguments |= {ARGUMENT_ORDER: order} if order else {}
-        return {"script": f"{self.script.name}:{self.function}", "import_paths": len(self.import_paths), **arguments}
+        return arguments | ({ARGUMENT_ORDER: order} if order else {})
 
     def sources(self, session: Session) -> Mapping[str, Path]:
         # The script is no source: like all that it imports, it counts as read, by its code and not its comments.
@@ -59,6 +67,15 @@ class CaptureRecipe(TinygradRecipe):
     def spec(self, session: Session) -> jobs.ScriptSpec:
         keywords = json.loads(json.dumps({**self.keywords}))
         return jobs.ScriptSpec(self.script, self.function, self.files, keywords, jobs.Checking(self.expected))
+
+    def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        return super().compile(self._ready_to_run(resolved, work.session), work)
+
+    def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
+        return super().verify(self._ready_to_run(resolved, work.session), work, details)
+
+    def _ready_to_run(self, resolved: TinygradResolved, session: Session) -> TinygradResolved:
+        return replace(resolved, spec=self.with_arguments(session).spec(session))
 
     def memory(self, session: Session) -> int:
         return 300 * MEGABYTE + 2 * sum(chunks.joined_size(path) for path in self.files.values())

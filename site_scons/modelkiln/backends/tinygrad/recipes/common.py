@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from modelkiln.backends.tinygrad.constants import STORED_CALLS
+from modelkiln.backends.tinygrad.constants import MACHINE_CODE, STORED_CALLS
 from modelkiln.backends.tinygrad.recipes import bounded_wait, device_checks, jobs
 from modelkiln.backends.tinygrad.recipes.host import Host, find_host
 from modelkiln.backends.tinygrad.recipes.target import Target
@@ -15,11 +15,13 @@ from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.budget import Figures
 from modelkiln.core.freshness import base_key
+from modelkiln.core.hidden import variables_for_a_job
 from modelkiln.core.job import MEGABYTE, Job, Json, Result, Runtime, Task
 from modelkiln.core.key import Key, option_facts
 from modelkiln.core.outputs import staged_others
 from modelkiln.core.receipt import Check, Receipt
 from modelkiln.core.recipe import Recipe, Resolved
+from modelkiln.core.samples import WITHHELD
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
 
@@ -87,7 +89,15 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return 400 * MEGABYTE
 
     def import_roots(self) -> Mapping[str, Path]:
+        """The folders of the user's code, by key tag."""
+        return self.check_roots()
+
+    def check_roots(self) -> Mapping[str, Path]:
+        """Those of the import roots whose code only the check runs."""
         return {"loader": self.loader[0].parent} if self.loader else {}
+
+    def keep_arguments(self, session: Session) -> None:
+        """Save on this machine what `as_stored` leaves out."""
 
     def script_command(self, output: Path) -> list[str]:
         """For the `scripts` driver: the name of a script in the tree's examples/openpilot, and its arguments."""
@@ -112,6 +122,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return option_facts({**options, "bounded_wait": self.target.bounded_wait})
 
     def resolve(self, session: Session) -> TinygradResolved:
+        self.keep_arguments(session)
         sources, host = self.sources(session), find_host(self.target, session)
         facts = {**self.portable_facts(), **host.facts, **host.interpreter.facts(*self.libraries), **host.tree.facts}
         roots = {**host.runtime.roots, **self.import_roots()}
@@ -130,7 +141,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         # The tree behind a script may be too different for any warm-up of ours.
         warm_up = None if self.target.driver == "scripts" else jobs.WarmUp("verify")
         task = jobs.Verify(resolved.spec, work.artifact, stand_in, cross_cpu, self.loader, self._staged(work))
-        checks = work.run(self._job(resolved, task, warm_up))
+        checks = work.run(self._job(resolved, task, warm_up, work.session))
         if stand_in:
             checks = device_checks.on_the_host(checks)
         elif cross_cpu:
@@ -159,6 +170,9 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         if STORED_CALLS in receipt.companions:
             task = jobs.CheckStoredCalls(work.artifact, device)
             return work.run(Job(runtime, task, device=device if device == "QCOM" else None))
+        if WITHHELD in receipt.details:
+            note = f"its {STORED_CALLS} file holds samples, and was not shipped; ship it with --share-samples"
+            return Check(MACHINE_CODE, "not run", note)
         details = {name: value for name, value in receipt.details.items() if name != "bounded_wait"}
         checks = self.verify(replace(self.resolve(work.session), on_device=True), work, details)
         return device_checks.on_the_device(checks, device)
@@ -180,17 +194,19 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         metadata_file = next(iter(staged_others(self, work)), None)
         task = replace(task, abi=self.abi, retargetable=self.retargetable, metadata_file=metadata_file)
         task = replace(task, base_key=base_key(self, resolved, work.session).digest)
-        compiled = work.run(self._job(resolved, task, self._compile_warm_up(resolved, work.session)))
+        compiled = work.run(self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session))
         work.cost["kernels"] = {"generated": compiled.generated_kernels, "reused": compiled.reused_kernels}
         return compiled.details
 
-    def _job(self, resolved: TinygradResolved, task: Task[Result], warm_up: jobs.WarmUp | None) -> Job[Result]:
+    def _job(
+        self, resolved: TinygradResolved, task: Task[Result], warm_up: jobs.WarmUp | None, session: Session
+    ) -> Job[Result]:
         runtime = replace(resolved.host.runtime, preload=warm_up)
-        roots = {
-            tag: root for tag, root in self.import_roots().items() if tag != "loader" or isinstance(task, jobs.Verify)
-        }
+        unused = {} if isinstance(task, jobs.Verify) else self.check_roots()
+        roots = {tag: root for tag, root in self.import_roots().items() if tag not in unused}
         is_small = isinstance(task, jobs.Compile | jobs.Verify) and resolved.memory <= LARGEST_SHARING_JOB
-        return Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)
+        job = Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)
+        return for_users_code(job, resolved.host, session) if roots else job
 
     def _run_script(self, resolved: TinygradResolved, work: Workspace) -> Json:
         tree, (name, *arguments) = resolved.host.tree.folder, self.script_command(work.artifact)
@@ -200,3 +216,11 @@ class TinygradRecipe(Recipe[TinygradResolved]):
             )
         task = jobs.RunScript([str(script), *arguments], work.artifact, self.container)
         return work.run(Job(resolved.host.runtime, task, resolved.memory, self.device, {"compiler": tree}))
+
+
+def for_users_code(job: Job[Result], host: Host, session: Session) -> Job[Result]:
+    """The job with the build's variables, and with a log of what native code and other programs open."""
+    from modelkiln.toolchain.open_log import preloading
+
+    runtime = replace(job.runtime, environment={**job.runtime.environment, **preloading(host.interpreter, session)})
+    return replace(job, runtime=runtime, variables=variables_for_a_job(session))

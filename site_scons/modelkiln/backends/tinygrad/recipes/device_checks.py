@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from modelkiln.backends.tinygrad.constants import MACHINE_CODE
-from modelkiln.core.receipt import Check, weaknesses
+from modelkiln.core.receipt import NEEDS_HARDWARE, Check, weaknesses
 
 _NOT_RUN = "qcom-ir3 is experimental, and its machine code has not run. Finish with `modelkiln verify` on the device"
 
 
 def on_the_host(checks: Sequence[Check]) -> list[Check]:
     replayed = [dataclasses.replace(c, note=f"{c.note}; the kernels' UOps ran on the host") for c in checks]
-    return [*replayed, Check(MACHINE_CODE, "not run", _NOT_RUN)]
+    return [*replayed, Check(MACHINE_CODE, "not run", _NOT_RUN, gap=NEEDS_HARDWARE)]
 
 
 def with_host_kernels(checks: Sequence[Check], cpu: str) -> list[Check]:
@@ -20,7 +20,8 @@ def with_host_kernels(checks: Sequence[Check], cpu: str) -> list[Check]:
 
 
 def arm_code_not_run(cpu: str) -> Check:
-    return Check(MACHINE_CODE, "not run", f"the {cpu} code has not run. Finish with `modelkiln verify` on the device")
+    note = f"the {cpu} code has not run. Finish with `modelkiln verify` on the device"
+    return Check(MACHINE_CODE, "not run", note, gap=NEEDS_HARDWARE)
 
 
 def on_the_device(checks: Sequence[Check], device: str = "QCOM") -> Check:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from modelkiln.backends.tinygrad.recipes.geometry import Warp
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning
 from modelkiln.backends.tinygrad.recipes.tuning_file import Section
+from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json, Result, Task
 from modelkiln.core.receipt import Check
 from modelkiln.onnx.accuracy import Metrics, Samples
@@ -169,6 +171,13 @@ class ScriptRun:
     # Why some left none, by their inputs.
     obstacles: Mapping[str, str] = field(default_factory=dict)
     model_checks: Sequence[Check] = ()
+
+
+def written_in_place(script: str, output: Path) -> KilnError:
+    return KilnError(
+        f"{script} tried to write {display_path(output)} in place, through native code or another program",
+        "The previous file stays. Pass that program the path as ${TARGETS[n]}.",
+    )
 
 
 class RunAnyScript(_Task[ScriptRun]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from modelkiln.backends.tinygrad.constants import EXPECTATION
+from modelkiln.backends.tinygrad.constants import EXPECTATION, HAS_SAMPLES
 from modelkiln.backends.tinygrad.internals.contract import TUNING
 from modelkiln.backends.tinygrad.recipes import footprint, jobs, model_options
 from modelkiln.backends.tinygrad.recipes.bare import first_output_only, metadata_path
@@ -19,10 +19,19 @@ from modelkiln.base.paths import display_path
 from modelkiln.base.quantities import checked_tolerance
 from modelkiln.core.job import Job, Json
 from modelkiln.core.memo import Watch
-from modelkiln.core.receipt import Check, Receipt
+from modelkiln.core.receipt import WAIVED, Check, Receipt
+from modelkiln.core.samples import RECORDED_SAMPLES
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import SourcesChanged, Workspace
-from modelkiln.onnx.accuracy import Metrics, Samples, check_sources, checked_metrics, metric_fact, sample_bytes
+from modelkiln.onnx.accuracy import (
+    Metrics,
+    Samples,
+    check_sources,
+    checked_metrics,
+    metric_fact,
+    metric_roots,
+    sample_bytes,
+)
 from modelkiln.onnx.interface import Interface
 
 FRONTENDS = ("builtin", "tinygrad")
@@ -112,6 +121,9 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
         external |= check_sources(self.sample, self.reference, self.metric, session)
         return {"onnx": self.source, **external, **{role: path for role, path in optional.items() if path}}
 
+    def check_roots(self) -> Mapping[str, Path]:
+        return {**super().check_roots(), **metric_roots(self.metric)}
+
     def resolve(self, session: Session) -> TinygradResolved:
         resolved = super().resolve(session)
         file = None if TUNING in resolved.host.off else self.tuning
@@ -178,16 +190,18 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
         if cpu := resolved.host.cross_cpu:
             raise KilnError(f"tune= times kernels, and this machine cannot run {cpu} code", "Tune on the device.")
         task = jobs.Search(self.spec(work.session), self._kernel_scope(resolved.host), tuning)
-        job = self._job(resolved, task, self._compile_warm_up(resolved, work.session))
-        summary = work.run(replace(job, device=self.target.device, timeout=2 * (tuning.budget or 0) + 3600))
+        job = self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session)
+        timeout = 2 * (tuning.budget or 0) + 3600
+        summary = work.run(replace(job, device=self.target.device, timeout=timeout, is_timing=True))
         work.session.report(f"{display_path(tuning.file)}: written; {summary}")
         raise SourcesChanged
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         if not self.checked:
-            return [Check("outputs", "not run", "the check was turned off")]
+            return [Check("outputs", "not run", "the check was turned off", gap=WAIVED)]
         if self.expected:
             self._take_expected(resolved, work)
+            details |= {RECORDED_SAMPLES: True} if (work.scratch / HAS_SAMPLES).exists() else {}
         # The oracle has a process of its own, so that the weights are never in memory twice.
         elif not self._ask_oracle(resolved, work, details, onnxruntime_only=True):
             self._ask_oracle(resolved, work, details, onnxruntime_only=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.arguments import RecipeWithArguments
 from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
 from modelkiln.backends.tinygrad.recipes.script_checks import OUTPUTS, beside_users_check, default_checks
 from modelkiln.backends.tinygrad.recipes.user_code import UserCodeRecipe
@@ -15,26 +16,29 @@ from modelkiln.base import chunks
 from modelkiln.base.documents import canonical, parse_object
 from modelkiln.base.errors import CheckFailed, Crashed, KilnError
 from modelkiln.base.files import sha256_file
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import display_path, stored_path, without_home
 from modelkiln.base.quantities import checked_tolerance
 from modelkiln.core import freshness
 from modelkiln.core.job import Json, from_message, to_message
 from modelkiln.core.key import Key
-from modelkiln.core.outputs import staged_others
-from modelkiln.core.receipt import Check, Receipt
+from modelkiln.core.outputs import restoring, staged_others
+from modelkiln.core.receipt import WAIVED, Check, Receipt
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
 from modelkiln.pickles.scan import holds_capture
 
 ROOT = "${ROOT}"
+# In a receipt, these stand for the user's home folder and for an argument that names no file.
+_HOME, _HIDDEN = "${HOME}", "${HIDDEN}"
 # In the scratch folder: what the script's run tells its check.
 _RUN = "script-run.json"
 _FILES = re.compile(r"\$(\{)?(TARGET|SOURCE)(S(?:\[(\d+)\])?)?(?(1)\}|(?!\w))")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScriptRecipe(UserCodeRecipe):
+class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
     kind = "script"
+    arguments_field = "arguments"
 
     # A file, or else a module as `python -m` takes it.
     script: Path | None = None
@@ -103,15 +107,35 @@ class ScriptRecipe(UserCodeRecipe):
             match = _FILES.fullmatch(word)
             return named(match) if match else [_FILES.sub(lambda each: " ".join(named(each)), word)]
 
-        return [word.replace(ROOT, str(self.folder)) for given in self.arguments for word in expanded(given)]
+        words = [word.replace(ROOT, str(self.folder)) for given in self.arguments for word in expanded(given)]
+        return [word.replace(_HOME, str(Path.home())) for word in words] if self.stored_hashes else words
+
+    def _argument_options(self) -> Mapping[str, Any]:
+        return {"arguments": self.arguments}
+
+    def _public_arguments(self) -> tuple[str, ...]:
+        """The arguments that only name files, without which nothing could tell whether the outputs are stale."""
+
+        def public(word: str) -> str:
+            if _FILES.fullmatch(word.partition("=")[2] if word[:1] == "-" else word):
+                return word
+            path = self._path_in(replace(self, arguments=(word,)).words()[0])
+            return (
+                re.sub("^~|(?<==)~", _HOME, without_home(word)) if path in self.outputs or _is_a_file(path) else _HIDDEN
+            )
+
+        return tuple(map(public, self.arguments))
+
+    def _path_in(self, word: str) -> Path:
+        return Path(os.path.normpath(self.folder / (word.partition("=")[2] if word[:1] == "-" else word)))
 
     def options(self) -> Mapping[str, Any]:
         def names(paths: Sequence[Path]) -> list[str]:
-            return [os.path.relpath(path, self.folder) for path in paths]
+            return [stored_path(path, self.folder) for path in paths]
 
         return {
             "script": self.name,
-            "arguments": self.arguments,
+            **self.argument_hashes(),
             "outputs": names(self.outputs),
             "files": names(self.files),
             "check": self.check and f"{self.check[0].name}:{self.check[1] or ''}",
@@ -127,10 +151,7 @@ class ScriptRecipe(UserCodeRecipe):
         found = {f"file {number}": path for number, path in enumerate(self.files, 1)}
         found |= {f"expected {number}": path for number, path in enumerate(self.expected, 1)}
         for number, word in enumerate(self.words(), 1):
-            path = Path(os.path.normpath(self.folder / (word.partition("=")[2] if word[:1] == "-" else word)))
-            if path not in (*self.outputs, *self.files) and any(
-                map(os.path.isfile, (f"{path}", f"{path}.chunkmanifest"))
-            ):
+            if (path := self._path_in(word)) not in (*self.outputs, *self.files) and _is_a_file(path):
                 found[f"argument {number}"] = path
         if self.check:
             chunks.parts(self.check[0])
@@ -149,19 +170,22 @@ class ScriptRecipe(UserCodeRecipe):
             path.parent.mkdir(parents=True, exist_ok=True)
         with self._keeping_output(work) as log:
             run = self._run(resolved, work, self._staged(work), log)
-        for stray in run.strays:
-            work.session.report(f"{display_path(self.output)}: {self.name} also wrote {stray}, which is no output.")
+        if run.strays:
+            raise KilnError(
+                f"{self.name} also wrote {', '.join(run.strays[:3])}, which no cache would restore with its outputs",
+                "List such a file among the outputs, or write it to a temporary or hidden folder.",
+            )
         return {"target": self.target.name, "device": self.target.device}
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         if not self.checked:
-            return [Check(OUTPUTS, "not run", "the check was turned off")]
+            return [Check(OUTPUTS, "not run", "the check was turned off", gap=WAIVED)]
         files, run = self._staged(work), jobs.ScriptRun([])
         if (work.scratch / _RUN).exists():
             run = from_message(parse_object((work.scratch / _RUN).read_bytes(), _RUN))
         given = self._users_checks(resolved, work, files)
         default = default_checks(
-            run, files, self.loader, lambda task: work.run(self._user_job(resolved, task)), details
+            run, files, self.loader, lambda task: self._run_user_job(resolved, work, task), details
         )
         return beside_users_check(given, default)
 
@@ -208,8 +232,13 @@ class ScriptRecipe(UserCodeRecipe):
         inputs = list(dict.fromkeys([*self.files, *resolved.sources.values()]))
         checking = jobs.Checking(self.expected, self.rtol, self.atol) if self.checked else None
         program, is_trial = self.script or str(self.module), bool(self.stands_for)
-        task = jobs.RunAnyScript(program, self.words(), self.folder, inputs, files, checking, is_trial)
-        run = work.run(self._user_job(resolved, task, log))
+        words = self.with_arguments(work.session).words()
+        task = jobs.RunAnyScript(program, words, self.folder, inputs, files, checking, is_trial)
+        # A trial holds no lock on the outputs, so a change to them may be a build's.
+        with restoring(() if is_trial else self.outputs, work) as changed:
+            run = self._run_user_job(resolved, work, task, log)
+        for path in changed:
+            raise jobs.written_in_place(self.name, path)
         (work.scratch / _RUN).write_bytes(canonical(to_message(run)))
         return run
 
@@ -223,10 +252,14 @@ class ScriptRecipe(UserCodeRecipe):
             model = jobs.ModelSpec(
                 file, display_path(file), {}, {}, rtol=self.rtol, atol=self.atol, precision=precision
             )
-        return work.run(self._user_job(resolved, jobs.CheckScript(self.folder, files, call, model, self.loader)))
+        return self._run_user_job(resolved, work, jobs.CheckScript(self.folder, files, call, model, self.loader))
 
     def _staged(self, work: Workspace) -> jobs.Staged:
         return replace(super()._staged(work), outputs=self.outputs)
+
+
+def _is_a_file(path: Path) -> bool:
+    return os.path.isfile(path) or os.path.isfile(f"{path}.chunkmanifest")
 
 
 def _is_capture(path: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
-from modelkiln.core.receipt import Check
+from modelkiln.core.receipt import WAIVED, Check
 from modelkiln.pickles.scan import holds_capture
 
 OUTPUTS = "outputs"
@@ -55,4 +55,6 @@ def beside_users_check(given: Sequence[Check], default: Sequence[Check]) -> list
     return [*noted, *(replace(check, weak="") for check in default if check.status == "passed")]
 
 
-_NO_CHECK = Check(OUTPUTS, "not run", "no check was given for the script's outputs, and they hold no TinyJit")
+_NO_CHECK = Check(
+    OUTPUTS, "not run", "no check was given for the script's outputs, and they hold no TinyJit", gap=WAIVED
+)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import locked, replacing
+from modelkiln.base.files import replacing
+from modelkiln.base.locks import locked
 
 HEADER = "modelkiln tuning 1"
 MAX_BYTES = 4 << 20
@@ -69,13 +70,21 @@ def _lines(path: Path) -> list[tuple[int, str, str]]:
     return [(number, " ".join(line.split()), note.strip()) for number, line, _, note in parts if line.strip()]
 
 
+def _own_comments(path: Path) -> list[str]:
+    """The comment lines that a person added."""
+    from modelkiln.base.documents import read_text
+
+    lines = map(str.strip, read_text(path).splitlines())
+    return [line for line in lines if line.startswith("#")]
+
+
 def save_section(path: Path, device: str, section: Section) -> None:
     """Merge a section into the file. Other devices and kernels are kept."""
     with locked(path.parent, folder=True):
         sections = read_tuning(path) if path.exists() else {}
         old = sections.get(device, Section())
         sections[device] = Section(section.searched, old.choices | section.choices, old.comments | section.comments)
-        lines = [HEADER]
+        lines = [HEADER, *(_own_comments(path) if path.exists() else ())]
         for name, each in sorted(sections.items()):
             lines += ["", f"[{name}] searched {int(each.searched)} s"]
             for kernel, choice in sorted(each.choices.items()):

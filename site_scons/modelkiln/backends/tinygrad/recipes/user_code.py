@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved, for_users_code
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.core import printed
@@ -36,10 +36,14 @@ class UserCodeRecipe(TinygradRecipe):
     def memory(self, session: Session) -> int:
         return 400 * MEGABYTE + 5 * sum(chunks.joined_size(path) for path in self.sources(session).values())
 
-    def _user_job(self, resolved: TinygradResolved, task: Task[Result], log: Path | None = None) -> Job[Result]:
+    def _run_user_job(
+        self, resolved: TinygradResolved, work: Workspace, task: Task[Result], log: Path | None = None
+    ) -> Result:
         # No warm server: scripts set variables before they import tinygrad.
         roots = {**self.import_roots(), "compiler": resolved.host.tree.folder}
-        return Job(replace(resolved.host.runtime, preload=None), task, resolved.memory, self.device, roots, log=log)
+        runtime = replace(resolved.host.runtime, preload=None)
+        job = Job(runtime, task, resolved.memory, self.device, roots, log=log, variables_are_settings=True)
+        return work.run(for_users_code(job, resolved.host, work.session))
 
     @contextlib.contextmanager
     def _keeping_output(self, work: Workspace) -> Iterator[Path]:

@@ -53,24 +53,25 @@ def _any_receipt(artifact: Path) -> Receipt | None:
     return None
 
 
-def _checked_receipt(artifact: Path) -> Receipt | None:
-    """The receipt that vouches for the artifact's bytes. None for a pickle that has none."""
+def _checked_receipt(artifact: Path) -> Receipt:
+    """The receipt that vouches for the artifact's bytes."""
     # A build renames the receipt last. Until then, and after a kill, the new one is in its staging folder.
     staged = _any_receipt(staged_artifact(artifact))
     try:
         published = read_receipt(artifact) if os.path.lexists(receipt_path(artifact)) else None
     except KilnError as error:
         raise KilnError(error.cause, f"{error.fix.rstrip('.')}; {_ANYWAY}.", error.subject) from None
-    if published is None and staged is None:
-        return None
     digest = chunks.joined_sha256(artifact)
     receipt = next((each for each in (published, staged) if each and each.artifact.sha256 == digest), None)
-    if receipt is None and published is not None:
+    if receipt is None:
         layout_of(artifact)  # names a cut file or a Git LFS pointer
+        if published is None:
+            cause = "has no receipt, so damage to it cannot be seen"
+            raise KilnError(cause, f"Copy {receipt_path(artifact).name} along with it; {_ANYWAY}.", artifact)
         is_hidden = artifact.is_file() and chunks.manifest_path(artifact).is_file()
         fault = "a stale chunk manifest hides the file" if is_hidden else "its SHA-256 differs"
         raise KilnError(f"does not match its receipt: {fault}", f"Build or copy it again; {_ANYWAY}.", artifact)
-    for check in receipt.checks if receipt else ():
+    for check in receipt.checks:
         if check.status == "failed":
             raise KilnError(f"failed a later check ({check.note})", f"Build it again; {_ANYWAY}.", artifact)
     return receipt

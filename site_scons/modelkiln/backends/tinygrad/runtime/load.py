@@ -32,7 +32,7 @@ def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, veri
     """The dict that an artifact holds, for any container, chunked or not. Load only files that you trust.
 
     With a `deadline`, each call also waits for the device, and the process exits 73 if that takes more seconds.
-    A file that differs from its receipt, or that failed a later check, is refused unless `verify` is false.
+    A file that lacks its receipt, differs from it or failed a later check is refused, unless `verify` is false.
     """
     artifact, details, _ = load_unguarded(Path(path), deadline, verify)
     if is_callable_by_name(artifact):

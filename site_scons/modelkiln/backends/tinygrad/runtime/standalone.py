@@ -17,7 +17,9 @@ from typing import Any, BinaryIO
 from modelkiln.backends.tinygrad.constants import nanoseconds
 from modelkiln.backends.tinygrad.internals.arena import arena_reader, read_exactly
 from modelkiln.backends.tinygrad.internals.buffer_numbers import skip_scripts_buffer_numbers
+from modelkiln.backends.tinygrad.internals.calls import buffer_of
 from modelkiln.backends.tinygrad.internals.retarget import compile_missing_binaries
+from modelkiln.backends.tinygrad.runtime.runner import require_names
 from modelkiln.backends.tinygrad.runtime.watchdog import watch
 from modelkiln.base.chunks import open_joined
 from modelkiln.base.errors import KilnError
@@ -30,8 +32,9 @@ _NEEDS_MODELKILN = ("cpu-hcq", "qcom-ir3")
 def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, check: bool = True) -> Any:
     """What the pickle holds: a dict, or a bare TinyJit. Load only files that you trust.
 
-    With `check`, the file must have the SHA-256 in `<path>.receipt.json`. With a `deadline`, each call of a capture
-    also waits for the device, and the process exits 73 if that takes more seconds. Any fault raises `KilnError`.
+    With `check`, the file must have the SHA-256 in `<path>.receipt.json`, and no failed check there. With a
+    `deadline`, each call of a capture also waits for the device, and the process exits 73 if that takes more seconds.
+    Any fault raises `KilnError`.
     """
     if deadline is not None:
         nanoseconds(deadline, "deadline")
@@ -50,7 +53,31 @@ def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, chec
     compile_missing_binaries(loaded)
     if deadline is not None:
         watch(loaded, deadline, str(artifact))
-    return loaded["artifact"]
+    if isinstance(found := loaded["artifact"], dict) and "output_specs" in found and callable(found.get("run")):
+        found["run"] = _OutputsByName(found["run"], list(found["output_specs"]), str(artifact))
+    return found
+
+
+class _OutputsByName:
+    """Stands in for a model's `run`, which takes `output_buffers` by position and skips one with no memory yet."""
+
+    def __init__(self, run: Any, outputs: list[str], name: str) -> None:
+        self.unguarded, self._outputs, self._name = run, outputs, name
+
+    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
+        if (buffers := keywords.get("output_buffers")) is not None:
+            require_names("output", self._outputs, buffers, self._name)
+            keywords["output_buffers"] = {name: buffers[name] for name in self._outputs}
+            for tensor in buffers.values():
+                if buffer_of(tensor) is None and tensor.numel():
+                    buffer_of(tensor.realize())
+        return self.unguarded(*positional, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "unguarded"), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.unguarded.__reduce_ex__(protocol)
 
 
 def _check_receipt(artifact: Path, stream: BinaryIO) -> str | None:
@@ -59,6 +86,7 @@ def _check_receipt(artifact: Path, stream: BinaryIO) -> str | None:
     try:
         receipt = json.loads(path.read_bytes())
         wanted, target, device = receipt["sha256"], receipt["details"].get("target"), receipt["details"].get("device")
+        failures = [check["note"] for check in receipt["checks"] if check["status"] == "failed"]
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise KilnError("is missing or damaged", "Ship it with the artifact, or load with check=False.", path) from None
     if target in _NEEDS_MODELKILN:
@@ -68,6 +96,8 @@ def _check_receipt(artifact: Path, stream: BinaryIO) -> str | None:
         digest.update(block)
     if digest.hexdigest() != wanted:
         raise KilnError("does not have the SHA-256 in its receipt", _BUILD_AGAIN, artifact)
+    if failures:
+        raise KilnError(f"failed a later check ({failures[0]})", "Build it again.", artifact)
     return str(device) if device else None
 
 

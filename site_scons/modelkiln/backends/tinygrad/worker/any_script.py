@@ -1,6 +1,7 @@
 """Run any script as `python script.py ...` would, and collect its outputs. Nothing here imports tinygrad."""
 
 import atexit
+import contextlib
 import gc
 import os
 import runpy
@@ -8,10 +9,9 @@ import shutil
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.worker.jits.watch import Watch
@@ -19,51 +19,41 @@ from modelkiln.backends.tinygrad.worker.redirect import Redirection, side_by_sid
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError, error_text
 from modelkiln.base.paths import display_path
+from modelkiln.onnx.preflight import parse
 from modelkiln.workers.process import context
 
-# The key has the versions of these, or of the library that brings them.
-VERSIONED = {"google", "ml_dtypes", "modelkiln", "numpy", "onnx", "onnxruntime", "tinygrad", "typing_extensions"}
 _LOG_TAIL = 2000
 
 
 def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
-    tracer = context.tracer
-    assert tracer is not None
-    name, outputs = getattr(task.script, "name", task.script), task.files.outputs
+    tracer, activity = context.tracer, context.activity
+    assert tracer is not None and activity is not None
+    name, outputs = getattr(task.script, "name", str(task.script)), task.files.outputs
     places = side_by_side(outputs, context.scratch / "outputs")
     joined = joined_copies(task.inputs)
-    for path in task.inputs:
-        if path.suffix == ".py":
-            tracer.note(str(path), installed_too=True)
-    published, plain_stat = {path: _stamp(path, os.stat) for path in outputs}, os.stat
+    note_inputs(task.inputs)
+    activity.protect(outputs)
     os.chdir(task.folder)
     # Programs that the script starts get the same tinygrad.
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(task.folder), tracer.path_of("compiler ")])
+    search_path = [str(task.folder), tracer.path_of("compiler "), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     redirection = Redirection(places, joined, task.folder if task.is_trial else None)
     watch = Watch(list(task.inputs)).install() if task.checking else Watch()
-    watcher, preloaded = _Watcher(), set(sys.modules)
     words = [_staged(word, Redirection(places, {})) for word in task.arguments]
     redirection.install()
-    sys.addaudithook(watcher.audit)
     atexit._clear()  # those of the server that forked us
-    run_as_main(task.script, words)
-    # A script's threads, exit handlers and finalizers may still have a part of its outputs to write.
-    threading._shutdown()  # type: ignore[attr-defined]  # unlike a join, it also stops idle executors
+    with tracer.noting_installed_imports(), _naming_refused_writes(name):
+        run_as_main(task.script, words)
+        # A script's threads, exit handlers and finalizers may still have a part of its outputs to write.
+        threading._shutdown()  # type: ignore[attr-defined]  # unlike a join, it also stops idle executors
     # Before the exit handlers, which close tinygrad's devices.
-    imported = set(sys.modules)
     run = _check_in_this_process(watch, task.checking) if task.checking and watch.has_pickled else jobs.ScriptRun([])
-    preloaded |= sys.modules.keys() - imported
     watch.forget()
-    _end_as_python_does(redirection)
+    with tracer.noting_installed_imports():
+        _end_as_python_does(redirection)
 
-    note_installed_imports(preloaded)
-    watcher.settle_reads(redirection)
+    redirection.forget_reads(activity.made.__contains__)  # its outputs and its temporary files are no inputs
     for (path, place), destination in zip(places.items(), task.files.staged, strict=True):
-        if _stamp(path, plain_stat) != published[path]:
-            raise KilnError(
-                f"{name} wrote {display_path(path)} in place, through native code or another program",
-                "Pass it the path as ${TARGETS[n]}.",
-            )
         if not chunks.exists(place):
             raise KilnError(f"{name} did not write {display_path(path)}", "Check its outputs and arguments.")
         if chunks.manifest_path(place).exists():
@@ -78,9 +68,50 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
             place.rename(destination)
     if lost := sorted(file.name for folder in {p.parent for p in places.values()} for file in folder.iterdir()):
         raise KilnError(f"{name} also wrote {lost[0]} beside its outputs", "List that file among them.")
-    kept = [Path(path) for path in sorted(watcher.made) if os.path.isfile(path)]
-    strays = [p for p in kept if p.is_relative_to(task.folder) and not p.is_relative_to(context.scratch.parent)]
+    strays = _strays(activity.made, [task.folder, *(path.parent for path in outputs)], redirection)
     return replace(run, strays=list(map(display_path, strays)), has_pickled=watch.has_pickled)
+
+
+def note_inputs(paths: Iterable[Path]) -> None:
+    """Depend on the Python files among a script's inputs, and on the external weights of the ONNX files."""
+    assert context.tracer is not None
+    for path in paths:
+        if path.suffix == ".py":
+            context.tracer.note(str(path), installed_too=True)
+        elif path.suffix.lower() == ".onnx":
+            with contextlib.suppress(KilnError):  # the script may know better what to make of it
+                for name in parse(path).external_files:
+                    context.tracer.note(str(path.parent / name))
+
+
+@contextlib.contextmanager
+def _naming_refused_writes(script: str) -> Iterator[None]:
+    """A program that was kept from writing a published file is the cause of whatever follows."""
+    assert context.activity is not None
+    try:
+        yield
+    finally:
+        context.activity.settle()
+        for path in context.activity.refused:
+            raise jobs.written_in_place(script, Path(path))
+
+
+def _strays(made: Iterable[str], folders: Sequence[Path], redirection: Redirection) -> list[Path]:
+    """The files that the script left in these folders. Hidden folders hold its caches, and the build's own work."""
+
+    def is_stray(path: Path) -> bool:
+        places = [
+            path.resolve().relative_to(top) for top in map(Path.resolve, folders) if path.resolve().is_relative_to(top)
+        ]
+        is_cache = any(part.startswith(".") or part == "__pycache__" for place in places for part in place.parts[:-1])
+        is_ours = redirection.target_of(path) is not path or path.is_relative_to(context.scratch.parent)
+        caches = (os.environ.get("XDG_CACHE_HOME"), context.blob_cache.folder)
+        is_ours |= any(path.is_relative_to(cache) for cache in caches if cache)
+        return bool(places) and not is_cache and not is_ours
+
+    assert context.tracer is not None
+    with context.tracer.paused():
+        return [path for path in map(Path, sorted(made)) if path.is_file() and is_stray(path)]
 
 
 def joined_copies(paths: Sequence[Path]) -> dict[Path, Path]:
@@ -130,59 +161,10 @@ def _end_as_python_does(redirection: Redirection) -> None:
     redirection.flush()
 
 
-def note_installed_imports(preloaded: set[str]) -> None:
-    """Depend on the files of installed packages whose versions the key lacks."""
-    assert context.tracer is not None
-    for name in sys.modules.keys() - preloaded:
-        package, file = name.partition(".")[0], getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if file and package not in VERSIONED and package not in sys.stdlib_module_names:
-            context.tracer.note(file, installed_too=True)
-
-
-class _Watcher:
-    """Sees what the tracer cannot tell: which files the script made itself, and whether it started another Python."""
-
-    def __init__(self) -> None:
-        self.made: set[str] = set()
-        self._read: set[str] = set()
-        self._commands: list[str] = []
-
-    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int):
-            path = os.path.abspath(os.fsdecode(arguments[0]))
-            if not arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-                self._read.add(path)
-            elif path not in self._read:
-                self.made.add(path)
-        elif event in ("subprocess.Popen", "os.posix_spawn", "os.system"):
-            command = arguments[0 if event == "os.system" else 1]
-            words = map(os.fsdecode, command if isinstance(command, list | tuple) else [command])
-            self._commands += [part for word in words for part in (word, *word.split())]
-
-    def settle_reads(self, redirection: Redirection) -> None:
-        tracer = context.tracer
-        assert tracer is not None
-        if any(os.path.basename(word).startswith("python") or word.endswith(".py") for word in self._commands):
-            # Its reads are not traced, so all of tinygrad counts, and each file on its command line.
-            for path in (*map(str, Path(tracer.path_of("compiler tinygrad")).rglob("*.py")), *self._commands):
-                if os.path.isfile(path) and (not os.access(path, os.X_OK) or path.endswith(".py")):
-                    tracer.note(path)
-        # Its outputs and its temporary files are no inputs.
-        redirection.forget_reads(self.made.__contains__)
-
-
 def _staged(word: str, outputs: Redirection) -> str:
     """An argument that names an output names its staging place, so that any program can write there."""
     flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
     return f"{flag}{equals}{outputs.target_of(value)}"
-
-
-def _stamp(path: Path, stat: Any) -> tuple[int, ...] | None:
-    try:
-        found = stat(path)
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _last_words() -> str:

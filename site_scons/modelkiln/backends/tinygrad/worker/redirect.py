@@ -14,6 +14,7 @@ from typing import Any
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core import receipt
+from modelkiln.core.hidden import VARIABLE
 from modelkiln.core.probes import PROBES
 from modelkiln.workers.process import context, probing
 
@@ -74,9 +75,12 @@ class Redirection:
     def forget_reads(self, others: Callable[[str], bool] = lambda path: False) -> None:
         """Take the redirected files, and `others`, out of what the job depends on."""
         tracer = context.tracer
-        assert tracer is not None
+        assert tracer is not None and context.activity is not None
+        context.activity.settle()
         for fact in list(tracer.reads):
             probe, _, rest = fact.partition(" ")
+            if probe == VARIABLE:
+                continue
             path = os.path.normpath(tracer.path_of(rest if probe in PROBES else fact))
             if others(path) or self.target_of(path) != path:
                 del tracer.reads[fact]

@@ -2,19 +2,19 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import jobs
-from modelkiln.backends.tinygrad.worker.any_script import joined_copies, note_installed_imports
+from modelkiln.backends.tinygrad.worker.any_script import joined_copies
 from modelkiln.backends.tinygrad.worker.redirect import Redirection
 from modelkiln.backends.tinygrad.worker.staged import at_real_paths
 from modelkiln.backends.tinygrad.worker.user_functions import function_in, load_with
 from modelkiln.base.errors import CheckFailed, KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.receipt import Check, receipt_path
+from modelkiln.workers.process.context import noting_installed_imports
 
 
 def check_script(task: jobs.CheckScript) -> list[Check]:
@@ -34,10 +34,9 @@ def check_script(task: jobs.CheckScript) -> list[Check]:
 
 def check_together(task: jobs.CheckTogether) -> None:
     os.chdir(task.folder)
-    redirection, preloaded = Redirection({}, joined_copies(task.artifacts)), set(sys.modules)
+    redirection = Redirection({}, joined_copies(task.artifacts))
     redirection.install()
     _call(*task.function, task.artifacts, "Mend the artifacts or the test. A release that requires it is refused.")
-    note_installed_imports(preloaded)
     # They count by their contents, and a receipt differs from build to build.
     redirection.forget_reads({str(receipt_path(path)) for path in task.artifacts}.__contains__)
 
@@ -54,7 +53,8 @@ def _call(file: Path, name: str, paths: Sequence[Path], fix: str) -> None:
             f"{display_path(file)}:{name} would not run when it is called", "Write it with no `async` or `yield`."
         )
     try:
-        result = function(*(paths if inspect.signature(function).parameters else ()))
+        with noting_installed_imports():
+            result = function(*(paths if inspect.signature(function).parameters else ()))
         # numpy's False is another object than Python's.
         fault = None if result is None or result else f"it returned {result!r}"
     except (Exception, SystemExit) as error:

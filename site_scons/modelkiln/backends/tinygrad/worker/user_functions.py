@@ -26,7 +26,8 @@ def function_in(file: Path, name: str) -> Callable[..., Any]:
     assert spec is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     context.tracer.note(str(file), installed_too=True)
-    loader.exec_module(module)
+    with context.noting_installed_imports():
+        loader.exec_module(module)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         raise KilnError(f"{display_path(file)} has no function {name}()", "Define it, or name another.")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln.backends.tinygrad.internals.captures import captures_in
 from modelkiln.backends.tinygrad.recipes.jobs import ScriptSpec
-from modelkiln.backends.tinygrad.worker.any_script import note_installed_imports
+from modelkiln.backends.tinygrad.worker.any_script import note_inputs
 from modelkiln.backends.tinygrad.worker.capture.captures import Capture
 from modelkiln.backends.tinygrad.worker.jits.watch import Watch
 from modelkiln.base.errors import KilnError
@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 
 
 def make(script: ScriptSpec) -> tuple[dict[Any, Any], Json]:
-    preloaded = set(sys.modules)
+    note_inputs(script.files.values())
+    with context.noting_installed_imports():
+        return _traced(script)
+
+
+def _traced(script: ScriptSpec) -> tuple[dict[Any, Any], Json]:
     artifact = _entries(script)
     specs: Json = {}
     for key, entry in artifact.items():
@@ -32,7 +37,6 @@ def make(script: ScriptSpec) -> tuple[dict[Any, Any], Json]:
             specs[key if isinstance(key, str) else repr(key)] = ports
             with _naming(key):
                 artifact[key] = entry.trace()
-    note_installed_imports(preloaded)
     return artifact, {"captures": specs}
 
 

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from modelkiln.backends.tinygrad.constants import EXPECTATION
+from modelkiln.backends.tinygrad.constants import EXPECTATION, HAS_SAMPLES
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.base.errors import KilnError, about
@@ -37,6 +37,8 @@ def ask_oracle(task: jobs.AskOracle) -> bool:
         return False
     with (context.scratch / EXPECTATION).open("wb") as file:
         pickle.dump(found, file, protocol=5)
+    if any(call.origin == "sample" for call in found.expected.calls):
+        (context.scratch / HAS_SAMPLES).touch()
     return found.expected.runtime is not None or task.model.expected is not None
 
 

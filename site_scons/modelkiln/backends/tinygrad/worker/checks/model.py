@@ -18,16 +18,16 @@ from modelkiln.backends.tinygrad.worker.checks.edges import judge_edges
 from modelkiln.backends.tinygrad.worker.checks.expectation import Expectation, expectation
 from modelkiln.backends.tinygrad.worker.checks.stored_calls import StoredCalls, keep_for_the_device
 from modelkiln.base.errors import CheckFailed, about
-from modelkiln.core.receipt import Check
+from modelkiln.core.receipt import NO_ORACLE, Check
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.shapes import quoted
 from modelkiln.oracles.calls import Arrays, Call, Expected, Rounding
 from modelkiln.oracles.judge import judge
-from modelkiln.oracles.metrics import accuracy
+from modelkiln.oracles.metrics import accuracy, measured_outputs
 from modelkiln.oracles.rounding import measure
 from modelkiln.workers.process import context
 
-_USE_A_RECORDING = "; run `modelkiln expect` on a machine with onnxruntime, and give its file as expected= (--expected)"
+_USE_A_RECORDING = "; `modelkiln expect` records its outputs on a machine with onnxruntime"
 
 
 def check(loaded: Mapping[Any, Any], spec: ModelSpec, for_device: Path | None) -> list[Check]:
@@ -69,7 +69,8 @@ def _checks(
             *_accuracy(expected, actual, spec),
         ]
     if for_device:
-        keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding()), for_device)
+        measured = measured_outputs(expected, actual[0], spec.metric)
+        keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding(), measured), for_device)
     return checks
 
 
@@ -110,7 +111,7 @@ def _differing(cause: str, failed: Call, expectation: Expectation, spec: ModelSp
 
 def no_oracle(name: str, expected: Expected, model: str = "this model") -> Check:
     advice = "" if importlib.util.find_spec("onnxruntime") else _USE_A_RECORDING
-    return Check(name, "not run", f"no oracle can run {model} ({expected.oracle}){advice}")
+    return Check(name, "not run", f"no oracle can run {model} ({expected.oracle}){advice}", gap=NO_ORACLE)
 
 
 def _rounding_of(expectation: Expectation, spec: ModelSpec) -> "functools._lru_cache_wrapper[Rounding | None]":
@@ -134,7 +135,7 @@ def _judged(
     sampled_from: str = "",
 ) -> Check:
     expected, tolerance = expectation.expected, expectation.tolerance
-    verdict = judge(expected, actual, tolerance, rounding)
+    verdict = judge(expected, actual, tolerance, rounding, measured_outputs(expected, actual[0], spec.metric))
     if failure := verdict.failure:
         cause = f"output {failure.subject} differs from {expected.oracle}: {failure.detail} ({verdict.note})"
         raise _differing(cause, expected.calls[failure.number], expectation, spec)

@@ -25,7 +25,7 @@ def check_stored_calls(task: jobs.CheckStoredCalls) -> Check:
     target = "qcom" if device == "QCOM" else "cpu"
     stored = stored_calls.read(artifact)
     expected, actual = stored.expected, outputs_of(unpickle(artifact, None), stored.expected)
-    verdict = judge(expected, actual, stored.tolerance, lambda: stored.rounding)
+    verdict = judge(expected, actual, stored.tolerance, lambda: stored.rounding, stored.measured)
     if failure := verdict.failure:
         raise CheckFailed(
             f"on the {device} device, output {failure.subject} differs from {expected.oracle}: {failure.detail}",

@@ -1,6 +1,7 @@
 """`<artifact>.calls.npz`: the oracle's calls and its rounding, so that a device can check a model with numpy alone."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,8 @@ class StoredCalls:
     expected: Expected
     tolerance: Tolerance
     rounding: Rounding | None
+    # The outputs that the build held to a metric.
+    measured: Sequence[str] = ()
 
     @property
     def inputs(self) -> list[Arrays]:
@@ -44,6 +47,7 @@ def keep_for_the_device(stored: StoredCalls, artifact: Path) -> None:
     roundings = {stored.tolerance.arithmetic: stored.rounding} if stored.rounding else {}
     tolerance = {name: value for name, value in vars(stored.tolerance).items() if name != "may_flush"}
     index = {"version": VERSION, "tolerance": tolerance, **to_index(stored.expected, roundings, listed)}
+    index |= {"measured": stored.measured} if stored.measured else {}
     np.savez(f"{artifact}{STORED_CALLS}", *arrays, index=np.array(json.dumps(index)))
 
 
@@ -64,7 +68,7 @@ def read(artifact: Path) -> StoredCalls:
         tolerance = Tolerance(**index["tolerance"])
         if index["version"] == VERSION:
             expected, roundings = from_index(index, arrays)
-            return StoredCalls(expected, tolerance, roundings.get(tolerance.arithmetic))
+            return StoredCalls(expected, tolerance, roundings.get(tolerance.arithmetic), index.get("measured", ()))
         pairs = enumerate(zip(index["inputs"], index["outputs"], strict=True))
         calls = [Call(arrays(inputs), arrays(outputs), follows=n > 0) for n, (inputs, outputs) in pairs]
     # Version 1 has no measured rounding, and its tolerance is already as wide as the host needed.

@@ -1,0 +1,95 @@
+"""Scripts' arguments and environment variables. They may be secret, so receipts hold only their hashes.
+
+The values stay in this user's part of the local cache, for the commands that run a script again from its receipt.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
+
+if TYPE_CHECKING:
+    from modelkiln.core.session import Session
+
+SECTION = "hidden"
+# The tag of a read of an environment variable, and the name that stands for all of them together.
+VARIABLE, ALL = "variable", "*"
+# These choose the worker's tools or describe the shell, and are never handed on.
+_NOT_GIVEN = ("HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PWD", "OLDPWD", "SHLVL", "_")
+
+
+@dataclass(frozen=True)
+class Hashed:
+    """A variable's value as a receipt knows it."""
+
+    sha256: str
+
+
+Environment = Mapping[str, str | Hashed]
+
+
+def keep(sha256: str, value: Any, session: "Session") -> None:
+    section, data = session.blob_cache.private(SECTION), json.dumps(value).encode()
+    if session.blob_cache.get(section, sha256) != data:
+        session.blob_cache.put(section, sha256, data)
+
+
+def recall(sha256: str, session: "Session") -> Any:
+    """What `keep` was given on this machine, or None."""
+    return json.loads(session.blob_cache.get(session.blob_cache.private(SECTION), sha256) or "null")
+
+
+def for_scripts(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of the variables that the user's code is given."""
+    return {n: value for n, value in variables.items() if n not in _NOT_GIVEN and not n.startswith("MODELKILN_")}
+
+
+def variable_sha256(name: str, environment: Environment, top: str | None = None) -> str | None:
+    """What the key holds for a variable, or None if it is not set. The checkout's own path does not count."""
+    value = _value(name, environment)
+    if isinstance(value, Hashed) or value is None:
+        return None if value is None else value.sha256
+    checkout = json.dumps(top or os.getcwd()).strip('"')
+    return sha256_bytes(json.dumps(value, sort_keys=True).replace(checkout, "${ROOT}").encode())
+
+
+def environment_in(reads: Mapping[str, str | None]) -> dict[str, Hashed]:
+    """The variables that a build read and found set."""
+    named = ((read.partition(" "), seen) for read, seen in reads.items())
+    return {name: Hashed(seen) for (tag, _, name), seen in named if tag == VARIABLE and seen}
+
+
+def keep_variables(reads: Mapping[str, str | None], session: "Session") -> None:
+    for name, hashed in environment_in(reads).items():
+        if not isinstance(value := _value(name, session.environment), Hashed):
+            keep(hashed.sha256, value, session)
+
+
+def variables_for_a_job(session: "Session") -> dict[str, str]:
+    """The session's environment, with each value that is known only by its hash looked up."""
+    found: dict[str, str] = {}
+    for name, value in sorted(session.environment.items()):
+        if not isinstance(value, Hashed):
+            found[name] = value
+        elif name == ALL:
+            found |= recall(value.sha256, session) or {}
+        elif (kept := recall(value.sha256, session)) is not None:
+            found[name] = kept
+        elif variable_sha256(name, session.variables) == value.sha256:
+            found[name] = session.variables[name]
+        else:
+            cause = f"its script reads {name}, whose value the receipt holds only as a hash"
+            raise KilnError(cause, f"Set {name} as it was at the build, or build it on this machine.")
+    return found
+
+
+def _value(name: str, environment: Environment) -> Any:
+    return environment.get(name) if name != ALL else environment.get(ALL) or _plain(environment) or None
+
+
+def _plain(environment: Environment) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if isinstance(value, str)}

@@ -1,0 +1,31 @@
+"""Which downloads from the remote cache may be used. The rule holds for as long as a download is kept."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from modelkiln.base import signing
+from modelkiln.base.quantities import is_on
+from modelkiln.core.memo import Watch
+from modelkiln.core.session import Session
+
+UNSIGNED = "unsigned"
+UNSIGNED_VARIABLE = "MODELKILN_REMOTE_CACHE_UNSIGNED"
+
+
+def accepts_unsigned(variables: Mapping[str, str]) -> bool:
+    return is_on(variables, UNSIGNED_VARIABLE) and not variables.get(signing.TRUSTED_KEYS_VARIABLE)
+
+
+def is_trusted(signer: str, session: Session) -> bool:
+    """Whether an artifact with this `Receipt.signer` may still be used. One that was compiled here has none."""
+    if signer == UNSIGNED:
+        return accepts_unsigned(session.variables)
+    if not signer or not (named := session.variables.get(signing.TRUSTED_KEYS_VARIABLE)):
+        return True
+    path = Path(named).expanduser().absolute()
+
+    def fingerprints(watch: Watch) -> list[str]:
+        watch(path)
+        return list(signing.load_trusted_keys(path))
+
+    return signer in session.remember(f"trusted keys {path}", fingerprints)

@@ -1,0 +1,50 @@
+"""Whether a release's artifacts suit the machine that it is installed for."""
+
+import os
+import sys
+from collections.abc import Collection, Iterator
+
+from modelkiln.base.errors import KilnError
+from modelkiln.core.receipt import Receipt
+from modelkiln.shipping.release import provenance
+from modelkiln.toolchain.cpu import X86_LEVELS, choose_cpu, this_machine
+
+_NVIDIA = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # a PC, a Jetson, WSL
+# A machine has the device if it has one of these. A USB GPU or an OpenCL runtime leaves no such trace.
+_DEVICE_FILES = {"QCOM": ("/dev/kgsl-3d0",), "CUDA": _NVIDIA, "NV": _NVIDIA}
+
+
+def misfits(name: str, receipt: Receipt, targets: Collection[str], cpu: str | None) -> Iterator[KilnError]:
+    """Report an artifact for another device or CPU than those named, or where none is named, than this machine's."""
+    if receipt.kind == "expected":
+        return  # an oracle's record, which nothing runs
+    yield from provenance.target_faults(name, receipt, targets)
+    if not targets and not _has(device := provenance.device_in(receipt)):
+        fix = f"To install it for another machine, give --target {provenance.target_of(receipt)}."
+        yield KilnError(f"is for {device}, which this machine lacks", fix, name)
+    if not targets and provenance.target_of(receipt) == "qcom-cl" and _has("QCOM"):
+        yield KilnError("was built for qcom-cl, a rehearsal", "Build it for the target qcom.", name)
+    if built_for := provenance.cpu_in(receipt):
+        architecture, level = built_for.split(",")[:2]
+        if not _runs(architecture, level, cpu):
+            where = f"the CPU {cpu}" if cpu else f"this {this_machine()} machine"
+            fix = f"Build it for that CPU. To install it for another machine, give --cpu {architecture}."
+            yield KilnError(f"holds {architecture} code ({level}), which {where} cannot run", fix, name)
+
+
+def _has(device: str) -> bool:
+    if device == "METAL":
+        return sys.platform == "darwin"
+    return device not in _DEVICE_FILES or any(map(os.path.exists, _DEVICE_FILES[device]))
+
+
+def _runs(architecture: str, level: str, cpu: str | None) -> bool:
+    """`cpu` is an architecture, an x86-64 level, an Arm CPU, or None for this machine."""
+    named = (cpu or "native").strip().lower()
+    if named == "native":
+        has_architecture, has_level = choose_cpu(None).architecture.split(",")[:2]
+    else:
+        has_architecture, has_level = "x86_64" if named.startswith("x86") else "arm64", named
+    levels = list(X86_LEVELS)
+    is_too_new = level in levels and has_level in levels and levels.index(level) > levels.index(has_level)
+    return architecture == has_architecture and not is_too_new
