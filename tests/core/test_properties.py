@@ -25,7 +25,7 @@ configuration.set_hypothesis_home_dir(ROOT / ".cache" / "hypothesis")
 seeded = settings(derandomize=True, database=None, deadline=None)
 
 # These say where the artifact goes, how long to search, and what to refuse. They change none of its bytes.
-NOT_IN_THE_KEY = {"output", "chunk_size", "budget", "tune"}
+NOT_IN_THE_KEY = {"output", "chunk_size", "budget", "tune", "stored_hashes"}
 MODEL = "(float[n,4] x, float[n,4] h, float k) => (float[n,4] y, float[n,4] z) {{ y = {}(x, k) z = Add(x, h) }}"
 
 

@@ -95,7 +95,9 @@ def test_damage_that_the_timestamp_decider_misses_is_mended(repo):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     repo.scons("-q", fails=True)
     assert repo.scons("-n").out == f"{TARGETS[1]}: would be built (the file was edited)\n"
-    assert repo.scons().out == f"{TARGETS[1]}: from the cache (the file was edited)\n"
+    notice, outcome = repo.scons().out.splitlines()
+    assert outcome == f"{TARGETS[1]}: from the cache (the file was edited)"
+    assert (repo / notice.partition("A copy is at ")[2]).read_bytes() == whole[:-1] + b"?"
     assert path.read_bytes() == whole
 
 

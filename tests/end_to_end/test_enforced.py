@@ -62,8 +62,8 @@ def test_an_output_never_replaces_a_model_or_a_special_file(cli):
     first, second = write_model(Path("a.onnx")), write_model(Path("b.ONNX"), seed=1)
     shutil.copy(second, "unnamed")
     os.mkfifo("pipe")
-    for output in (second, "unnamed"):
-        assert "is an ONNX file" in cli("model", first, output, fails=True).err
+    assert "is an ONNX file" in cli("model", first, second, "--force", fails=True).err
+    assert "unnamed: would be lost" in cli("model", first, "unnamed", fails=True).err
     assert "not a regular file" in cli("model", first, "pipe", fails=True).err
     cli("model", first, "a.pkl")
     assert "not a regular file" in cli("release", "build", "pipe", "a.pkl", fails=True).err

@@ -40,6 +40,10 @@ for name in "arena", "frames":
         except runtime.KilnError as error:
             print(error.cause, flush=True)
 
+out = {name: Tensor.empty(*x.shape) for name in ("right", "left")}
+runtime.load("two.pkl")["run"](output_buffers=out, x=Tensor(x).realize())
+assert (out["left"].numpy() == abs(x)).all() and (out["right"].numpy() == -x).all()
+
 stuck = runtime.load("bare.pkl", deadline=0.05)
 type(stuck.captured).__call__ = lambda *_: time.sleep(60)
 stuck(x=Tensor(x, device="NPY"))
@@ -52,6 +56,8 @@ def test_the_vendored_module_loads_checks_and_watches_without_modelkiln(cli, tmp
     cli("model", source, "arena.pkl", "--container", "arena", "--retargetable")
     cli("model", source, "frames.pkl", "--container", "frames", "--chunk-size", "1024")
     assert b"\x7fELF" not in Path("arena.pkl").read_bytes() and b"\x7fELF" in Path("bare.pkl").read_bytes()
+    two = "(float[1,16] x) => (float[1,16] left, float[1,16] right) { left = Abs(x) right = Neg(x) }"
+    cli("model", save(tmp_path / "two.onnx", two), "two.pkl")
     np.save("x.npy", x := floats(1, 16))
     cli("runtime")
     ran = Project(tmp_path, tmp_path / "cache").python("-c", USER, fails=True)
@@ -138,7 +144,7 @@ def test_a_new_input_does_not_overwrite_a_weight_of_a_scripts_pickle(cli, tmp_pa
     right = str([11.0] * 4)
     assert result("pickle", "pickle.load(open('plain.pkl', 'rb'))") != right
     assert result("modelkiln_runtime", "modelkiln_runtime.load('plain.pkl', check=False)") == right
-    assert result("modelkiln", "modelkiln.load('plain.pkl')['run']") == right
+    assert result("modelkiln", "modelkiln.load('plain.pkl', verify=False)['run']") == right
 
 
 def test_a_loaders_imports_are_in_the_key_wherever_the_project_lies(tmp_path, new_cache):

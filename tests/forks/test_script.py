@@ -106,7 +106,8 @@ def test_a_release_fills_a_folder_that_holds_other_files(cli):
     Path("models/link").symlink_to("nowhere")
     inode = Path("models/net.onnx").stat().st_ino
     cli("release", "install", "old.bin.tar", "models")
-    cli("release", "install", "new.bin.tar", "models")
+    assert "new.bin: would be lost" in cli("release", "install", "new.bin.tar", "models", fails=True).err
+    cli("release", "install", "new.bin.tar", "models", "--force")
     kept = {"net.onnx", "notes", "a", "link"}
     assert {p.name for p in Path("models").rglob("*")} == kept | {
         "new.bin",

@@ -2,12 +2,14 @@ import dataclasses
 import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from modelkiln.base.blob_cache import BlobCache
 from modelkiln.core.pipeline import build
 from modelkiln.frontends.cli.main import main
 from modelkiln.store.local import LAYOUT, LocalStore
@@ -63,7 +65,7 @@ from pathlib import Path
 from modelkiln.base.blob_cache import writing
 from modelkiln.store.local import LocalStore
 store = LocalStore(Path(sys.argv[1]), 1 << 20)
-with store.claim("key", lambda: None), writing(store.root / "artifacts", "blob") as file:
+with store.claim("key", print, 60), writing(store.root / "artifacts", "blob") as file:
     print("holding", flush=True)
     time.sleep(600)
 """
@@ -77,8 +79,10 @@ def test_locks_and_unfinished_files_die_with_their_process(tmp_path):
             assert holder.stdout.readline() == b"holding\n"
             store.prune(0)
             assert len(leftovers(tmp_path)) == 2
-            with store.claim("key", lambda: waits.append(holder.kill())):
-                assert waits and holder.wait() == -signal.SIGKILL
+            with store.claim("key", waits.append, 0.2):  # a holder that never ends is not waited for
+                assert holder.poll() is None and waits[0].startswith(f"process {holder.pid} (python")
+            with store.claim("key", lambda _: holder.kill(), 60):
+                assert holder.wait() == -signal.SIGKILL
         finally:
             holder.kill()
     store.close()
@@ -124,3 +128,12 @@ def test_stats_and_prune(tmp_path, monkeypatch, capsys):
     assert main(["cache", "prune", "--max-size", "lots"]) == 1 and "not a size" in capsys.readouterr().err
     assert main(["cache", "prune", "--max-size", "0"]) == 0 and stats()["size"] == 0
     assert (cache / "theirs.txt").exists()
+
+
+@pytest.mark.parametrize(("folder", "cache"), [(0o755, 0o700), (0o2755, 0o700), (0o2775, 0o2770)])
+def test_only_a_setgid_folder_that_its_group_may_write_is_shared(tmp_path, folder, cache):
+    tmp_path.chmod(folder)
+    (tmp_path / LAYOUT).mkdir(0o755)  # as earlier releases left it
+    store = LocalStore(tmp_path, 1 << 20)
+    assert stat.S_IMODE(store.root.stat().st_mode) == cache
+    assert (store.root / BlobCache(store.root).private("printed")).stat().st_mode & 0o77 == 0

@@ -11,6 +11,7 @@ from modelkiln.base.signing import generate_key
 from modelkiln.core.key import Key
 from modelkiln.core.receipt import Blob, Check, Receipt
 from modelkiln.store.remote import MOST_ENTRIES, RemoteStore
+from modelkiln.store.remote_settings import read_settings
 from tests.store.servers import PASSWORD, USER, nginx, nginx_with_tls, scripted
 from tests.support import TINY_WARP, Project, need
 from tools.loopback import NGINX, free_port
@@ -30,9 +31,13 @@ def server(tmp_path):
 
 @pytest.fixture
 def client(tmp_path):
+    generate_key(tmp_path / "key")
+
     class Client:
+        """It signs with a key that all clients share, unless its variables say otherwise."""
+
         def __init__(self, url, **variables):
-            self.warnings = []
+            self.warnings, variables = [], {"MODELKILN_SIGNING_KEY": tmp_path / "key", **variables}
             self.store = RemoteStore(url, {name: str(value) for name, value in variables.items()}, self.warnings.append)
 
         def put(self, receipt=RECEIPT):
@@ -59,9 +64,10 @@ def respond(handler, status, body=b"", **headers):
 def test_a_fresh_checkout_compiles_nothing(project, server, tmp_path, new_cache):
     def checkout(name):
         (fresh := Project(tmp_path / name, new_cache())).sconstruct(f'env.TinygradWarp("warp.pkl", {TINY_WARP})')
-        fresh.environment["MODELKILN_REMOTE_CACHE"] = server.url()
+        fresh.environment |= {"MODELKILN_REMOTE_CACHE": server.url(), "MODELKILN_SIGNING_KEY": tmp_path / "ci"}
         return fresh
 
+    generate_key(tmp_path / "ci"), generate_key(tmp_path / "next")
     first, second, third = map(checkout, ("first", "second", "third"))
     assert first.scons().compiled == ["warp.pkl"]
     assert second.scons().text == "warp.pkl: from the remote cache (new)\n"
@@ -69,6 +75,12 @@ def test_a_fresh_checkout_compiles_nothing(project, server, tmp_path, new_cache)
     asked = len(server.requests())
     second.scons()
     assert len(server.requests()) == asked
+
+    # Neither the published download nor the local cache's copy outlives its signer's place on the list.
+    offline = {"MODELKILN_REMOTE_CACHE": None, "MODELKILN_TRUSTED_KEYS": tmp_path / "ci.pub"}
+    assert "warp.pkl" not in second.scons(env=offline).text
+    ran = second.scons(env={**offline, "MODELKILN_TRUSTED_KEYS": tmp_path / "next.pub"})
+    assert ran.compiled == ["warp.pkl"] and "a download that no trusted key signed" in ran.out
 
     blob = next(path for path in server.stored("cas") if path.read_bytes() == (first / "warp.pkl").read_bytes())
     blob.write_bytes(blob.read_bytes()[::-1])
@@ -105,12 +117,12 @@ def test_read_only_mode_uploads_nothing(server, client):
     assert frozen.hits() and len(frozen.warnings) == 1 and "cannot be written" in frozen.warnings[0]
 
 
-def test_credentials_come_from_netrc_or_the_url_and_are_never_shown(server, client, tmp_path):
+def test_credentials_come_from_the_url_and_are_never_shown(server, client, tmp_path):
     url = server.url("private")
     (tmp_path / ".netrc").write_text(f"machine 127.0.0.1\r\n  login {USER}\r\n  password {PASSWORD}\r\n")
-    assert not client(url, HOME=tmp_path).put().warnings
-    assert client(url.replace("//", f"//{USER}:{PASSWORD}@")).hits()
+    assert client(url.replace("//", f"//{USER}:{PASSWORD}@")).put().hits()
     for refused in (
+        client(url, HOME=tmp_path),  # its netrc is not sent over http
         client(url.replace("//", f"//{USER}:hunter2@")),
         client(url, MODELKILN_REMOTE_CACHE_TOKEN="hunter2"),
     ):
@@ -127,11 +139,24 @@ def test_credentials_come_from_netrc_or_the_url_and_are_never_shown(server, clie
         b'# caf\xe9\nmachine other login a password b\nmachine 127.0.0.1 login me password "s3cret"\n',
     ],
 )
-def test_a_netrc_is_read_as_people_save_it(client, tmp_path, saved):
+def test_a_netrc_is_read_as_people_save_it(tmp_path, saved):
     (tmp_path / "netrc").write_bytes(saved)
-    with scripted(lambda handler: respond(handler, 404)) as (url, seen):
-        client(url, NETRC=tmp_path / "netrc").hits()
-    assert seen[0][1] == "Basic " + base64.b64encode(b"me:s3cret").decode()
+    secure, plain = (read_settings(f"{s}://127.0.0.1", {"NETRC": str(tmp_path / "netrc")}) for s in ("https", "http"))
+    assert secure.headers == {"Authorization": "Basic " + base64.b64encode(b"me:s3cret").decode()} and not plain.headers
+
+
+def test_an_upload_is_not_sent_on_to_another_origin(server, client):
+    with scripted(lambda handler: respond(handler, 307, Location=server.url() + handler.path)) as (url, _):
+        assert "redirects an upload" in client(url).put().warnings[0]
+    assert not server.requests()
+
+
+def test_with_no_key_the_server_is_used_only_on_request(server, client):
+    keyless = {"MODELKILN_SIGNING_KEY": ""}
+    assert client(server.url(), MODELKILN_REMOTE_CACHE_UNSIGNED=1, **keyless).put().hits()
+    asked, wary = len(server.requests()), client(server.url(), **keyless)
+    assert not wary.hits() and not wary.put().hits() and "no key is trusted" in wary.warnings[0]
+    assert len(server.requests()) == asked and not client(server.url()).hits()
 
 
 def test_credentials_stop_at_a_redirect_to_another_origin(server, client):
@@ -161,7 +186,10 @@ def test_with_trusted_keys_only_signed_entries_count(server, client, tmp_path):
     generate_key(tmp_path / "ours")
     generate_key(tmp_path / "theirs")
     trust = {"MODELKILN_TRUSTED_KEYS": tmp_path / "ours.pub"}
-    for signing, cause in (({}, "not signed"), ({"MODELKILN_SIGNING_KEY": tmp_path / "theirs"}, "not trusted")):
+    for signing, cause in (
+        ({"MODELKILN_SIGNING_KEY": ""}, "not signed"),
+        ({"MODELKILN_SIGNING_KEY": tmp_path / "theirs"}, "not trusted"),
+    ):
         client(server.url(), **signing).put()
         wary = client(server.url(), **trust)
         assert not wary.hits() and len(wary.warnings) == 1 and cause in wary.warnings[0]
@@ -266,3 +294,10 @@ def test_a_wrong_setting_is_named_without_its_secret(client, url, variables):
     with pytest.raises(KilnError, match=r"^MODELKILN_REMOTE_CACHE") as raised:
         client(url, **variables)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("kind", "companions"), [("expected", {}), ("model", {".calls.npz": RECEIPT.artifact})])
+def test_files_that_hold_a_sample_are_uploaded_only_on_request(server, client, kind, companions):
+    receipt = dataclasses.replace(RECEIPT, kind=kind, companions=companions, key=Key({"source sample": "0" * 64}))
+    assert not client(server.url()).put(receipt).warnings and not server.requests()
+    assert client(server.url(), MODELKILN_SHARE_SAMPLES=1).put(receipt).hits()

@@ -174,22 +174,56 @@ def test_jobs_that_time_nothing_share_a_gpu_and_do_not_starve_one_that_does(priv
     assert order == [False, True]
 
 
-def test_a_timing_job_has_the_machine_to_itself_and_is_not_starved(private_locks):
-    order, waiting = [], {"timing": threading.Event(), "later": threading.Event()}
+def test_in_its_own_build_a_timing_job_has_the_machine_to_itself_and_is_not_starved(private_locks):
+    order, waiting, limits = [], {"timing": threading.Event(), "later": threading.Event()}, Limits(4, 100)
 
     def run(name, device):
-        limits = Limits(4, 100)
-        with limits.admit(1, device, lambda status: waiting[name].set()):
-            order.append((name, limits.borrow(9)))
+        with limits.admit(1, device, lambda status: waiting[name].set(), is_timing=name == "timing"):
+            order.append(name)
             time.sleep(0.2)
             order.append("ends")
 
-    with ThreadPoolExecutor(2) as threads, Limits(4, 100).admit(1, None, pytest.fail):
+    with ThreadPoolExecutor(2) as threads, limits.admit(1, None, pytest.fail):
         for name, device in (("timing", "CPU"), ("later", None)):
             threads.submit(run, name, device)
             assert waiting[name].wait(60)
         assert order == []
-    assert order == [("timing", 3), "ends", ("later", 3), "ends"]
+    assert order == ["timing", "ends", "later", "ends"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["CPU", "CUDA"])
+def test_another_build_pauses_once_for_a_timing_job_and_then_goes_on(private_locks, device):
+    other, waits = Limits(4, 100), []
+    with Limits(4, 100).admit(1, device, pytest.fail, is_timing=True):
+        with other.admit(1, None if device == "CPU" else device, waits.append):
+            assert f"waiting for a timing by process {os.getpid()} " in waits[0]
+        with other.admit(1, None, pytest.fail):
+            pass
+
+
+@pytest.mark.slow
+def test_a_timing_job_that_waits_holds_up_nobody_and_gives_up(private_locks):
+    waiting = threading.Event()
+
+    def timing():
+        with Limits(4, 100).admit(1, "CPU", lambda status: waiting.set(), is_timing=True):
+            return "timed"
+
+    with ThreadPoolExecutor(1) as thread, Limits(4, 100).admit(1, None, pytest.fail):
+        timed = thread.submit(timing)
+        assert waiting.wait(60)
+        with Limits(4, 100).admit(1, None, pytest.fail):
+            assert timed.result(120) == "timed"
+
+
+def test_a_wait_for_a_gpu_names_its_holder_and_ends(private_locks):
+    with (
+        Limits(4, 100).admit(1, "CUDA", pytest.fail),
+        pytest.raises(KilnError, match=f"waited 0.1 s for process {os.getpid()} "),
+        Limits(4, 100, patience=0.1).admit(1, "CUDA", lambda status: None),
+    ):
+        pytest.fail("two jobs had the GPU")
 
 
 def test_an_unusable_temporary_folder_stops_no_job(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from modelkiln.base.signing import generate_key
 from tools.benchmarks import subjects
 from tools.benchmarks.sampling import Sampled, run_sampled
 from tools.loopback import free_port, nginx_cache
@@ -26,6 +27,7 @@ env.TinygradModel("resnet18.pkl", "resnet18.onnx", container="frames")
 
 
 def write_project(folder: Path) -> None:
+    generate_key(folder.with_name("key"))
     subjects.copy_compiler_tree(folder)
     subjects.write_resnet18(folder / "resnet18.onnx")
     (folder / "SConstruct").write_text(_START + subjects.warp_declarations())
@@ -35,6 +37,7 @@ def fresh_build(project: Path, url: str) -> Sampled:
     with tempfile.TemporaryDirectory(dir=project.parent) as name:
         checkout = shutil.copytree(project, Path(name, "checkout"))
         caches = {"MODELKILN_CACHE": str(Path(name, "cache")), "MODELKILN_REMOTE_CACHE": url}
+        caches["MODELKILN_SIGNING_KEY"] = str(project.with_name("key"))
         command = [sys.executable, "-m", "SCons", "-Q", "-j8"]
         return run_sampled(command, subjects.clean_environment() | caches, checkout, every=60)
 

@@ -89,4 +89,4 @@ def _keep_a_copy(path: Path, session: Session) -> None:
         with chunks.open_joined(path) as source, writing(folder, name) as copy:
             shutil.copyfileobj(source, copy)
         kept = os.fspath(folder / name)
-        session.report(f"{display_path(path)}: replacing a file that modelkiln did not write. A copy is at {kept}")
+        session.report(f"{display_path(path)}: is not as modelkiln wrote it, and is replaced. A copy is at {kept}")

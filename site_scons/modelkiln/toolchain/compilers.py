@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import sha256_file
+from modelkiln.base.files import sha256_bytes, sha256_file
 from modelkiln.core.job import Json
 from modelkiln.core.memo import Watch
 from modelkiln.core.session import Session
 from modelkiln.toolchain.cpu import unknown_cpu
 from modelkiln.toolchain.interpreter import Interpreter
-from modelkiln.toolchain.programs import ProbeStopped, find_program, output_of
+from modelkiln.toolchain.programs import ProbeStopped, find_program, is_wrapper, output_of
 
 ZIG_CLANG = os.path.join(os.path.dirname(os.path.abspath(__file__)), "zig-clang")
 # LLVM 15 loads, then rejects tinygrad's real kernels. Those between are used only when named.
@@ -59,8 +59,11 @@ def find_clang(interpreter: Interpreter, session: Session) -> Tool:
                 if (path := find_program(zig if is_zig else name, interpreter.environment["PATH"], watch)) is None:
                     raise KilnError(f"{name} is not installed")
                 environment = {"CC": ZIG_CLANG, "MODELKILN_ZIG": path} if is_zig else {"CC": path}
-                version = _try_clang(environment["CC"], {**interpreter.environment, **environment})
-                return vars(Tool(path, version, sha256_file(path), environment))
+                variables, sha256 = {**interpreter.environment, **environment}, sha256_file(path)
+                version = _try_clang(environment["CC"], variables)
+                if is_wrapper(path):
+                    sha256 = sha256_bytes(f"{sha256} {_behaviour(environment['CC'], variables)}".encode())
+                return vars(Tool(path, version, sha256, environment))
             except ProbeStopped:
                 raise
             except KilnError as problem:
@@ -76,6 +79,12 @@ def _try_clang(clang: str, environment: dict[str, str]) -> str:
     target = f"--target={platform.machine()}-none-unknown-elf"
     output_of([clang, "-c", "-x", "c", "-ffreestanding", target, "-", "-o", "-"], environment, _CLANG_TRIAL)
     return version[1]
+
+
+def _behaviour(clang: str, environment: dict[str, str]) -> str:
+    """The macros and the code that a wrapper gives. They show the flags that it adds, wherever it finds them."""
+    command = [clang, "-x", "c", "-ffreestanding", "-", "-o", "-"]
+    return "".join(output_of([*command, *flags], environment, _CLANG_TRIAL) for flags in (["-E", "-dM"], ["-S", "-g0"]))
 
 
 def require_arm_cpu(name: str, clang: Tool, interpreter: Interpreter, session: Session) -> None:

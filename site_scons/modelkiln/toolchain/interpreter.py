@@ -4,10 +4,11 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
 from modelkiln.core.job import Json
 from modelkiln.core.memo import Watch
 from modelkiln.core.session import Session
@@ -15,22 +16,25 @@ from modelkiln.toolchain.programs import ProbeStopped, find_program, output_of
 
 # Where things are found. What is found there goes in the key; these do not.
 SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUSERBASE")
+_TOLD_APART_BY_BUILD = ("numpy", "onnx", "onnxruntime")
 
 # Folder names give the versions: importlib.metadata would take longer than the rest of a no-change build.
 _PROBE = """
 import sys
 sys.path[:] = filter(None, sys.path)  # as -P does, which Python 3.10 lacks
 import importlib.util, json, os, site
-versions = {}
+versions, records = {}, {}
 for folder in sys.path:
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
         stem, suffix = os.path.splitext(name)
         if suffix in (".dist-info", ".egg-info") and "-" in stem:
             versions.setdefault(stem.split("-")[0].lower(), stem.split("-")[1])
+            records.setdefault(stem.split("-")[0].lower(), os.path.join(folder, name, "RECORD"))
 specs = {name: importlib.util.find_spec(name) for name in ("tinygrad", "ziglang")}
 folders = {name: os.path.dirname(spec.origin) for name, spec in specs.items() if spec and spec.origin}
 watch = [*sys.path, site.getusersitepackages(), sys.executable]
-print(json.dumps(dict(version=sys.version_info[:3], versions=versions, folders=folders, path=sys.path, watch=watch)))
+found = dict(version=sys.version_info[:3], versions=versions, folders=folders, path=sys.path)
+print(json.dumps(dict(found, records=records, watch=watch)))
 """
 
 
@@ -45,11 +49,13 @@ class Interpreter:
     path: tuple[str, ...]
     # The start of every worker's environment.
     environment: Mapping[str, str]
+    # For some distributions, a hash that tells two builds of one version apart.
+    builds: Mapping[str, str] = field(default_factory=dict)
 
     def facts(self, *libraries: str) -> dict[str, str]:
         """Python's version and those of `libraries`, forks such as onnxruntime_gpu included."""
         found = {
-            f"library {name}": version
+            f"library {name}": f"{version} {self.builds.get(name, '')}".strip()
             for name, version in self.versions.items()
             if name in libraries or (name.partition("_")[0] == "onnxruntime" and "onnxruntime" in libraries)
         }
@@ -73,15 +79,37 @@ def find_interpreter(python: str | Path | None, session: Session, oldest: tuple[
             raise KilnError(f"{name} is not a working {wanted}: {error}", "Check MODELKILN_PYTHON.") from None
         for path in found.pop("watch"):
             watch(path)
+        found["builds"] = {
+            name: _build_of(Path(record), watch)
+            for name, record in found.pop("records").items()
+            if name.partition("_")[0] in _TOLD_APART_BY_BUILD
+        }
         return {**found, "executable": executable}
 
-    found = session.remember(f"python {name} {environment}", probe)
+    found = session.remember(f"python 2 {name} {environment}", probe)
     version = ".".join(map(str, found["version"]))
     if tuple(found["version"]) < oldest:
         raise KilnError(f"{name} is not a working {wanted}: it is {version}", "Check MODELKILN_PYTHON.")
     return Interpreter(
-        found["executable"], version, found["versions"], found["folders"], (*found["path"],), environment
+        found["executable"],
+        version,
+        found["versions"],
+        found["folders"],
+        (*found["path"],),
+        environment,
+        found["builds"],
     )
+
+
+def _build_of(record: Path, watch: Watch) -> str:
+    """A hash of the hashes that the installer lists for a library's code. Empty if it left no list."""
+    watch(record)
+    if not record.is_file():
+        return ""
+    rows = record.read_text(errors="replace").splitlines()
+    # Scripts and metadata differ between two installations of one wheel.
+    code = [row for row in rows if ",sha256=" in row and not row.startswith("..") and ".dist-info/" not in row]
+    return sha256_bytes("\n".join(sorted(row for row in code if "__pycache__" not in row)).encode())
 
 
 def _environment(variables: Mapping[str, str]) -> dict[str, str]:

@@ -99,24 +99,27 @@ def test_a_triton_repository_comes_out_of_a_signed_release_as_it_went_in(cli, ma
     cli("keygen", "key")
     assert "private key" in cli("release", "build", "r.tar", "repo", "--sign=key", "--file=key", fails=True).err
     cli("release", "build", "r.tar", "repo", "--sign=key")
-    cli("release", "install", "r.tar", "served", "--trusted-keys=key.pub")
+    cli("release", "install", "r.tar", "served", "--trusted-keys=key.pub", "--target=tensorrt")
     before, after = tree("repo"), tree("served")
     assert before.items() <= after.items()
     assert after.keys() - before.keys() == {"net/1/outside.py", "net/1/kernels", "net/1/kernels/add.py"}
 
     cli("release", "build", "one.tar", "repo/net", "--assume-fresh")
-    cli("release", "install", "one.tar", "one")
+    cli("release", "install", "one.tar", "one", "--target=tensorrt")
     assert Path("one/config.pbtxt").read_text() == "net"
 
-    cli("release", "install", "r.tar", "upgraded")
+    cli("release", "install", "r.tar", "upgraded", "--target=tensorrt")
     shutil.rmtree("repo/all")
     cli("release", "build", "next.tar", "repo")
-    cli("release", "install", "next.tar", "upgraded")
+    cli("release", "install", "next.tar", "upgraded", "--target=tensorrt")
     assert after.keys() - tree("upgraded").keys() == {"all", "all/1", "all/config.pbtxt"}
 
     shutil.rmtree("ops"), shutil.rmtree("repo")
     assert load_plans(project, machine(), "served/net/1/model.plan") == ["context: True"]
+    Path("served/net/1/kernels/add.py").write_text("ONE = 1  # a comment")
+    assert load_plans(project, machine(), "served/net/1/model.plan") == ["context: True"]
     Path("served/net/1/kernels/add.py").write_text("ONE = 2")
+    assert "add.py, which a plugin reads, has changed" in load_plans(project, machine(), "served/net/1/model.plan")[0]
     Path("served/all/1").rmdir()
     faults = cli("release", "check", "served", "--trusted-keys=key.pub", fails=True).err
     assert "add.py: was altered" in faults and "all/1: this folder is missing" in faults

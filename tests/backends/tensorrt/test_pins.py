@@ -103,12 +103,13 @@ def test_a_manifest_that_vouches_for_nothing_is_reported(plan, tmp_path):
     assert "export.json: copied but not compared" in ran.text
 
 
-def test_a_plan_with_no_matching_receipt_is_replaced_unless_strict(plan, tmp_path):
+def test_a_plan_with_no_matching_receipt_is_replaced_only_by_force(plan, tmp_path):
     onnx = models.dense(tmp_path / "m.onnx")
     Path("m.plan").write_bytes(b"someone's plan")
     assert "strict mode overwrites nothing" in plan(onnx, "m.plan", "--strict", fails=True).err
+    assert "would be lost" in plan(onnx, "m.plan", fails=True).err
     assert Path("m.plan").read_bytes() == b"someone's plan"
-    assert "no valid receipt" in plan(onnx, "m.plan").out
+    assert "no valid receipt" in plan(onnx, "m.plan", "--force").out
     assert "up to date" in plan(onnx, "m.plan", "--strict").out
     assert "tf32 set to true" in plan(onnx, "m.plan", "--strict", "--tf32", fails=True).err
 

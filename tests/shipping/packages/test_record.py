@@ -57,7 +57,7 @@ def test_a_refused_recording_leaves_all_as_it_was(on_device, cli):
         (["package", "absent.pkl"], "absent.pkl: no such file"),
         (["package", "models/warp.pkl", "other/warp.pkl"], "a package goes by file names"),
         (["package", "models/warp.pkl", "--sign", "cpu.pkl"], "not an Ed25519 private key"),
-        (["models", "other/warp.pkl"], "models: holds net.onnx, so it is no package"),
+        (["models", "other/warp.pkl"], "models/net.onnx: is not modelkiln's"),
         (["models/net.onnx", "models/warp.pkl"], "models/net.onnx: is a file but no package"),
     ):
         assert cause in cli("package", "record", *arguments, fails=True).err
@@ -95,3 +95,23 @@ def test_a_stored_package_with_its_signature_and_evidence_still_reads(cli, versi
     lines = cli("package", "verify", sample, "--trusted-keys", SAMPLES / "signer.pub").out.splitlines()
     assert f"whole, version {version}, signed by SHA256:" in lines[0]
     assert lines[1].startswith("  warp.pkl: ") and lines[2] == "  evidence covers tinygrad/runtime/ops_qcom.py"
+
+
+@pytest.mark.parametrize("is_package", [False, True])
+def test_recording_deletes_no_strangers_file(cli, on_device, is_package):
+    if is_package:
+        cli("package", "record", "out", "models/warp.pkl")
+    else:
+        Path("out/artifacts").mkdir(parents=True)
+        Path("out/manifest.json").write_text('{"tool": "trainer"}')
+    Path("out/artifacts/checkpoint.bin").write_text("a week of training")
+    refusal = cli("package", "record", "out", "models/warp.pkl", "--force", fails=True).err
+    assert "checkpoint.bin: is not modelkiln's" in refusal and Path("out/artifacts/checkpoint.bin").exists()
+
+
+@pytest.mark.skipif(Path("/dev/kgsl-3d0").exists(), reason="this machine has an Adreno GPU")
+def test_adreno_code_is_signed_unrun_and_installed_only_for_its_target(cli, on_device):
+    cli("keygen", "release.key")
+    cli("release", "build", "r.tar", "models/warp.pkl", "--sign=release.key", "--assume-fresh")
+    assert "is for QCOM, which this machine lacks" in cli("release", "install", "r.tar", "car", fails=True).err
+    cli("release", "install", "r.tar", "car", "--target=qcom-ir3")

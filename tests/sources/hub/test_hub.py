@@ -58,11 +58,23 @@ def test_the_lock_pins_the_commit_and_external_data_comes_along(cli, hub, snapsh
     assert {name: Path("elsewhere", name).read_bytes() for name in first} == first
 
 
-def test_once_fetched_nothing_is_asked_and_a_damaged_copy_is_fetched_again(cli, hub, snapshot):
+def test_a_folder_takes_a_newer_commit_and_keeps_the_users_own_file(cli, hub, snapshot):
+    hub.push(snapshot())
+    cli("hub", REPO, MODEL, "--folder", "here")
+    hub.push(newer := snapshot(seed=1))
+    Path("hub.lock.json").unlink()
+    cli("hub", REPO, MODEL, "--folder", "here")
+    assert Path("here", WEIGHTS).read_bytes() == newer[WEIGHTS]
+    Path("here/config.json").write_text("mine")
+    assert "config.json: would be lost" in cli("hub", REPO, "config.json", "--folder", "here", fails=True).err
+    assert Path("here/config.json").read_text() == "mine"
+
+
+def test_once_fetched_nothing_is_asked_and_a_damaged_copy_is_fetched_again(cli, hub, snapshot, session):
     hub.push(files := snapshot())
     weights = Path(cli("hub", REPO, MODEL).out.strip()).with_name("weights 0.bin")
     hub.requests.clear()
-    assert resolve_input(f"hf://{REPO}/{MODEL}").read_bytes() == files[MODEL] and not hub.requests
+    assert resolve_input(f"hf://{REPO}/{MODEL}", session).read_bytes() == files[MODEL] and not hub.requests
     weights.write_bytes(bytes(len(files[WEIGHTS])))
     cli("hub", REPO, MODEL)
     assert weights.read_bytes() == files[WEIGHTS]
@@ -132,7 +144,7 @@ def test_the_token_comes_from_the_usual_places_and_is_written_nowhere(cli, hub, 
     assert hub.token not in cli("hub", REPO, MODEL).text + Path("hub.lock.json").read_text()
 
 
-def test_code_runs_only_when_pinned(cli, hub, snapshot):
+def test_code_runs_only_when_pinned(cli, hub, snapshot, session):
     need(importlib.util.find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
     plugin, helper = b"open('plugin ran', 'w')\nimport helper\n", b"open('helper ran', 'w')\n"
     hub.push({**snapshot(), "plugin.py": plugin, "helper.py": helper})
@@ -145,7 +157,7 @@ def test_code_runs_only_when_pinned(cli, hub, snapshot):
     pinned = f"hf://{REPO}/plugin.py#sha256={sha256(plugin)}"
     assert "No module named 'helper'" in cli(*command, pinned, fails=True).err
     assert Path("plugin ran").exists() and not Path("helper ran").exists()
-    resolve_input(f"hf://{REPO}/helper.py#sha256={sha256(helper)}")
+    resolve_input(f"hf://{REPO}/helper.py#sha256={sha256(helper)}", session)
     assert cli(*command, pinned).compiled and Path("helper ran").exists()
 
 

@@ -26,6 +26,7 @@ _PICKLE_ATTRS = {
 }
 _VERIFY_ATTR = attr.bool(doc = "False publishes unchecked, and says so in the receipt.", default = True)
 _EXPECTED_ATTR = attr.label_list(doc = "Recorded outputs of the ONNX files that the script runs.", allow_files = True)
+_PRIVATE = {"no-remote-cache-upload": "1"}
 _CONVERTERS = {"bounded_wait": text, "budget": each_value(text), "chunks": text, "settings": each_value(lambda value: str(int(value) if type(value) == "bool" else value))}
 
 def _target(ctx):
@@ -40,6 +41,9 @@ def _hardware(ctx):
     if "DEV" in ctx.attr.settings:
         return ["native", "gpu"]
     return {"": ["cpu"], "native": ["native"]}.get(ctx.attr.cpu.lower(), [])
+
+def _may_have_samples(ctx):
+    return getattr(ctx.attr, "sample", None) or getattr(ctx.attr, "expected", None)
 
 def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
     if not ctx.files.compiler_tree:
@@ -61,7 +65,8 @@ def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
         facts = ["software"] + _hardware(ctx),
         copies = ctx.files.package + copies,
         tree = ctx.files.compiler_tree,
-        requirements = {"worker-key-mnemonic": "Tinygrad"},  # models and warps share their workers
+        # Models and warps share their workers. A cross build's folder holds the calls that check it.
+        requirements = {"worker-key-mnemonic": "Tinygrad"} | (_PRIVATE if info.folder and _may_have_samples(ctx) else {}),
     )
     return providers(ctx, info, inputs + ctx.files.data)
 
@@ -123,7 +128,7 @@ def _expected_outputs_impl(ctx):
     words = ["expect", place_of(ctx.file.src).removesuffix(".chunkmanifest"), place_of(file)] + _interface_flags(ctx)
     words += flags(constant = ctx.attr.constants, shape = ctx.attr.shapes) + attribute_flags(ctx, "reference", "sample")
     inputs = [ctx.file.src, ctx.file.reference] + ctx.files.sample + ctx.files.data
-    run_modelkiln(ctx, "ExpectedOutputs", words, place_of(file), inputs, [file, receipt], facts = ["software"])
+    run_modelkiln(ctx, "ExpectedOutputs", words, place_of(file), inputs, [file, receipt], facts = ["software"], requirements = _PRIVATE if ctx.files.sample else {})
 
     # The file alone, so that the target can be a model's `expected`.
     return [DefaultInfo(files = depset([file]), runfiles = ctx.runfiles([file]))]

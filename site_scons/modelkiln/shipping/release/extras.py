@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln.backends.tensorrt.runtime.deployed import Built
-from modelkiln.backends.tensorrt.runtime.plugins import Plugin, plugin_folders
+from modelkiln.backends.tensorrt.runtime.plugins import Plugin
 from modelkiln.base import chunks
 from modelkiln.base.documents import decode_text
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_file
-from modelkiln.base.paths import is_inside
 from modelkiln.core.codec import decode
 from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.shipping.release import manifest
@@ -57,8 +56,7 @@ class Extras:
         """
         recipe = read_receipt(plan).recipe
         stored: list[Plugin] = decode(recipe.get("plugins", []), lambda _: dict, plan.parent)
-        built, tags = Built(receipt, plan, chunks.joined_sha256), plugin_folders(stored)
-        hooks = {f"source {role}" for role in ("config_hook", "loader")}
+        built = Built(receipt, plan, chunks.joined_sha256)
         places: list[object] = []
         for number, plugin in enumerate(stored):
             if isinstance(plugin, str):  # an installed module
@@ -69,15 +67,10 @@ class Extras:
             place = found if found.is_relative_to(self.root) else plan.with_name(found.name)
             self._place(place, found)
             places.append({"$path": os.path.relpath(place, plan.parent)})
-            if plugin.parent not in tags:
-                continue
-            for read, digest in receipt.reads.items():
-                tag, _, name = read.partition(" ")
-                is_hook = any(receipt.key.facts.get(hook) == digest for hook in hooks)
-                if tag == f"plugins{tags.index(plugin.parent) or ''}" and digest and is_inside(name) and not is_hook:
-                    if not (found.parent / name).is_file():
-                        raise KilnError(f"its plugin {plugin.name} needs {name}", "Restore that file.", plan)
-                    self._place(place.parent / name, found.parent / name)
+            for name in built.neighbours(plugin, stored):
+                if not (found.parent / name).is_file():
+                    raise KilnError(f"its plugin {plugin.name} needs {name}", "Restore that file.", plan)
+                self._place(place.parent / name, found.parent / name)
         return dataclasses.replace(receipt, recipe={**receipt.recipe, "plugins": places})
 
     def _place(self, place: Path, source: Path) -> None:

@@ -31,7 +31,7 @@ stand_in.install()
 try: modelkiln.load("models/net.pkl")
 except modelkiln.KilnError as error: print(error)
 DEV.value = "QCOM:IR3"
-try: modelkiln.load("vendor.pkl")
+try: modelkiln.load("vendor.pkl", verify=False)
 except modelkiln.KilnError as error: print(error)
 for node in set(nodes_in(modelkiln.load("models/net.pkl")["run"].captured._linear)):
     if node.op.name == "PROGRAM":

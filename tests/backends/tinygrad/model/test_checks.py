@@ -72,11 +72,11 @@ def test_the_reference_evaluator_checks_what_onnxruntime_cannot_run(cli, tmp_pat
     assert check.status == "passed" and "reference evaluator" in check.note
 
 
-def test_with_no_oracle_the_receipt_and_the_terminal_say_so(cli, tmp_path):
+def test_with_no_oracle_nothing_is_published_unless_the_user_says_so(cli, tmp_path):
     save(tmp_path / "m.onnx", "(double[8] x) => (double[8] y) { y = com.microsoft.Gelu(x) }")
-    ran = cli("model", "m.onnx", "m.pkl")
-    check = check_of(tmp_path / "m.pkl")
-    assert check.status == "not run" and "no oracle" in check.note and "no oracle" in ran.text
+    assert "no oracle can run this model" in cli("model", "m.onnx", "m.pkl", fails=True).err
+    assert not (tmp_path / "m.pkl").exists()
+    assert "NOT verified" in cli("model", "m.onnx", "m.pkl", "--no-verify").out
 
 
 def test_the_steps_of_a_large_state_count_towards_the_memory_limit(project):

@@ -17,17 +17,19 @@ TABLE = floats(10, 4)
 def test_an_index_out_of_range_is_refused_and_never_looks_like_data(cli, tmp_path, flags):
     graph = "(int64[2] ids) => (float[2,4] y, int64[2,1] best) { y = Gather(table, ids) best = ArgMax<axis=1>(y) }"
     cli("model", source := save(tmp_path / "m.onnx", graph, table=TABLE), "m.pkl", f"--flags={flags}")
+    assert_right("m.pkl", source, {"ids": np.array([-1, 0])})
     (tmp_path / "m.pkl.receipt.json").unlink()
-    session, own_run = modelkiln.Session("m.pkl"), modelkiln.load("m.pkl")["run"].unguarded
+    with pytest.raises(KilnError, match="has no receipt"):
+        modelkiln.Session("m.pkl")
+    session, own_run = modelkiln.Session("m.pkl", verify=False), modelkiln.load("m.pkl", verify=False)["run"].unguarded
     for index in (10, -11, 2**32 + 1, -(2**63)):
-        for call in (session.run, lambda **inputs: modelkiln.run("m.pkl", **inputs)):
+        for call in (session.run, lambda **inputs: modelkiln.run("m.pkl", verify=False, **inputs)):
             with pytest.raises(KilnError, match=r'm\.pkl: node "y" \(Gather\) got an index out of range'):
                 call(ids=[1, index])
         outputs = {"y": Tensor(np.zeros((2, 4), "f")).realize(), "best": Tensor(np.zeros((2, 1), "i8")).realize()}
         assert own_run(ids=Tensor(np.array([1, index])).realize(), output_buffers=outputs).item() == 1
         assert np.isnan(outputs["y"].numpy()).all() and (outputs["best"].numpy() == -(2**63)).all()
         np.testing.assert_array_equal(session.run(ids=[9, -10])["y"], TABLE[[9, 0]])
-    assert_right("m.pkl", source, {"ids": np.array([-1, 0])})
 
 
 def test_each_kind_of_index_is_tested(cli, tmp_path):

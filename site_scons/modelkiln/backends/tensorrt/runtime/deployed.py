@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from modelkiln.backends.tensorrt.runtime.packages import LEAN, RTX, TF32_OVERRIDE
-from modelkiln.backends.tensorrt.runtime.plugins import Plugin
+from modelkiln.backends.tensorrt.runtime.plugins import Plugin, plugin_folders
 from modelkiln.base import chunks
+from modelkiln.base.blob_cache import BlobCache
 from modelkiln.base.errors import KilnError
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import display_path, is_inside
+from modelkiln.core.code_digest import code_digest
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Receipt
 
@@ -20,7 +22,7 @@ class Built:
 
     def __init__(self, receipt: Receipt, plan: Path, sha256: Callable[[Path], str]) -> None:
         self._facts, self._folder, self._sha256 = receipt.key.facts, plan.parent, sha256
-        details = receipt.details
+        self._reads, details = receipt.reads, receipt.details
         try:
             self.package, self._version, self._gpu = (details[name] for name in ("package", "version", "gpu"))
             self._settings = details["settings"]
@@ -88,8 +90,27 @@ class Built:
                     "Put the build's copy beside the plan",
                 )
             else:
+                self._require_same_neighbours(plugin, place, plugins)
                 found.append(place)
         return found
+
+    def neighbours(self, plugin: Path, plugins: Sequence[Plugin]) -> dict[str, str]:
+        """The files that a Python plugin read in its folder: each one's path from there, and its name in the key."""
+        if plugin.parent not in (folders := plugin_folders(plugins)):
+            return {}
+        tag = f"plugins{folders.index(plugin.parent) or ''} "
+        hooks = {self._facts.get(f"source {role}") for role in ("config_hook", "loader")}
+        read = [fact for fact, digest in self._reads.items() if fact.startswith(tag) and digest and digest not in hooks]
+        return {fact.removeprefix(tag): fact for fact in read if is_inside(fact.removeprefix(tag))}
+
+    def _require_same_neighbours(self, plugin: Path, place: Path, plugins: Sequence[Plugin]) -> None:
+        """One that is missing passes here: only the check may have read it, and a plugin that needs it fails."""
+        for name, fact in self.neighbours(plugin, plugins).items():
+            if not (file := place.parent / name).is_file() or self._sha256(file) == self._reads[fact]:
+                continue
+            if file.suffix != ".py" or code_digest(file.read_bytes(), BlobCache(None)) != self._facts.get(fact):
+                cause = f"will not load here: {display_path(file)}, which a plugin reads, has changed since the build"
+                raise KilnError(cause, "Put the build's copy there")
 
     def _is_same(self, role: str, path: Path) -> bool:
         return chunks.exists(path) and self._sha256(path) == self._facts.get(f"source {role}")
