@@ -1,0 +1,52 @@
+"""The SCons examples of README.md and docs/releases.md, built as they stand."""
+
+import importlib.util
+import re
+
+import pytest
+
+from tests.onnx_models import assert_right, floats, linear, save
+from tests.support import INSTALLED_TREE, ROOT, need
+
+pytestmark = pytest.mark.slow
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_readmes_sconstruct_needs_only_tinygrad(project):
+    sconstruct, _ = examples("README.md")
+    assert "TensorRT" not in sconstruct
+    project.write("SConstruct", sconstruct)
+    (project / "models").mkdir()
+    source = save(project / "models/dm.onnx", linear())
+    built = project.scons()
+    assert built.compiled == ["models/dm_tinygrad.pkl", "models/dm_warp.pkl"]
+    assert built.out.count(", verified") == 2
+    assert_right(project / "models/dm_tinygrad.pkl", source, {"x": floats(1, 16)})
+
+
+def test_the_readmes_plan(project):
+    need(importlib.util.find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
+    _, plan = examples("README.md")
+    project.sconstruct(plan)
+    (project / "models").mkdir()
+    graph = "(float[batch,16] x) => (float[batch,16] y) { y = MatMul(x, w) }"
+    save(project / "models/encoder.onnx", graph, w=floats(16, 16))
+    assert project.scons().compiled == ["models/encoder.plan"]
+
+
+def test_releases(project):
+    required, signed = examples("docs/releases.md")
+    save(project / "net.onnx", linear())
+    project.sconstruct(required)
+    assert "release.tar: 2 artifacts, not signed" in project.scons().out
+
+    # The second example bundles the first one's `net` and `warp`.
+    project.modelkiln("keygen", "ci-key")
+    project.sconstruct(required.partition("env.ReleaseBundle")[0] + signed)
+    assert "release.tar: 2 artifacts, signed" in project.scons().out
+    project.modelkiln(
+        "release", "check", "release.tar", "--trusted-keys", "ci-key.pub", "--compiler-tree", INSTALLED_TREE
+    )
