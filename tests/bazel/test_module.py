@@ -243,7 +243,8 @@ def test_no_worker_or_cache_outlives_an_edit_of_the_compiler_or_toolchain(start_
     def sha256(path):
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
-    assert "warp.pkl: compiled" in build()[0].output
+    (built, first), clang = build(), "toolchain clang"
+    assert "warp.pkl: compiled" in built.output
     edit_in_place(jit, b"remark 1", b"remark 2")
     assert "warp.pkl: from the cache" in build()[0].output
     edit_in_place(jit, b"REVISION = 1", b"REVISION = 2")
@@ -251,10 +252,10 @@ def test_no_worker_or_cache_outlives_an_edit_of_the_compiler_or_toolchain(start_
     assert "warp.pkl: compiled" in built.output and receipt.reads["compiler tinygrad/engine/jit.py"] == sha256(jit)
     edit_in_place(compiler, b"release 1", b"release 2")
     built, receipt = build()
-    assert "warp.pkl: compiled" in built.output and receipt.key.facts["toolchain clang"].endswith(sha256(compiler))
+    assert "warp.pkl: compiled" in built.output and receipt.key.facts[clang] != first.key.facts[clang]
     edit_in_place(compiler, b"release 2", b"release 1")
     built, receipt = build()
-    assert built.ran == {"warp": "disk cache hit"} and receipt.key.facts["toolchain clang"].endswith(sha256(compiler))
+    assert built.ran == {"warp": "disk cache hit"} and receipt.key.facts[clang] == first.key.facts[clang]
 
     bazel.append("BUILD.bazel", 'filegroup(name = "part", srcs = glob(["tinygrad_repo/**"], exclude = ["**/jit.py"]))')
     partial = bazel.build("//:warp", "--@modelkiln//tools/bazel:compiler_tree=//:part", fails=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import os
 import py_compile
 import random
 import shutil
@@ -9,11 +10,14 @@ import time
 
 import pytest
 
+from modelkiln.app.variables import open_session
 from modelkiln.base.blob_cache import BlobCache
 from modelkiln.base.errors import KilnError
 from modelkiln.core import memo
 from modelkiln.core.pipeline import build
-from tests.support import edit_in_place
+from modelkiln.toolchain.compilers import find_clang
+from modelkiln.toolchain.interpreter import find_interpreter
+from tests.support import any_clang, edit_in_place
 from tests.toy import session_with, toy_recipe
 
 
@@ -157,3 +161,26 @@ def test_the_memo_keeps_no_answer_about_a_file_that_was_written_meanwhile(tmp_pa
         return next(answers)
 
     assert [remembered.remember("name", write_late) for _ in range(2)] == [0, 1]
+
+
+def test_a_flag_that_a_compiler_wrapper_takes_from_elsewhere_changes_its_fact(tmp_path):
+    (wrapper := tmp_path / "cc").write_text(f'#!/bin/sh\nexec "{any_clang()}" $(cat "{tmp_path}/flags") "$@"\n')
+    wrapper.chmod(0o755)
+    facts = set()
+    for flags in ("", "-ffast-math", ""):
+        (tmp_path / "flags").write_text(flags)
+        with open_session(
+            {"PATH": os.environ["PATH"], "MODELKILN_CACHE": "off", "MODELKILN_CC": str(wrapper)}
+        ) as session:
+            facts.add(find_clang(find_interpreter(None, session), session).fact)
+    assert len(facts) == 2
+
+
+def test_another_build_of_one_numpy_version_changes_its_fact(tmp_path):
+    (record := tmp_path / "numpy-9.9.dist-info/RECORD").parent.mkdir()
+    facts = []
+    for code, script in ("aa", "ab", "bb"):
+        record.write_text(f"numpy/core.so,sha256={code},1\n../../bin/f2py,sha256={script},1\n")
+        with open_session({"PYTHONPATH": str(tmp_path), "MODELKILN_CACHE": "off"}) as session:
+            facts.append(find_interpreter(None, session).facts("numpy")["library numpy"])
+    assert facts[0] == facts[1] != facts[2] and facts[0].startswith("9.9 ")

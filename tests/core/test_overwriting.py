@@ -51,6 +51,15 @@ def test_a_lost_receipt_costs_nothing_and_not_even_force_takes_a_key(cli, warp):
     assert Path("key").read_bytes() == before
 
 
+def test_chunks_hide_no_file_of_the_users(cli):
+    command = (*COMMANDS["out.pkl"], "--chunk-size=4096")
+    Path("out.pkl.chunk01of09").write_text("a part of something")
+    assert "would be lost" in cli(*command, fails=True).err
+    cli(*command, "--force")
+    Path("out.pkl").write_text("precious")
+    assert Path(cli(*command).out.splitlines()[0].partition("A copy is at ")[2]).read_text() == "precious"
+
+
 def test_a_hub_folder_keeps_an_edited_card(cli, warp):
     command = (*COMMANDS["out.tar"], "--hub-folder=hub")
     cli(*command), cli(*command)
@@ -84,4 +93,6 @@ def test_scons_replaces_what_it_built_with_another_builder_and_nothing_else(proj
     assert project.scons("old.pkl").compiled == ["old.pkl"]
     for _ in range(2):
         assert "would be lost" in project.scons(fails=True).err and (project / "notes.pkl").read_text() == "mine"
+    project.scons("-c", "notes.pkl")
+    assert (project / "notes.pkl").read_text() == "mine"
     assert project.scons("MODELKILN_FORCE=1").cached == ["notes.pkl"]

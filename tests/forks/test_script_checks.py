@@ -114,7 +114,7 @@ def test_a_miscompile_in_the_tree_fails_the_build(build, tmp_path):
 @pytest.mark.slow
 def test_a_device_with_no_oracle_uses_recorded_outputs(build, cli, tmp_path):
     device = ("--python", bare_python(tmp_path / "device"))
-    assert "NOT verified: no oracle can run net.onnx" in build(FUSED, *device).out
+    assert "cannot be verified: no oracle can run net.onnx" in build(FUSED, *device, fails=True).err
     cli("expect", "net.onnx", "net.npz")
     assert ", verified" in build(FUSED, *device, "--expected", "net.npz").out
     assert "(recorded)" in notes()["net.onnx"]
@@ -238,8 +238,9 @@ def test_a_loader_opens_a_file_of_the_scripts_own_format(build):
 
 @pytest.mark.slow
 def test_verify_runs_the_script_again_and_changes_no_file(build, cli):
-    build(FUSED + "open('log.txt', 'a').write('x')", "--no-verify")
-    assert "whole, verified" in cli("verify", "models/out.pkl").out and Path("log.txt").read_text() == "x"
+    Path(".logs").mkdir()
+    build(FUSED + "open('.logs/log.txt', 'a').write('x')", "--no-verify")
+    assert "whole, verified" in cli("verify", "models/out.pkl").out and Path(".logs/log.txt").read_text() == "x"
     assert all(check.status == "passed" for check in read_receipt(Path("models/out.pkl")).checks)
     Path("make.py").write_text(HEAD + FUSED)
     assert "make.py has changed since the build" in cli("verify", "models/out.pkl", fails=True).err
@@ -320,25 +321,26 @@ def test_a_pickle_with_no_receipt_is_not_previewed_with_the_new_tree_on_both_sid
 @pytest.mark.slow
 def test_a_preview_deletes_no_folder(cli, tmp_path):
     Path("make.py").write_text(
-        "import os, shutil, tinygrad\nshutil.rmtree('work', ignore_errors=True)\nos.mkdir('work')\n"
-        "for name in 'work/log', 'models/a', 'models/b': open(name, 'w').write('x')"
+        "import os, shutil, tinygrad\nshutil.rmtree('.work', ignore_errors=True)\nos.mkdir('.work')\n"
+        "for name in '.work/log', 'models/a', 'models/b': open(name, 'w').write('x')"
     )
     cli("script", "--output", "models/a", "--output", "models/b", "make.py")
     ((tree := copy_tree(tmp_path / "next")) / "tinygrad/added.py").touch()
     report = cli("diff", "--verbose", "--compiler-tree", tree, "models", "--exit-code", fails=True)
-    assert report.out.count("would delete work") == 2 and Path("work/log").read_text() == "x"
+    assert report.out.count("would delete .work") == 2 and Path(".work/log").read_text() == "x"
 
 
 @pytest.mark.slow
 def test_a_new_pin_is_previewed_on_scripts_and_side_files(build, cli, tmp_path):
-    build(FUSED + "open('log.txt', 'a').write('x')")
+    Path(".logs").mkdir()
+    build(FUSED + "open('.logs/log.txt', 'a').write('x')")
     Path("side.py").write_text(
         "import pickle\nfor n in 'ab': pickle.dump({n: 1}, open(f'models/{n}_metadata.pkl', 'wb'))"
     )
     cli("script", "--output", "models/a_metadata.pkl", "--output", "models/b_metadata.pkl", "side.py")
     cli("model", "net.onnx", "models/net_tinygrad.pkl", "--abi", "jit")
     shutil.copy("models/out.pkl", "models/foreign.pkl")
-    before = {path: path.read_bytes() for path in (Path("log.txt"), *Path("models").iterdir())}
+    before = {path: path.read_bytes() for path in (Path(".logs/log.txt"), *Path("models").iterdir())}
 
     def preview(tree, **options):
         words = ("diff", "--compiler-tree", tree, "models", "--exit-code", "--seconds", "0", "--steps", "3", "--json")
@@ -351,4 +353,4 @@ def test_a_new_pin_is_previewed_on_scripts_and_side_files(build, cli, tmp_path):
     }
     entry = preview(wrong_tanh(tmp_path / "next"), fails=True)["out.pkl"]
     assert entry["verdict"] == "failed" and "differs from onnxruntime" in entry["build_error"]
-    assert before == {path: path.read_bytes() for path in (Path("log.txt"), *Path("models").iterdir())}
+    assert before == {path: path.read_bytes() for path in (Path(".logs/log.txt"), *Path("models").iterdir())}

@@ -1,6 +1,8 @@
 """What a script reads and writes through other programs, native code and variables, and what stays secret."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,23 +23,74 @@ def test_what_a_child_python_imports_rebuilds(cli, environment):
     write_script(f"subprocess.run([sys.executable, '-B', 'child.py', out], check=True, env={environment})")
     Path("child.py").write_text("import sys, gain\nopen(sys.argv[1], 'w').write(gain.K)")
     Path("gain.py").write_text("K = 'a'")
-    if environment == "None":  # bytecode from a run by hand, which the edit below would leave valid
-        Project(Path.cwd(), "off").python("-m", "py_compile", "gain.py")
+    Project(Path.cwd(), "off").python("-m", "py_compile", "gain.py")  # as a run by hand leaves it
     cli(*SCRIPT)
     Path("notes.txt").write_text("read by nobody")
     assert "up to date" in cli(*SCRIPT).out
-    edit_in_place(Path("gain.py"), b"'a'", b"'b'")
-    assert "gain.py changed" in cli(*SCRIPT).out and Path("out.txt").read_text() == "b"
+    if environment == "None":
+        edit_in_place(Path("gain.py"), b"'a'", b"'b'")  # Python would keep to the bytecode
+        assert "is older than its source" in cli(*SCRIPT, fails=True).err
+    Path("gain.py").write_text("K = 'bc'")
+    assert "gain.py changed" in cli(*SCRIPT).out and Path("out.txt").read_text() == "bc"
 
 
-def test_what_a_shell_reads_or_lists_rebuilds(cli):
-    write_script("subprocess.run(['sh', '-c', 'cat parts/*.txt > \"$0\"', out], check=True)")
-    Path("parts").mkdir()
+JOIN = "import glob; print(*(open(name).read() for name in sorted(glob.glob('*.part'))), sep='', end='')"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", "cat *.part"],
+        ["sh", "-c", "find . -name '*.part' | sort | xargs cat"],
+        [sys.executable, "-c", JOIN],
+    ],
+)
+def test_what_a_program_reads_or_lists_rebuilds(cli, command):
+    write_script(f"subprocess.run({command}, stdout=open(out, 'w'), check=True)")
     for name, text, whole in (("a", "1", "1"), ("a", "2", "2"), ("b", "3", "23")):
-        Path(f"parts/{name}.txt").write_text(text)
+        Path(f"{name}.part").write_text(text)
         cli(*SCRIPT)
         assert Path("out.txt").read_text() == whole
     assert "up to date" in cli(*SCRIPT).out
+
+
+def test_a_program_of_the_project_rebuilds_what_it_made(cli):
+    write_script("subprocess.run(['./tool', 'text'], stdout=open(out, 'w'), check=True)")
+    for program, text in (("echo", "text\n"), ("printf", "text")):
+        shutil.copy(shutil.which(program), "tool")
+        cli(*SCRIPT)
+        assert Path("out.txt").read_text() == text
+
+
+def test_a_secret_that_is_tried_as_a_path_stays_out_of_the_receipt(cli):
+    write_script("open(out, 'w').write(str(os.path.exists(os.environ['NAME']) or os.path.exists(sys.argv[2])))")
+    command = (SCRIPT[0], "--env=NAME=first-secret", *SCRIPT[1:], "https://me:second-secret@host/m.onnx")
+    cli(*command)
+    assert "secret" not in Path("out.txt.receipt.json").read_text() and "up to date" in cli(*command).out
+    Path("first-secret").touch()
+    assert cli(*command).compiled and Path("out.txt").read_text() == "True"
+
+
+@pytest.mark.slow
+def test_the_search_paths_and_a_childs_variables_count_but_not_the_terminal(project):
+    for version in "12":
+        project.write(f"lib{version}/library.py", f"VERSION = {version}")
+        project.write(f"bin{version}/tool", f"#!/bin/sh\necho {version} $GAIN").chmod(0o755)
+    project.write(
+        "make.py",
+        "import library, os, sys\nprint(library.VERSION, os.popen('tool').read(), file=open(sys.argv[1], 'w'))",
+    )
+    project.sconstruct("""
+        import os
+        env["ENV"] = dict(os.environ)
+        env.PrependENVPath("PYTHONPATH", Dir(ARGUMENTS["lib"]).abspath)
+        env.PrependENVPath("PATH", Dir(ARGUMENTS["bin"]).abspath)
+        env.TinygradScript("out.txt", "make.py", "$TARGET", verify=False)
+    """)
+    for library, tool, gain in ("11a", "21a", "22a", "22b"):
+        project.scons(f"lib=lib{library}", f"bin=bin{tool}", env={"GAIN": gain})
+        assert (project / "out.txt").read_text().split() == [library, tool, gain]
+    assert "out.txt" not in project.scons("lib=lib2", "bin=bin2", env={"GAIN": "b", "SSH_TTY": "another"}).out
 
 
 @pytest.mark.slow

@@ -79,6 +79,7 @@ def test_a_fresh_checkout_compiles_nothing(project, server, tmp_path, new_cache)
     # Neither the published download nor the local cache's copy outlives its signer's place on the list.
     offline = {"MODELKILN_REMOTE_CACHE": None, "MODELKILN_TRUSTED_KEYS": tmp_path / "ci.pub"}
     assert "warp.pkl" not in second.scons(env=offline).text
+    second.scons("-q", env={"MODELKILN_SIGNING_KEY": tmp_path / "next"}, fails=True)
     ran = second.scons(env={**offline, "MODELKILN_TRUSTED_KEYS": tmp_path / "next.pub"})
     assert ran.compiled == ["warp.pkl"] and "a download that no trusted key signed" in ran.out
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from modelkiln.base.errors import KilnError, printable
 
 # In seconds.
-LONGEST_WAIT = 3600.0
+LONGEST_WAIT, _FOR_ONE_WRITE = 3600.0, 120.0
 POLL_SECONDS, _LOOK_UP_HOLDER = 0.05, 1.0
 
 
@@ -26,7 +26,7 @@ def locked(
     folder: bool = False,
     shared: bool = False,
     waiting: Callable[[str], None] = lambda holder: None,
-    patience: float = LONGEST_WAIT,
+    patience: float = _FOR_ONE_WRITE,
 ) -> Iterator[None]:
     """Hold a lock. An exclusive holder may delete `path` before it lets go.
 
@@ -63,9 +63,7 @@ def _wait_for(descriptor: int, shared: bool, waiting: Callable[[str], None], pat
             looked_up, found = now, _holder_of(descriptor)
             holder, since = found, since if found == holder else now
         if now - since >= patience:
-            raise WaitedTooLong(
-                f"waited {patience:g} s for {holder}", "End that process. If it is only slow, raise MODELKILN_TIMEOUT."
-            )
+            raise WaitedTooLong(f"waited {patience:g} s for {holder}", "Let that process finish, or end it.")
         waiting(holder)
         time.sleep(POLL_SECONDS)
 

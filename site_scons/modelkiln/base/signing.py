@@ -85,6 +85,11 @@ def load_trusted_keys(path: Path) -> dict[str, Ed25519PublicKey]:
     return keys
 
 
+def own_key_as_trusted(path: Path) -> dict[str, Ed25519PublicKey]:
+    """What `load_trusted_keys` gives, for the public half of a private key."""
+    return {fingerprint(key := load_signing_key(path).public_key()): key}
+
+
 def sign(payload: bytes, key: Ed25519PrivateKey, purpose: str) -> dict[str, Any]:
     """A JSON-ready signature. `purpose` is signed too, so a signed cache entry cannot pass as a signed release."""
     signature = base64.b64encode(key.sign(_message(payload, purpose))).decode()

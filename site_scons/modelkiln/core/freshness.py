@@ -136,6 +136,8 @@ def present(read: str, resolved: Resolved, session: Session) -> str | None:
     if probe in probes.PROBES:
         tag, _, relative = rest.partition(" ")
         return None if (root := _root(tag, resolved)) is None else probes.observe(probe, *stored_start(relative, root))
+    if probe == probes.PROGRAM:
+        return probes.program_sha256(rest, session.variables.get("PATH") or os.defpath, session.memo.sha256)
     if probe == hidden.VARIABLE:
         return hidden.variable_sha256(rest, session.environment)
     return None if (path := locate(read, resolved)) is None else session.memo.sha256(path)

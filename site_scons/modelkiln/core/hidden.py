@@ -5,6 +5,7 @@ The values stay in this user's part of the local cache, for the commands that ru
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,10 @@ SECTION = "hidden"
 VARIABLE, ALL = "variable", "*"
 # These choose the worker's tools or describe the shell, and are never handed on.
 _NOT_GIVEN = ("HOME", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PWD", "OLDPWD", "SHLVL", "_")
+_OF_THE_TERMINAL = re.compile(
+    r"(SSH|TERM|TMUX|ITERM|KITTY|KONSOLE|GNOME_TERMINAL|VSCODE|WT|XDG_SESSION|DBUS_SESSION)(_.*)?"
+    r"|COLORTERM|COLUMNS|LINES|DISPLAY|WAYLAND_DISPLAY|WINDOWID|XAUTHORITY|GPG_TTY|STY|LS_COLORS"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,11 @@ def for_scripts(variables: Mapping[str, str]) -> dict[str, str]:
     return {n: value for n, value in variables.items() if n not in _NOT_GIVEN and not n.startswith("MODELKILN_")}
 
 
+def describes_the_terminal(name: str) -> bool:
+    """Whether a variable differs from one terminal or login to the next. Scripts get these, but no key has them."""
+    return _OF_THE_TERMINAL.fullmatch(name) is not None
+
+
 def variable_sha256(name: str, environment: Environment, top: str | None = None) -> str | None:
     """What the key holds for a variable, or None if it is not set. The checkout's own path does not count."""
     value = _value(name, environment)
@@ -66,6 +76,8 @@ def environment_in(reads: Mapping[str, str | None]) -> dict[str, Hashed]:
 def keep_variables(reads: Mapping[str, str | None], session: "Session") -> None:
     for name, hashed in environment_in(reads).items():
         if not isinstance(value := _value(name, session.environment), Hashed):
+            if name == ALL:  # what came from the shell is the shell's to keep
+                value = {each: text for each, text in value.items() if os.environ.get(each) != text}
             keep(hashed.sha256, value, session)
 
 
@@ -83,7 +95,7 @@ def variables_for_a_job(session: "Session") -> dict[str, str]:
             found[name] = session.variables[name]
         else:
             cause = f"its script reads {name}, whose value the receipt holds only as a hash"
-            raise KilnError(cause, f"Set {name} as it was at the build, or build it on this machine.")
+            raise KilnError(cause, f"Set {name} as it was at the build, or build it here with the cache on.")
     return found
 
 
@@ -92,4 +104,8 @@ def _value(name: str, environment: Environment) -> Any:
 
 
 def _plain(environment: Environment) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if isinstance(value, str)}
+    return {
+        name: value
+        for name, value in environment.items()
+        if isinstance(value, str) and not describes_the_terminal(name)
+    }

@@ -69,6 +69,8 @@ class Key:
 
 def _label(name: str) -> str:
     tag, _, bare = name.partition(" ")
+    if name == "variable *":
+        return "the environment of a program that it starts"
     return {"modelkiln": f"modelkiln/{bare}", "target": tag}.get(tag) or bare or tag
 
 

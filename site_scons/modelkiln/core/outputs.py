@@ -116,6 +116,7 @@ def _make_way(output: Path, new: Mapping[str, Blob], session: Session) -> None:
     old: Mapping[str, Blob] = {}
     with contextlib.suppress(KilnError):
         old = read_receipt(output).files
+    refuse_to_destroy(receipt_path(output), lambda: bool(old), session, is_build_output=chunks.exists(output))
     for suffix in old.keys() | new.keys():
         path = output.with_name(output.name + suffix)
         known = {files[suffix].sha256 for files in (old, new) if suffix in files}

@@ -17,7 +17,7 @@ from modelkiln.base.paths import display_path
 from modelkiln.core import budget, failures, freshness, hidden, requirements
 from modelkiln.core.freshness import Assessment
 from modelkiln.core.outputs import publish_all, refresh_others
-from modelkiln.core.overwriting import refuse_to_destroy
+from modelkiln.core.overwriting import refuse_even_by_force
 from modelkiln.core.receipt import Blob, Receipt, receipt_path, weaknesses
 from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.session import Session
@@ -66,7 +66,7 @@ def build(recipe: Recipe[Any], session: Session) -> Outcome:
                 raise KilnError(
                     "is an ONNX file, and cannot be the output", "Give one model, then the file to write.", output
                 )
-            refuse_to_destroy(output, lambda: True, session)  # its bytes are judged once the new ones are known
+            refuse_even_by_force(output, session)  # its bytes are judged once the new ones are known
         with workspace(recipe.output, session) as work:
             for _ in range(ATTEMPTS):
                 try:
@@ -106,7 +106,7 @@ def _attempt(recipe: Recipe[Any], work: Workspace) -> Outcome:
         requirements.enforce(required, state.receipt, recipe.output)
         return Outcome(recipe.output, _refreshed(recipe, state.receipt, work), "up to date")
     for output in (recipe.output, *recipe.other_outputs):
-        refuse_to_destroy(output, lambda: True, session, inputs=state.resolved.sources.values())
+        refuse_even_by_force(output, session, state.resolved.sources.values())
     recipe.before_obtaining(state.resolved, work)
     stores = session.stores if recipe.cacheable else ()
 

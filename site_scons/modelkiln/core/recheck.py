@@ -1,7 +1,6 @@
 """Check a published artifact again, perhaps on another machine, and keep what was learnt in its receipt."""
 
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ from modelkiln.base.errors import CheckFailed, Crashed, KilnError
 from modelkiln.base.files import replacing
 from modelkiln.core import failures
 from modelkiln.core.freshness import require_intact
-from modelkiln.core.hidden import environment_in
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path, with_later_checks
 from modelkiln.core.recipe import Recipe
@@ -26,7 +24,7 @@ LATER_CHECK = "verify"
 def recheck(artifact: Path, session: Session, recipe_in: Callable[[Receipt], Recipe[Any]]) -> Sequence[Check]:
     chunks.parts(artifact)
     receipt = read_receipt(artifact)
-    session = dataclasses.replace(session, environment=environment_in(receipt.reads))
+    session = session.with_variables_of(receipt)
     # Not beside the artifact: a deployed tree is often read-only.
     with (
         naming(artifact),

@@ -54,7 +54,7 @@ def unmet(required: Collection[str], receipt: Receipt | None, subject: Path | st
             yield KilnError(f"must be {name}, and has no receipt", "Build it with modelkiln.", subject)
         elif name == _SIGNABLE:
             if fault := _unverified(receipt, excused=(NEEDS_HARDWARE, WAIVED)):
-                fix = f'{fault[1]} To sign it as it is, give require="none" (--require none).'
+                fix = f'{fault[1]} To sign it as it is, give the bundle or the package require="none" (--require none).'
                 yield KilnError(f"must be verified to be signed, and {fault[0]}", fix, subject)
         elif fault := _unverified(receipt) if name == "verified" else _unbounded(receipt):
             yield KilnError(f"must be {name}, and {fault[0]}", fault[1], subject)

@@ -11,6 +11,8 @@ from pathlib import Path
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import fsync, refuse_special_file
 from modelkiln.base.locks import locked
+from modelkiln.base.paths import display_path
+from modelkiln.core.session import Session
 from modelkiln.core.workspace import staging_folder
 
 AT_FDCWD, RENAME_EXCHANGE, RENAME_SWAP = -100, 2, 2
@@ -19,6 +21,7 @@ AT_FDCWD, RENAME_EXCHANGE, RENAME_SWAP = -100, 2, 2
 @contextlib.contextmanager
 def staged(
     path: Path,
+    session: Session,
     check_old: Callable[[Path], None],
     may_vanish: bool = False,
     keep: Callable[[Path, Path], None] | None = None,
@@ -29,7 +32,12 @@ def staged(
     files over from an old folder: before the swap, and again after it for any that were written meanwhile.
     """
     refuse_special_file(path := path.resolve())
-    with locked(staging := staging_folder(path), folder=True):
+    staging, tick = staging_folder(path), session.reporting_waits()
+
+    def waiting(holder: str) -> None:
+        tick(f"waiting for {display_path(path)}, which is being replaced by {holder}")
+
+    with locked(staging, folder=True, waiting=waiting, patience=session.patience):
         try:
             check_old(path)
             for left_by_a_kill in ("new", "old"):

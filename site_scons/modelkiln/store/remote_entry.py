@@ -37,8 +37,7 @@ class EntryCodec:
         if settings.trusted_keys:
             return signing.load_trusted_keys(settings.trusted_keys)
         if settings.signing_key and not settings.accepts_unsigned:
-            own = signing.load_signing_key(settings.signing_key).public_key()
-            return {signing.fingerprint(own): own}
+            return signing.own_key_as_trusted(settings.signing_key)
         return None
 
     def load_keys(self) -> None:

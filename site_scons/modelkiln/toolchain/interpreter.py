@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
-from modelkiln.core.job import Json
+from modelkiln.base.paths import stored_path
+from modelkiln.core.job import OWN_CODE, Json
 from modelkiln.core.memo import Watch
 from modelkiln.core.session import Session
 from modelkiln.toolchain.programs import ProbeStopped, find_program, output_of
@@ -60,6 +61,16 @@ class Interpreter:
             if name in libraries or (name.partition("_")[0] == "onnxruntime" and "onnxruntime" in libraries)
         }
         return {"library Python": self.version, **found}
+
+    def search_path_fact(self, roots: Sequence[Path]) -> dict[str, str]:
+        """For a user's code: the folders of PYTHONPATH, from the first of `roots`, as they decide what it imports.
+
+        `roots` are searched anyway. So are modelkiln's own folder and those that pip filled, which are the machine's.
+        """
+        folders = map(Path, filter(None, self.environment.get("PYTHONPATH", "").split(os.pathsep)))
+        own = [f for f in folders if f not in (*roots, OWN_CODE.parent) and not any(f.glob("*.dist-info"))]
+        names = os.pathsep.join(stored_path(folder, roots[0]) for folder in own)
+        return {"search PYTHONPATH": sha256_bytes(os.fsencode(names))} if own else {}
 
 
 def find_interpreter(python: str | Path | None, session: Session, oldest: tuple[int, int] = (3, 11)) -> Interpreter:

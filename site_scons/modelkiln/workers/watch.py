@@ -54,6 +54,7 @@ class Watcher:
             "scratch": os.fspath(scratch),
             "cwd": os.getcwd(),
             "environment": dict(self._job.runtime.job_environment),
+            "arguments": self._job.arguments,
             "variables": self._job.variables,
             "variables_are_settings": self._job.variables_are_settings,
         }

@@ -73,7 +73,7 @@ def test_a_device_whose_allocator_cannot_copy(fork):
     fork.python("-c", CAPTURE, "other.pkl", "CPU:1")
     script = """
 import modelkiln
-results = [modelkiln.run("other.pkl", x=[n, 0, 0, 1])["output"] for n in range(3)]
+results = [modelkiln.run("other.pkl", verify=False, x=[n, 0, 0, 1])["output"] for n in range(3)]
 print([result.tolist()[::3] for result in results])
 """
     assert fork.python("-c", script).out == "[[0.0, 2.0], [2.0, 2.0], [4.0, 2.0]]\n"
@@ -139,7 +139,7 @@ program = entry.without_after.src[0]
 foreign = entry.substitute({program: retarget._for_architecture(program, "riscv64,generic")}, enter_calls=True)
 capture._linear = capture._linear.replace(src=(foreign,))
 pickle.dump(artifact, open("foreign.pkl", "wb"))
-try: modelkiln.load("foreign.pkl")
+try: modelkiln.load("foreign.pkl", verify=False)
 except modelkiln.KilnError as error: print(error.cause)
 """
     assert fork.python("-c", HOST_PROGRAMS + script).out.startswith("was built for riscv64 (generic)")

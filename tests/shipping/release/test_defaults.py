@@ -2,6 +2,7 @@
 
 import json
 import platform
+import py_compile
 import tarfile
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def test_a_folder_ships_without_its_hidden_files_and_never_with_a_key(cli, model
     assert ".env" in names_in("r.tar")
     cli("keygen", "models/deploy")
     assert "models/deploy: is a private key" in cli(*command, fails=True).err
+    cli(*command, "--file=models/deploy")
 
 
 def test_a_weak_check_is_signed_only_on_request_or_with_a_metric(cli):
@@ -59,7 +61,7 @@ def test_verify_on_the_device_leaves_the_signed_release_sound(cli):
     cli("release", "install", "r.tar", "device")
     cli("verify", "device/m.pkl")
     check = ("release", "check", "device", *TREE, "--trusted-keys=key.pub", "--require=verified")
-    cli(*check)
+    assert "a later `modelkiln verify`, and unsigned" in cli(*check).out
     receipt = json.loads((path := Path("device/m.pkl.receipt.json")).read_text())
     path.write_text(json.dumps({**receipt, "kind": "warp"}, indent=1) + "\n")
     assert "m.pkl.receipt.json: is too long" in cli(*check, fails=True).err
@@ -83,6 +85,21 @@ def test_an_added_file_is_a_fault_if_it_could_be_loaded(cli, models, shipped, ad
     check = ("release", "check", "device", *TREE, "--trusted-keys=key.pub")
     assert (f"{added}: is not in the release" in cli(*check, fails=is_fault).err) == is_fault
     cli(*check, f"--exclude={added}")
+    cli("release", "install", "r.tar", "device", "--trusted-keys=key.pub", fails=is_fault)
+
+
+def test_bytecode_is_no_addition_unless_it_holds_other_code(cli, models):
+    cli("keygen", "key")
+    write({"models/helper.py": "GAIN = 1", "other.py": "GAIN = 2"})
+    cli("release", "build", "r.tar", "models", "--file=models/helper.py", "--sign=key")
+    cli("release", "install", "r.tar", "device")
+    check, bytecode = (
+        ("release", "check", "device", *TREE, "--trusted-keys=key.pub"),
+        py_compile.compile("device/helper.py"),
+    )
+    cli(*check)
+    py_compile.compile("other.py", bytecode)
+    assert f"{bytecode}: is not in the release" in cli(*check, fails=True).err
 
 
 @on_x86
@@ -90,7 +107,7 @@ def test_code_for_another_cpu_is_installed_only_for_that_cpu(cli, models):
     cli(*WARP, "--cpu=cortex-a75", "--output=arm/warp.pkl")
     cli("release", "build", "arm.tar", "arm"), cli("release", "build", "own.tar", "models")
     cli("release", "install", "own.tar", "device")
-    for flags in ((), ("--target=cpu",), ("--force",)):
+    for flags in ((), ("--cpu=amd64",), ("--target=cpu",), ("--force",)):
         assert "holds arm64 code" in cli("release", "install", "arm.tar", "device", *flags, fails=True).err
     assert Path("device/warp.pkl").read_bytes() == (models / "warp.pkl").read_bytes()
     assert "cannot run" in cli("release", "install", "own.tar", "old", "--cpu=x86-64", fails=True).err

@@ -92,6 +92,11 @@ def declare_artifact(ctx, extension, companions = [], in_folder = False):
     info = ModelkilnInfo(artifact = files[0], receipt = files[1], folder = None, files = depset(files), runfiles_path = files[0].short_path)
     return info, place_of(files[0])
 
+ArgumentsInfo = provider(
+    doc = "What `modelkiln verify` needs to run a script again. Receipts hold only its hash.",
+    fields = {"json": "str: the script's arguments."},
+)
+
 def providers(ctx, info, sources, plugins = []):
     """`sources` is what `modelkiln verify` needs, and `plugins` what a loader does."""
     groups = OutputGroupInfo(

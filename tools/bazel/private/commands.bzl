@@ -1,6 +1,6 @@
 """`modelkiln_test`, and the command for `bazel run`."""
 
-load(":action.bzl", "ACTION_ATTRS", "ModelkilnInfo", "flags", "folder_of", "place_of")
+load(":action.bzl", "ACTION_ATTRS", "ArgumentsInfo", "ModelkilnInfo", "flags", "folder_of", "place_of")
 load(":toolchain.bzl", "TOOLCHAINS", "site_packages", "toolchain_of")
 
 _LAUNCHER = """\
@@ -58,7 +58,11 @@ def _modelkiln_test_impl(ctx):
     bundles = [file for file in ctx.files.releases if not file.is_directory]
     if not infos and not bundles:
         fail("give artifacts or releases")
-    commands = [["verify", place_of(info.artifact or info.folder).removesuffix(".files")] for info in infos]
+    commands = [
+        ["verify", place_of(info.artifact or info.folder).removesuffix(".files")] +
+        flags(arguments = artifact[ArgumentsInfo].json if ArgumentsInfo in artifact else "")
+        for artifact, info in zip(ctx.attr.artifacts, infos)
+    ]
     options = flags(target = list(ctx.attr.targets), trusted_keys = ctx.file.trusted_keys)
     commands += [["release", "check", place_of(bundle)] + options for bundle in bundles]
     built = depset(transitive = [info.files for info in infos]).to_list()

@@ -1,6 +1,6 @@
 """`tinygrad_model`, `expected_outputs`, `tinygrad_warp` and `tinygrad_script`."""
 
-load(":action.bzl", "ACTION_ATTRS", "ARTIFACT_ATTRS", "CHECK_ATTRS", "ModelkilnInfo", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "folder_of", "place_of", "providers", "run_modelkiln")
+load(":action.bzl", "ACTION_ATTRS", "ARTIFACT_ATTRS", "ArgumentsInfo", "CHECK_ATTRS", "ModelkilnInfo", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "folder_of", "place_of", "providers", "run_modelkiln")
 load(":platform.bzl", "PLATFORM_ATTRS", "constraint_of")
 load(":toolchain.bzl", "TOOLCHAINS", "TargetInfo", "toolchain_of")
 load(":values.bzl", "each_item", "each_value", "sizes", "spelled", "text")
@@ -183,7 +183,7 @@ def _tinygrad_script_impl(ctx):
 
     # Copies, as a script that resolves its own path would follow a link out of the action.
     code = {file: None for file in inputs + ctx.files.data if file.extension == "py"}.keys()
-    return _build(ctx, "TinygradScript", info, product, words, inputs, code, program + ctx.attr.arguments)
+    return _build(ctx, "TinygradScript", info, product, words, inputs, code, program + ctx.attr.arguments) + [ArgumentsInfo(json = json.encode(ctx.attr.arguments))]
 
 _tinygrad_script = rule(
     implementation = _tinygrad_script_impl,
@@ -218,7 +218,7 @@ def _tinygrad_capture_impl(ctx):
     words += flags(file = {name: place_of(found[0]) for name, found in files.items()}, import_path = list(ctx.attr.import_paths), expected = ctx.files.expected)
     inputs = [ctx.file.src] + ctx.files.expected + [found[0] for found in files.values()]
     code = {file: None for file in inputs + ctx.files.data if file.extension == "py"}.keys()
-    return _build(ctx, "TinygradCapture", info, product, words, inputs, code)
+    return _build(ctx, "TinygradCapture", info, product, words, inputs, code) + [ArgumentsInfo(json = ctx.attr.arguments)]
 
 _tinygrad_capture = rule(
     implementation = _tinygrad_capture_impl,

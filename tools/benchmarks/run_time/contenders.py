@@ -28,7 +28,7 @@ def pickled(path: str, arrays: dict[str, Any]) -> Contender:
     import modelkiln
     from modelkiln.backends.tinygrad.worker.timing import keywords_for
 
-    artifact, device = modelkiln.load(path), Device[Device.DEFAULT]
+    artifact, device = modelkiln.load(path, verify=False), Device[Device.DEFAULT]
     run, keywords = artifact["run"], keywords_for(artifact, arrays)
 
     def output() -> Any:

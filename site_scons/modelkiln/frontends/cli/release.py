@@ -48,7 +48,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     checker = actions.add_parser("check", help="check a shipped tree or a bundle, loading nothing")
     checker.add_argument("tree", type=common.absolute, metavar="TREE")
-    checker.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="a path to pass over")
 
     for each, action in ((builder, _build), (installer, _install), (checker, _check)):
         each.set_defaults(action=action)
@@ -78,6 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             help="refuse artifacts for any other; repeat to allow several",
         )
     for each in (installer, checker):
+        each.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="a path to pass over")
         each.add_argument(
             "--compiler-tree",
             action="append",
@@ -127,7 +127,9 @@ def _contents(release: Manifest) -> Json:
 def _install(args: argparse.Namespace) -> int:
     keys = common.file_from(args.trusted_keys, TRUSTED_KEYS_VARIABLE, args)
     required = required_by(args.session.variables)
-    expected = Expectations(_targets(args), _trees(args), keys, required=required, required_files=_required_files(args))
+    expected = Expectations(
+        _targets(args), _trees(args), keys, args.exclude, required=required, required_files=_required_files(args)
+    )
     cpu = args.cpu or args.session.variables.get("MODELKILN_CPU")
     release = install(args.bundle, args.folder, expected, args.session, cpu)
     trust = "signature verified" if expected.trusted_keys else "signature not checked"
@@ -163,6 +165,7 @@ def _print(tree: Path, report: Report) -> None:
             devices = f" for {' and '.join(finding.devices)}" if finding.devices else ""
             skipped = "".join(f"; NOT run: {check}" for check in finding.not_run)
             skipped += f"; weakly verified: {finding.weak}" if finding.weak else ""
+            skipped += "; its checks are those of a later `modelkiln verify`, and unsigned" * finding.verified_since
             print(printable(f"{display_path(finding.path)}: ok, {finding.kind}{devices}{skipped}"))
     sys.stdout.flush()
     for fault in report.all_faults:

@@ -1,8 +1,10 @@
 """`modelkiln verify`."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
+from modelkiln.backends.tinygrad.recipes.arguments import ARGUMENTS_VARIABLE
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import weaknesses
@@ -13,15 +15,20 @@ from modelkiln.frontends.cli.inspect import describe_check
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifacts", nargs="+", type=common.artifact_path, metavar="ARTIFACT")
+    arguments = "those of its script, if this machine did not build it (default: MODELKILN_ARGUMENTS)"
+    parser.add_argument("--arguments", metavar="JSON", help=arguments)
     common.add_tool_arguments(parser)
     common.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    given = {ARGUMENTS_VARIABLE: args.arguments} if args.arguments else {}
+    session = dataclasses.replace(args.session, variables={**args.session.variables, **given})
+
     def verify(artifact: Path) -> tuple[bool, Json, list[str]]:
         checks = recheck(
             artifact,
-            args.session,
+            session,
             lambda receipt: common.recipe_in(receipt, artifact, args),
         )
         passed = all(check.status == "passed" for check in checks)

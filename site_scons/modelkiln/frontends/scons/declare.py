@@ -163,7 +163,10 @@ def declare(env: Any, make_recipe: Callable[[], Recipe[Any]], sources: Sequence[
 
     targets = add_step(env, nodes, inputs, Step(obtain, announce, lambda: bool(declared.reasons()), recipe.output))
     if GetOption("clean"):
-        leftovers = [file for path in outputs for file in (*published_files(path), staging_folder(path))]
+        # A file with no receipt is not ours to delete.
+        ours = [path for path in outputs if receipt_path(path).exists() or staging_folder(path).exists()]
+        env.NoClean([node for node, path in zip(targets, outputs, strict=False) if path not in ours])
+        leftovers = [file for path in ours for file in (*published_files(path), staging_folder(path))]
         env.Clean(targets, [env.fs.Entry(str(path)) for path in leftovers if path.exists()])
     if lane := _lane(recipe, variables):
         env.SideEffect(env.fs.File(f"#.modelkiln-lane-{lane}"), artifact)

@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes.target import Target
-from modelkiln.core.hidden import environment_in
 from modelkiln.core.session import Session
 from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages import match, starpilot
@@ -35,6 +34,4 @@ def require_current(checked: Checked, root: Path, tools: Target, session: Sessio
             recipe.target, compiler_tree=tools.compiler_tree or recipe.target.compiler_tree, python=tools.python
         )
         wanted = match.wanted_by(dataclasses.replace(recipe, target=target), session)
-        # With no SConscript to set them, the script's variables are taken to be as they were.
-        as_built = dataclasses.replace(session, environment=environment_in(receipt.reads))
-        match.require_match(name, receipt, wanted, checked.edits, as_built)
+        match.require_match(name, receipt, wanted, checked.edits, session.with_variables_of(receipt))

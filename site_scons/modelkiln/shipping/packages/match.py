@@ -18,7 +18,7 @@ from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base.paths import display_path, is_inside, stored_start
 from modelkiln.core import probes
 from modelkiln.core.code_digest import code_digest
-from modelkiln.core.hidden import ALL, VARIABLE, variable_sha256
+from modelkiln.core.hidden import VARIABLE, variable_sha256
 from modelkiln.core.key import ABSENT, UNREAD, Key
 from modelkiln.core.memo import Watch
 from modelkiln.core.receipt import Receipt
@@ -32,6 +32,10 @@ from modelkiln.toolchain.interpreter import find_interpreter
 PORTABLE_TAGS = ("recipe", "target", "option", "source")
 BOUNDED_WAIT = "option bounded_wait"
 _INSTALLED = re.compile(r"(^|/)(site-packages|dist-packages)(/|$)|^(\.\.|~)/(.*/)?lib(64)?/python3\.\d+t?/")
+# Variables in which any two machines may differ. "*" is the whole environment, which a script's child could read.
+_OF_THE_MACHINE = re.compile(
+    r"\*|(XDG|LC|LD|OCL|CUDA|CONDA)_.*|PYTHON.*|(LLVM|OPENCL)_PATH|CC|CXX|USER|LOGNAME|HOSTNAME|LANG|TZ|VIRTUAL_ENV"
+)
 _NATIVE = re.compile(r"\.(so(\.\d+)*|dylib)$")
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\noid sha256:([0-9a-f]{64})\r?\nsize \d+\s*")
 
@@ -120,11 +124,14 @@ def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, 
                 if not path.startswith(("..", "~/")) and not wanted.is_the_devices(tag, path):
                     theirs[fact := f"{probe} {tag} {path}"], labels[fact] = value, display_path(root / path)
                     ours[fact] = probes.observe(probe, str(root), path) or ABSENT
-    # The whole environment, which a program that the script started could read, differs between any two machines.
     for variable, value in receipt.key.tagged(VARIABLE).items():
-        if variable != ALL:
-            theirs[fact := f"{VARIABLE} {variable}"], labels[fact] = value, fact
-            ours[fact] = variable_sha256(variable, session.environment) or ABSENT
+        if not _OF_THE_MACHINE.fullmatch(variable):
+            fact = f"{VARIABLE} {variable}"
+            theirs[fact], ours[fact], labels[fact] = (
+                value,
+                variable_sha256(variable, session.environment) or ABSENT,
+                fact,
+            )
     changes = Key(theirs).changes_to(Key(ours), labels)
     require_none(name, changes, tree_edits(receipt, wanted.tree, session), attested, wanted.tree.folder)
 

@@ -13,7 +13,6 @@ from modelkiln.base.files import sha256_bytes
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements, samples
 from modelkiln.core.freshness import fault_in_files
-from modelkiln.core.hidden import environment_in
 from modelkiln.core.outputs import OtherOutput
 from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.core.session import Session
@@ -137,7 +136,7 @@ def _starpilot(receipts: Mapping[Path, Receipt], root: Path, session: Session) -
             receipt,
             wanted[path.name],
             {},
-            dataclasses.replace(session, environment=environment_in(receipt.reads)),
+            session.with_variables_of(receipt),
         )
     tree, *others = {each.tree.folder for each in wanted.values()}
     if others:

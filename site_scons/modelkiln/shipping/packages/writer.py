@@ -25,7 +25,7 @@ _DOCUMENTS = frozenset(
 def staged_package(path: Path, entries: Sequence[Entry], key: Path | None, session: Session) -> Iterator[Path]:
     """Yields the package, written beside `path`. It takes that place if the block ends well."""
     as_folder = path.is_dir() or not (path.is_file() or path.name.lower().endswith(ARCHIVE_ENDINGS))
-    with staged(path, lambda old: _make_way(old, key, session), may_vanish=True) as new:
+    with staged(path, session, lambda old: _make_way(old, key, session), may_vanish=True) as new:
         (write_folder if as_folder else write_archive)(new, entries)
         yield new
 
@@ -34,8 +34,8 @@ def _make_way(path: Path, key: Path | None, session: Session) -> None:
     """Refuse to replace anything but an earlier package, as it was written."""
     if path.is_dir():
         hashes = _listed_in(path)
-        is_build_output = session.was_built(path / MANIFEST)
-        refuse_to_destroy_folder(path, hashes, _DOCUMENTS if hashes else (), session, is_build_output)
+        build_outputs = hashes if session.was_built(path / MANIFEST) else ()
+        refuse_to_destroy_folder(path, hashes, _DOCUMENTS if hashes else (), session, build_outputs)
         return
     if path.exists() and not path.name.lower().endswith(ARCHIVE_ENDINGS):
         endings = ", ".join(ARCHIVE_ENDINGS)

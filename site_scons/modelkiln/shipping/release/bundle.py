@@ -90,7 +90,8 @@ def write_bundle(bundle: Bundle, session: Session, session_with: SessionWith | N
             if list(map(stamp, [*_published(bundle), *extras.files.values()])) != before:
                 raise KilnError("an artifact changed while it was bundled", "Let the build finish and run again.")
             if bundle.hub_folder:
-                with staged(bundle.hub_folder, lambda old: hub_card.make_way(old, session)) as new:
+                is_built = session.was_built(bundle.output)
+                with staged(bundle.hub_folder, session, lambda old: hub_card.make_way(old, is_built, session)) as new:
                     new.mkdir()
                     for name, text in hub_card.hub_files(unpack(Path(archive.name), new, None)).items():
                         (new / name).write_text(text, encoding="utf-8")
@@ -152,7 +153,7 @@ def _admitted(bundle: Bundle, session: Session, session_with: SessionWith | None
 def _with_extras(bundle: Bundle, receipts: dict[str, Receipt]) -> tuple[dict[str, Receipt], Extras]:
     extras, left_out = Extras(bundle.root()), {*_published(bundle), *filter(None, [bundle.output, bundle.hub_folder])}
     for path in bundle.files:
-        extras.add(path, left_out)
+        extras.add(path, left_out, bundle.files)
     for name, path in bundle.names().items():
         if receipts[name].backend == "tensorrt":
             receipts[name] = extras.add_plugins(path, receipts[name])

@@ -1,10 +1,9 @@
 """The gate for a shipped tree. It needs no ONNX file, GPU or build state, and unpickles nothing."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes.artifact_check import CheckRecipe, untested_files
 from modelkiln.base import chunks, signing
@@ -13,15 +12,13 @@ from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
-from modelkiln.core.receipt import SUFFIX, Receipt, weaknesses
-from modelkiln.hub.request import is_code
+from modelkiln.core.receipt import SUFFIX, Receipt, as_built, receipt_path, weaknesses
 from modelkiln.pickles.built_by import changes_in_tree
 from modelkiln.pickles.scan import Scan, scan_file
 from modelkiln.pickles.source import SourceTree
 from modelkiln.shipping.packages.opaque import is_opaque
-from modelkiln.shipping.release import compatibility, integrity, manifest, provenance, required_files
-from modelkiln.shipping.release.extras import TRITON_CONFIG
-from modelkiln.shipping.release.survey import PLAN_SUFFIXES, artifact_name, is_compiler_tree, is_excluded, survey
+from modelkiln.shipping.release import additions, compatibility, integrity, manifest, provenance, required_files
+from modelkiln.shipping.release.survey import PLAN_SUFFIXES, artifact_name, is_compiler_tree, survey
 
 ANY_TARGET = ""
 
@@ -50,6 +47,8 @@ class Finding:
     faults: list[str] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)
     weak: str = ""
+    # Whether `modelkiln verify` has changed its checks since the build. No signature covers that.
+    verified_since: bool = False
 
 
 @dataclass
@@ -124,38 +123,13 @@ def _check_manifest(path: Path, root: Path, expected: Expectations, faults: list
             with _noting(path.parent / name, faults):
                 if not (name.endswith(SUFFIX) and integrity.was_verified_since(path.parent / name, blob)):
                     integrity.check_blob(path.parent / name, blob, manifest.NAME)
-    for added in _added_files(path.parent, root, release, expected):
-        fix = "Delete it, bundle it, or pass over it with --exclude."
-        faults.append(f"{display_path(added)}: is not in the release, and could be loaded with it. {fix}")
+    faults += map(str, additions.added_files(path.parent, release, bool(expected.trusted_keys), expected.exclude, root))
     for name in release.folders:
         if not (path.parent / name).is_dir():
             faults.append(
                 f"{display_path(path.parent / name)}: this folder is missing. Use `modelkiln release install`."
             )
     return {path.parent / name for name in release.artifacts}
-
-
-def _added_files(folder: Path, root: Path, release: manifest.Manifest, expected: Expectations) -> Iterator[Path]:
-    """The files beside a release that could change what it does.
-
-    That is any file in a Triton repository, and code beside a release that must be signed. Data may share a folder.
-    """
-    is_served = any(PurePath(name).name == TRITON_CONFIG for name in release.files)
-    listed = {*release.files, manifest.NAME, manifest.SIGNATURE_NAME}
-    for top, folders, files in os.walk(folder) if is_served or expected.trusted_keys else ():
-        links = [name for name in folders if os.path.islink(os.path.join(top, name))]
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".")
-            and not is_excluded(Path(top, name), root, expected.exclude)
-            and not Path(top, name, manifest.NAME).exists()
-            and not (name == "tinygrad" and is_compiler_tree(Path(top)))
-        )
-        for path in (Path(top, name) for name in sorted((*files, *links)) if not name.startswith(".")):
-            is_added = path.relative_to(folder).as_posix() not in listed and (is_served or not artifact_name(path.name))
-            if is_added and (is_served or is_code(path.name)) and not is_excluded(path, root, expected.exclude):
-                yield path
 
 
 def _check_required(path: Path) -> set[Path]:
@@ -197,6 +171,7 @@ class _Checker:
             finding.has_receipt, finding.kind = True, receipt.kind
             finding.faults += map(str, provenance.failed_checks(name, receipt))
             finding.faults += map(str, provenance.opencl_faults(name, receipt, self._targets))
+            finding.verified_since = as_built(data := receipt_path(path).read_bytes()) != data
             finding.weak = weaknesses(receipt.checks)
             finding.architecture = provenance.architecture_in(receipt)
         else:

@@ -37,11 +37,13 @@ class Extras:
     # What lies in a named folder, and is not shipped with it.
     passed_over: list[Path] = field(default_factory=list)
 
-    def add(self, given: Path, left_out: Collection[Path]) -> None:
-        """Add a file, or a whole folder."""
+    def add(self, given: Path, left_out: Collection[Path], named: Collection[Path]) -> None:
+        """Add a file, or a whole folder. `named` has all that the user gave."""
         for path in self._walk(given, left_out, ()):
-            if path != given and path.is_file() and _is_private_key(path):
-                raise KilnError("is a private key, and would be published", "Move it out of the folder.", path)
+            if path not in named and path.is_file() and _is_private_key(path):
+                raise KilnError(
+                    "is a private key, and would be published", "Move it out of the folder, or name it too.", path
+                )
             if path.is_dir():
                 self.folders |= {self._name(path)} if path != self.root else set()
             elif artifact_name(path.name):

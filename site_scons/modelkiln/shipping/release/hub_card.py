@@ -19,13 +19,15 @@ def hub_files(release: Manifest) -> dict[str, str]:
     return dict(zip(NAMES, (_card(release), attributes), strict=True))
 
 
-def make_way(folder: Path, session: Session) -> None:
+def make_way(folder: Path, is_build_output: bool, session: Session) -> None:
     """Refuse to replace a Hub folder that holds anything but an earlier release, as it was written."""
     hashes = {}
     if previous := manifest.installed_in(folder):
         hashes = {name: blob.sha256 for name, blob in previous.files.items()}
         hashes |= {name: sha256_bytes(text.encode()) for name, text in hub_files(previous).items()}
-    refuse_to_destroy_folder(folder, hashes, (manifest.NAME, manifest.SIGNATURE_NAME) if previous else (), session)
+    documents = (manifest.NAME, manifest.SIGNATURE_NAME) if previous else ()
+    # People do edit the card, so even a build never takes that for damage.
+    refuse_to_destroy_folder(folder, hashes, documents, session, previous.files if previous and is_build_output else ())
 
 
 def _card(release: Manifest) -> str:

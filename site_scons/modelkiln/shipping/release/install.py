@@ -15,6 +15,7 @@ from modelkiln.core.receipt import read_receipt
 from modelkiln.core.session import Session
 from modelkiln.shipping.archive import Entry, Refused, in_tar, write_folder
 from modelkiln.shipping.release import integrity, machine, manifest, required_files
+from modelkiln.shipping.release.additions import added_files
 from modelkiln.shipping.release.check import Expectations, Report, check_release
 from modelkiln.shipping.release.manifest import Manifest
 from modelkiln.shipping.release.neighbours import Neighbours
@@ -27,7 +28,7 @@ def install(bundle: Path, folder: Path, expected: Expectations, session: Session
     It must suit the expected targets and `cpu`, which by default are this machine's.
     """
     others = Neighbours()
-    with naming(folder), staged(folder, others.survey, keep=others.carry_over) as new:
+    with naming(folder), staged(folder, session, others.survey, keep=others.carry_over) as new:
         new.mkdir()
         release = unpack(bundle, new, expected.trusted_keys)
         faults = [*map(str, required_files.not_among(expected.required_files, release.files))]
@@ -36,6 +37,9 @@ def install(bundle: Path, folder: Path, expected: Expectations, session: Session
             receipt = read_receipt(new / name)
             faults += map(str, machine.misfits(name, receipt, expected.targets, cpu))
             faults += map(str, requirements.unmet(expected.required, receipt, name))
+        if expected.trusted_keys or expected.compiler_trees:
+            is_signed = bool(expected.trusted_keys)
+            faults += map(str, added_files(folder, release, is_signed, expected.exclude, folder, others.replaced))
         if faults:
             raise KilnError(f"not installed: {faults[0].replace(f'{display_path(new)}/', '')}", subject=bundle)
         others.give_way_to(release, folder, session)

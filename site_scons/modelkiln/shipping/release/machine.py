@@ -43,8 +43,12 @@ def _runs(architecture: str, level: str, cpu: str | None) -> bool:
     named = (cpu or "native").strip().lower()
     if named == "native":
         has_architecture, has_level = choose_cpu(None).architecture.split(",")[:2]
+    elif named in (*X86_LEVELS, "x86_64", "amd64"):
+        has_architecture, has_level = "x86_64", named if named in X86_LEVELS else ""
+    elif named in ("arm64", "aarch64", level) or named.startswith(("cortex-", "neoverse-")):
+        has_architecture, has_level = "arm64", ""
     else:
-        has_architecture, has_level = "x86_64" if named.startswith("x86") else "arm64", named
+        raise KilnError(f'there is no CPU "{named}"', f"Give arm64, x86_64, or one of {', '.join(X86_LEVELS)}.")
     levels = list(X86_LEVELS)
     is_too_new = level in levels and has_level in levels and levels.index(level) > levels.index(has_level)
     return architecture == has_architecture and not is_too_new

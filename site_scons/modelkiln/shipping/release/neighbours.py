@@ -6,11 +6,12 @@ import os
 import shutil
 from pathlib import Path
 
+from modelkiln.base.bytecode import source_of
 from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import fsync
 from modelkiln.core.overwriting import has_hash, refuse_to_destroy
-from modelkiln.core.receipt import SUFFIX, read_receipt
+from modelkiln.core.receipt import SUFFIX, read_receipt, receipt_path
 from modelkiln.core.session import Session
 from modelkiln.shipping.release import manifest
 
@@ -19,7 +20,7 @@ class Neighbours:
     """An install swaps the whole folder in one step, so other files go into the new folder as hard links."""
 
     def __init__(self) -> None:
-        self._replaced = {manifest.NAME, manifest.SIGNATURE_NAME}
+        self.replaced = {manifest.NAME, manifest.SIGNATURE_NAME}
         self._installed = manifest.Manifest({}, {}, ())
         self._artifacts: set[str] = set()
         self._folders: tuple[str, ...] = ()
@@ -29,8 +30,8 @@ class Neighbours:
         """Note the files and empty folders of the release that is installed now."""
         if installed := manifest.installed_in(folder):
             self._installed = installed
-            self._replaced |= {*installed.files, *(f"{name}/" for name in installed.folders)}
-        if Path.cwd().is_relative_to(folder) and set(os.listdir(folder)) - {n.split("/")[0] for n in self._replaced}:
+            self.replaced |= {*installed.files, *(f"{name}/" for name in installed.folders)}
+        if Path.cwd().is_relative_to(folder) and set(os.listdir(folder)) - {n.split("/")[0] for n in self.replaced}:
             raise KilnError("holds the working directory, and is swapped whole", "Install from outside it.", folder)
 
     def give_way_to(self, release: manifest.Manifest, folder: Path, session: Session) -> None:
@@ -38,7 +39,7 @@ class Neighbours:
 
         Older forms of the new artifacts go too: a stale chunk manifest would hide the new file.
         """
-        self._replaced |= release.files.keys()
+        self.replaced |= release.files.keys()
         self._artifacts = set(release.artifacts)
         self._folders = release.folders
         artifacts = {*self._installed.artifacts, *release.artifacts}
@@ -47,23 +48,33 @@ class Neighbours:
         for name in artifacts:
             with contextlib.suppress(KilnError):
                 ours.update(blob.sha256 for blob in read_receipt(folder / name).files.values())
+        for path in (folder / name for name in release.artifacts if name not in self._installed.artifacts):
+            refuse_to_destroy(receipt_path(path), functools.partial(_has_receipt, path), session)
         listed = (*self._installed.files, *release.files)
         others = [n for n in listed if CHUNK_SUFFIX.sub("", n).removesuffix(SUFFIX) not in artifacts]
         for name in sorted({*artifacts, *others}):
-            if not (path := folder / name).is_dir():
+            if (path := folder / name).is_dir() and name in release.files:
+                raise KilnError("is a folder, and the release has a file of that name", "Move it.", path)
+            if not path.is_dir():
                 is_ours = functools.partial(has_hash, path, ours, session)
                 refuse_to_destroy(path, is_ours, session, is_build_output=name in self._installed.artifacts)
+
+    def _is_old_bytecode(self, name: str) -> bool:
+        """Python could take it for that of the new release's module, whose size and time may be the same."""
+        return Path(name).parent.name == "__pycache__" and source_of(Path(name)).as_posix() in self.replaced
 
     def carry_over(self, old: Path, new: Path, inside: str = "") -> None:
         for entry in list(os.scandir(old / inside)):
             name = f"{inside}{entry.name}"
             if entry.is_dir(follow_symlinks=False):
-                was_ours = any(file.startswith(f"{name}/") for file in self._replaced)
+                was_ours = any(file.startswith(f"{name}/") for file in self.replaced)
                 (new / name).mkdir(exist_ok=True)
                 self.carry_over(old, new, f"{name}/")
                 if was_ours and name not in self._folders and not os.listdir(new / name):
                     (new / name).rmdir()
-            elif name not in self._replaced and CHUNK_SUFFIX.sub("", name) not in self._artifacts:
+            elif self._is_old_bytecode(name):
+                continue
+            elif name not in self.replaced and CHUNK_SUFFIX.sub("", name) not in self._artifacts:
                 if name not in self._seen and os.path.lexists(new / name):
                     raise KilnError("is in the way of a folder of the release", "Move it.", old / name)
                 if self._seen.get(name) != entry.inode():
@@ -72,3 +83,7 @@ class Neighbours:
                     self._seen[name] = entry.inode()
         shutil.copymode(old / inside, new / inside)
         fsync(new / inside)
+
+
+def _has_receipt(artifact: Path) -> bool:
+    return bool(read_receipt(artifact))

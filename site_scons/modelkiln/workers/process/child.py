@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from modelkiln.base.errors import CheckFailed, KilnError
+from modelkiln.core.hidden import ALL
 from modelkiln.core.job import OWN_CODE, SCRATCH, Json, from_message, to_message
 from modelkiln.workers.process import context
 
@@ -51,24 +53,27 @@ def _call(request: Json) -> Any:
     context.tracer.ignore(os.path.dirname(scratch))
     context.tracer.add_import_roots(request["import_roots"])
     os.chdir(request["cwd"])
-    if request["import_roots"]:
-        _watch_the_users_code(request)
-    with context.cleanup:
-        result = from_message(request["task"]).run()
-        if context.activity:
-            context.activity.settle()
-        return to_message(result)
+    with context.cleanup, _watching_users_code(request) if request["import_roots"] else contextlib.nullcontext():
+        return to_message(from_message(request["task"]).run())
 
 
-def _watch_the_users_code(request: Json) -> None:
-    from modelkiln.workers.process import probing, variables
+@contextlib.contextmanager
+def _watching_users_code(request: Json) -> Iterator[None]:
+    from modelkiln.workers.process import probing
     from modelkiln.workers.process.activity import Activity
+    from modelkiln.workers.process.variables import Variables
 
-    assert context.tracer is not None
-    context.activity = Activity(context.tracer, context.scratch, [request["cwd"], *request["import_roots"].values()])
-    probing.install(context.tracer)
-    if request["variables"] is not None:
-        variables.install(context.tracer, request["variables"], request["variables_are_settings"])
+    tracer, folders = context.tracer, [request["cwd"], *request["import_roots"].values()]
+    assert tracer is not None
+    context.activity = activity = Activity(tracer, context.scratch, folders, context.blob_cache.folder)
+    probing.install(tracer)
+    given = request["variables"]
+    variables = None if given is None else Variables(tracer, given, request["variables_are_settings"])
+    yield
+    activity.settle()
+    if variables and activity.has_started_a_process:
+        variables.note(ALL)  # another process may read any of them
+    probing.conceal(tracer, [*request["arguments"], *(variables.values_read() if variables else ())])
 
 
 def describe(error: BaseException) -> Json:

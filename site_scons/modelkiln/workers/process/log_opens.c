@@ -15,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -46,11 +47,6 @@ static int is_published(const char *path) {
   return published && realpath(path, real + 1) && strstr(published, strcat(real, "\n"));
 }
 
-/* Python trusts bytecode by its source's size and time, which an edit can keep. Only a library's is allowed. */
-static int is_projects_bytecode(const char *path) {
-  return strstr(path, "__pycache__/") && !strstr(path, "-packages/") && !strstr(path, "/lib/python3");
-}
-
 /* Log an open, and say whether it may go ahead. */
 static int allow(int folder, const char *path, int flags) {
   if (!path || !getenv("MODELKILN_OPEN_LOG")) return 1;
@@ -58,10 +54,6 @@ static int allow(int folder, const char *path, int flags) {
   if (writes && (folder == AT_FDCWD || path[0] == '/') && is_published(path)) {
     record('x', folder, path);
     errno = EROFS;
-    return 0;
-  }
-  if (!writes && is_projects_bytecode(path)) {
-    errno = ENOENT;
     return 0;
   }
   record(writes ? 'w' : flags & O_RDWR ? 'u' : 'r', folder, path);
@@ -104,6 +96,15 @@ WRAP(64)
 DIR *opendir(const char *path) {
   record('l', AT_FDCWD, path);
   return NEXT(opendir)(path);
+}
+
+DIR *fdopendir(int folder) {
+  record('l', folder, ".");
+  return NEXT(fdopendir)(folder);
+}
+
+__attribute__((constructor)) static void record_this_program(void) {
+  record('e', AT_FDCWD, (const char *)getauxval(AT_EXECFN));
 }
 
 int rename(const char *from, const char *to) {

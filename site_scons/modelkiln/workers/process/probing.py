@@ -5,14 +5,17 @@ import glob
 import os
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from modelkiln.core.probes import EXISTS, GLOB, RESOLVED
+from modelkiln.core.hidden import VARIABLE
+from modelkiln.core.probes import EXISTS, GLOB, PROGRAM, RESOLVED
 from modelkiln.workers.process.tracer import Tracer
 
 # A `stat` under one of these gives its caller a size or a time. Under any other it only says what the path is.
 _MEASURING = ("stat", "lstat", "getsize", "getmtime", "getctime")
+# A hash would not protect a shorter value, and it would be found in many a path by chance.
+_SHORTEST_SECRET = 8
 
 
 def install(tracer: Tracer) -> None:
@@ -64,6 +67,25 @@ def install(tracer: Tracer) -> None:
     wrap(glob, "iglob", pattern, is_lazy=True)
     wrap(pathlib.Path, "glob", method(""), is_lazy=True)
     wrap(pathlib.Path, "rglob", method("**/"), is_lazy=True)
+
+
+def conceal(tracer: Tracer, secrets: Iterable[str]) -> None:
+    """Take out of the reads each missing path that holds one of these values, as when a URL was tried as a file.
+
+    In its place comes a pattern for any name of that length, so that the file's arrival is still seen.
+    """
+    forms = {form(value) for value in secrets if value for form in (os.path.normpath, os.path.basename)}
+    forms = {form for form in forms if len(form) >= _SHORTEST_SECRET}
+    for fact, seen in list(tracer.reads.items()):
+        tag, _, rest = fact.partition(" ")
+        if tag in (VARIABLE, PROGRAM, GLOB) or (seen and tag != RESOLVED) or fact.endswith(".py"):
+            continue
+        path = pathlib.Path(os.path.normpath(tracer.path_of(rest if tag in (EXISTS, RESOLVED) else fact)))
+        with tracer.paused():
+            missing = [each for each in (path, *path.parents) if not os.path.lexists(each)]
+        if missing and any(form in str(path) and form not in str(missing[-1].parent) for form in forms):
+            del tracer.reads[fact]
+            tracer.probe(GLOB, str(missing[-1].parent), "?" * len(missing[-1].name))
 
 
 def _split_at_wildcard(folder: str, pattern: str) -> tuple[str, str]:

@@ -6,40 +6,41 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from modelkiln.core.hidden import ALL, VARIABLE, variable_sha256
-from modelkiln.workers.process.activity import LOG_VARIABLE, PUBLISHED_VARIABLE, STARTS_A_PROGRAM
+from modelkiln.core.hidden import ALL, VARIABLE, describes_the_terminal, variable_sha256
+from modelkiln.workers.process.activity import FINDS_A_LIBRARY, LOG_VARIABLE, PUBLISHED_VARIABLE
 from modelkiln.workers.process.tracer import Tracer
 
 
-def install(tracer: Tracer, given: Mapping[str, str], for_tinygrad: bool) -> None:
-    """The worker's own variables win. Unless `for_tinygrad`, the given ones do not reach tinygrad as settings."""
-    ours, top = {*os.environ, LOG_VARIABLE, PUBLISHED_VARIABLE}, os.getcwd()
-    os.environ.update({name: value for name, value in given.items() if name not in ours})
+class Variables:
+    def __init__(self, tracer: Tracer, given: Mapping[str, str], for_tinygrad: bool) -> None:
+        """The worker's own variables win. Unless `for_tinygrad`, the given ones do not reach tinygrad as settings."""
+        self._tracer, self._given, self._top = tracer, given, os.getcwd()
+        ours, note = {*os.environ, LOG_VARIABLE, PUBLISHED_VARIABLE}, self.note
+        os.environ.update({name: value for name, value in given.items() if name not in ours})
 
-    def note(name: str) -> None:
-        tracer.reads.setdefault(f"{VARIABLE} {name}", variable_sha256(name, given, top))
+        class Watched(type(os.environ)):  # type: ignore[misc]
+            def __getitem__(self, key: Any) -> Any:
+                if isinstance(key, str | bytes) and (name := os.fsdecode(key)) not in ours:
+                    if for_tinygrad or not _is_tinygrads_own(sys._getframe(1)):
+                        if not describes_the_terminal(name):
+                            note(name)
+                    elif name in given:
+                        raise KeyError(key)
+                return super().__getitem__(key)
 
-    class Watched(type(os.environ)):  # type: ignore[misc]
-        def __getitem__(self, name: str) -> str:
-            if isinstance(name, str) and name not in ours:
-                if for_tinygrad or not _is_tinygrads_own(sys._getframe(1)):
-                    note(name)
-                elif name in given:
-                    raise KeyError(name)
-            return super().__getitem__(name)  # type: ignore[no-any-return]
+            def __iter__(self) -> Iterator[Any]:
+                if tracer.called_by_user(sys._getframe(1)) not in (None, FINDS_A_LIBRARY):
+                    note(ALL)
+                hidden = given.keys() - ours if not for_tinygrad and _is_tinygrads_own(sys._getframe(1)) else ()
+                return (key for key in super().__iter__() if os.fsdecode(key) not in hidden)
 
-        def __iter__(self) -> Iterator[str]:
-            if tracer.called_by_user(sys._getframe(1)) is not None:
-                note(ALL)
-            is_hidden = not for_tinygrad and _is_tinygrads_own(sys._getframe(1))
-            return (name for name in super().__iter__() if not is_hidden or name in ours or name not in given)
+        os.environ.__class__ = os.environb.__class__ = Watched
 
-    def audit(event: str, _: tuple[Any, ...]) -> None:
-        if event in (*STARTS_A_PROGRAM, "os.fork") and tracer.called_by_user(sys._getframe(1)) is not None:
-            note(ALL)  # another process may read any of them
+    def note(self, name: str) -> None:
+        self._tracer.reads.setdefault(f"{VARIABLE} {name}", variable_sha256(name, self._given, self._top))
 
-    os.environ.__class__ = Watched
-    sys.addaudithook(audit)
+    def values_read(self) -> list[str]:
+        return [value for name, value in self._given.items() if f"{VARIABLE} {name}" in self._tracer.reads]
 
 
 def _is_tinygrads_own(frame: FrameType | None) -> bool:

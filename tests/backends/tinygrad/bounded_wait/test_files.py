@@ -12,7 +12,7 @@ CALL_BOTH = """
 import hashlib, numpy, modelkiln
 x = numpy.random.default_rng(1).normal(size=(1, 4, 8, 8))
 for name in ("in.pkl", "out.pkl"):
-    print(modelkiln.run(name, x=x)["y"].tolist())
+    print(modelkiln.run(name, verify=False, x=x)["y"].tolist())
 """
 FUSED = """
 import modelkiln

@@ -33,8 +33,8 @@ def note_of(artifact):
 @pytest.mark.slow
 def test_a_bare_interpreter_checks_against_the_file_and_is_told_of_it(cli, tmp_path, bare):
     write_model(tmp_path / "m.onnx", external="m.data")
-    unchecked = cli("model", "m.onnx", "m.pkl", bare).out
-    assert "NOT verified" in unchecked and "`modelkiln expect`" in unchecked
+    refusal = cli("model", "m.onnx", "m.pkl", bare, fails=True).err
+    assert "cannot be verified" in refusal and "`modelkiln expect`" in refusal
     assert "`modelkiln expect`" in cli("doctor", bare).out
     assert "needs onnx and onnxruntime" in cli("expect", "m.onnx", "m.npz", bare, fails=True).err
 

@@ -77,9 +77,9 @@ def test_it_is_called_as_the_plain_scripts_warp_is_and_gives_its_pixels(cli, pro
     cli("warp", *arguments, "--output", "ours.pkl")
     project.run(sys.executable, subjects.PLAIN / "compile_warp.py", *arguments, "--output", "plain.pkl")
     paths = ("ours.pkl", project / "plain.pkl")
-    ours, plain = ({**modelkiln.load(path), "run": None} for path in paths)
+    ours, plain = ({**modelkiln.load(path, verify=False), "run": None} for path in paths)
     assert ours == plain
-    np.testing.assert_array_equal(*(modelkiln.run(path, **inputs_for(warp))["output"] for path in paths))
+    np.testing.assert_array_equal(*(modelkiln.run(path, verify=False, **inputs_for(warp))["output"] for path in paths))
 
 
 def test_the_check_fails_a_warp_that_ignores_its_fill(cli):

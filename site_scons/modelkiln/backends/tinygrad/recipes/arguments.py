@@ -2,14 +2,16 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
+from modelkiln.backends.tinygrad.recipes.host import Host
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import SHA256, sha256_bytes
 from modelkiln.core import hidden
+from modelkiln.core.job import Job, Result
 from modelkiln.core.session import Session
 
 ARGUMENT_ORDER = "order of the arguments"
@@ -49,7 +51,8 @@ class RecipeWithArguments(TinygradRecipe):
         """The recipe with its real arguments: from this machine's cache, or else from the variable."""
         if self.stored_hashes is None:
             return self
-        fix = f"Build it on this machine, or set {ARGUMENTS_VARIABLE} to the build's arguments, as JSON."
+        fix = f"Build it here with the cache on, or set {ARGUMENTS_VARIABLE} to them as JSON, as the builder got them."
+        fix += f" The receipt has {json.dumps(self._arguments)}." if self._arguments else ""
         try:
             given = hidden.recall(_sha256(self.stored_hashes), session) or json.loads(
                 session.variables[ARGUMENTS_VARIABLE]
@@ -62,6 +65,9 @@ class RecipeWithArguments(TinygradRecipe):
         if found is None or found.argument_hashes() != self.stored_hashes:
             raise KilnError(f"{ARGUMENTS_VARIABLE} does not hold the arguments that built it", fix)
         return found
+
+    def _for_users_code(self, job: Job[Result], host: Host, session: Session) -> Job[Result]:
+        return replace(super()._for_users_code(job, host, session), arguments=tuple(_texts_in(self._arguments)))
 
     @property
     def _arguments(self) -> Any:
@@ -76,6 +82,15 @@ def with_hashed_arguments(facts: Mapping[str, str]) -> dict[str, str]:
         else value
         for name, value in facts.items()
     }
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Each text in JSON data, and the value of each --flag=value."""
+    if isinstance(value, str):
+        yield value.partition("=")[2] if value.startswith("-") else value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
 
 
 def _sha256(value: Any) -> str:

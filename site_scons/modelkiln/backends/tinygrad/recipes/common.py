@@ -125,7 +125,8 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         self.keep_arguments(session)
         sources, host = self.sources(session), find_host(self.target, session)
         facts = {**self.portable_facts(), **host.facts, **host.interpreter.facts(*self.libraries), **host.tree.facts}
-        roots = {**host.runtime.roots, **self.import_roots()}
+        roots = {**host.runtime.roots, **(users := self.import_roots())}
+        facts |= host.interpreter.search_path_fact([*users.values(), host.tree.folder]) if users else {}
         return TinygradResolved(facts, sources, roots, host=host, spec=self.spec(session), memory=self.memory(session))
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
@@ -206,7 +207,14 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         roots = {tag: root for tag, root in self.import_roots().items() if tag not in unused}
         is_small = isinstance(task, jobs.Compile | jobs.Verify) and resolved.memory <= LARGEST_SHARING_JOB
         job = Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)
-        return for_users_code(job, resolved.host, session) if roots else job
+        return self._for_users_code(job, resolved.host, session) if roots else job
+
+    def _for_users_code(self, job: Job[Result], host: Host, session: Session) -> Job[Result]:
+        """The job with the build's variables, and with a log of what native code and other programs open."""
+        from modelkiln.toolchain.open_log import preloading
+
+        runtime = replace(job.runtime, environment={**job.runtime.environment, **preloading(host.interpreter, session)})
+        return replace(job, runtime=runtime, variables=variables_for_a_job(session))
 
     def _run_script(self, resolved: TinygradResolved, work: Workspace) -> Json:
         tree, (name, *arguments) = resolved.host.tree.folder, self.script_command(work.artifact)
@@ -216,11 +224,3 @@ class TinygradRecipe(Recipe[TinygradResolved]):
             )
         task = jobs.RunScript([str(script), *arguments], work.artifact, self.container)
         return work.run(Job(resolved.host.runtime, task, resolved.memory, self.device, {"compiler": tree}))
-
-
-def for_users_code(job: Job[Result], host: Host, session: Session) -> Job[Result]:
-    """The job with the build's variables, and with a log of what native code and other programs open."""
-    from modelkiln.toolchain.open_log import preloading
-
-    runtime = replace(job.runtime, environment={**job.runtime.environment, **preloading(host.interpreter, session)})
-    return replace(job, runtime=runtime, variables=variables_for_a_job(session))

@@ -163,8 +163,6 @@ class Verify(_Task[list[Check]]):
 
 @dataclass(frozen=True)
 class ScriptRun:
-    # The files that it wrote besides its outputs.
-    strays: Sequence[str]
     has_pickled: bool = False
     # The numbers of the functions that it pickled, and that left references in the scratch folder.
     functions: Sequence[int] = ()

@@ -169,18 +169,13 @@ class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
         for path in self.more_outputs:
             path.parent.mkdir(parents=True, exist_ok=True)
         with self._keeping_output(work) as log:
-            run = self._run(resolved, work, self._staged(work), log)
-        if run.strays:
-            raise KilnError(
-                f"{self.name} also wrote {', '.join(run.strays[:3])}, which no cache would restore with its outputs",
-                "List such a file among the outputs, or write it to a temporary or hidden folder.",
-            )
+            self._run(resolved, work, self._staged(work), log)
         return {"target": self.target.name, "device": self.target.device}
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         if not self.checked:
             return [Check(OUTPUTS, "not run", "the check was turned off", gap=WAIVED)]
-        files, run = self._staged(work), jobs.ScriptRun([])
+        files, run = self._staged(work), jobs.ScriptRun()
         if (work.scratch / _RUN).exists():
             run = from_message(parse_object((work.scratch / _RUN).read_bytes(), _RUN))
         given = self._users_checks(resolved, work, files)
@@ -228,19 +223,18 @@ class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
                 cause = f"{name.partition(' ')[2]} has changed since the build, so it cannot check the artifact"
                 raise KilnError(cause, "Build again.")
 
-    def _run(self, resolved: TinygradResolved, work: Workspace, files: jobs.Staged, log: Path | None) -> jobs.ScriptRun:
+    def _run(self, resolved: TinygradResolved, work: Workspace, files: jobs.Staged, log: Path | None) -> None:
         inputs = list(dict.fromkeys([*self.files, *resolved.sources.values()]))
         checking = jobs.Checking(self.expected, self.rtol, self.atol) if self.checked else None
         program, is_trial = self.script or str(self.module), bool(self.stands_for)
-        words = self.with_arguments(work.session).words()
+        words = (whole := self.with_arguments(work.session)).words()
         task = jobs.RunAnyScript(program, words, self.folder, inputs, files, checking, is_trial)
         # A trial holds no lock on the outputs, so a change to them may be a build's.
         with restoring(() if is_trial else self.outputs, work) as changed:
-            run = self._run_user_job(resolved, work, task, log)
+            run = whole._run_user_job(resolved, work, task, log)
         for path in changed:
             raise jobs.written_in_place(self.name, path)
         (work.scratch / _RUN).write_bytes(canonical(to_message(run)))
-        return run
 
     def _users_checks(self, resolved: TinygradResolved, work: Workspace, files: jobs.Staged) -> list[Check]:
         if not self.check and not self.loader:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved, for_users_code
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.core import printed
@@ -43,7 +43,7 @@ class UserCodeRecipe(TinygradRecipe):
         roots = {**self.import_roots(), "compiler": resolved.host.tree.folder}
         runtime = replace(resolved.host.runtime, preload=None)
         job = Job(runtime, task, resolved.memory, self.device, roots, log=log, variables_are_settings=True)
-        return work.run(for_users_code(job, resolved.host, work.session))
+        return work.run(self._for_users_code(job, resolved.host, work.session))
 
     @contextlib.contextmanager
     def _keeping_output(self, work: Workspace) -> Iterator[Path]:

@@ -47,7 +47,7 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
         # A script's threads, exit handlers and finalizers may still have a part of its outputs to write.
         threading._shutdown()  # type: ignore[attr-defined]  # unlike a join, it also stops idle executors
     # Before the exit handlers, which close tinygrad's devices.
-    run = _check_in_this_process(watch, task.checking) if task.checking and watch.has_pickled else jobs.ScriptRun([])
+    run = _check_in_this_process(watch, task.checking) if task.checking and watch.has_pickled else jobs.ScriptRun()
     watch.forget()
     with tracer.noting_installed_imports():
         _end_as_python_does(redirection)
@@ -68,8 +68,9 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
             place.rename(destination)
     if lost := sorted(file.name for folder in {p.parent for p in places.values()} for file in folder.iterdir()):
         raise KilnError(f"{name} also wrote {lost[0]} beside its outputs", "List that file among them.")
-    strays = _strays(activity.made, [task.folder, *(path.parent for path in outputs)], redirection)
-    return replace(run, strays=list(map(display_path, strays)), has_pickled=watch.has_pickled)
+    if not task.is_trial:
+        activity.refuse_side_files(name, outputs)
+    return replace(run, has_pickled=watch.has_pickled)
 
 
 def note_inputs(paths: Iterable[Path]) -> None:
@@ -96,24 +97,6 @@ def _naming_refused_writes(script: str) -> Iterator[None]:
             raise jobs.written_in_place(script, Path(path))
 
 
-def _strays(made: Iterable[str], folders: Sequence[Path], redirection: Redirection) -> list[Path]:
-    """The files that the script left in these folders. Hidden folders hold its caches, and the build's own work."""
-
-    def is_stray(path: Path) -> bool:
-        places = [
-            path.resolve().relative_to(top) for top in map(Path.resolve, folders) if path.resolve().is_relative_to(top)
-        ]
-        is_cache = any(part.startswith(".") or part == "__pycache__" for place in places for part in place.parts[:-1])
-        is_ours = redirection.target_of(path) is not path or path.is_relative_to(context.scratch.parent)
-        caches = (os.environ.get("XDG_CACHE_HOME"), context.blob_cache.folder)
-        is_ours |= any(path.is_relative_to(cache) for cache in caches if cache)
-        return bool(places) and not is_cache and not is_ours
-
-    assert context.tracer is not None
-    with context.tracer.paused():
-        return [path for path in map(Path, sorted(made)) if path.is_file() and is_stray(path)]
-
-
 def joined_copies(paths: Sequence[Path]) -> dict[Path, Path]:
     """A whole copy of each of these files that exists only in chunks."""
     joined = {path: context.scratch / f"input-{n}" for n, path in enumerate(paths) if not path.exists()}
@@ -129,7 +112,7 @@ def _check_in_this_process(watch: Watch, checking: jobs.Checking) -> jobs.Script
     links: list[record.Link] = []
     functions = replay.store(record.references(watch, checking, links))
     checks = record.check_models(watch, checking, links)
-    return jobs.ScriptRun([], True, functions, watch.obstacles, checks)
+    return jobs.ScriptRun(True, functions, watch.obstacles, checks)
 
 
 def run_as_main(script: Path | str, arguments: Sequence[str]) -> None:

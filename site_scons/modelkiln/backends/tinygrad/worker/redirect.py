@@ -15,7 +15,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core import receipt
 from modelkiln.core.hidden import VARIABLE
-from modelkiln.core.probes import PROBES
+from modelkiln.core.probes import PROBES, PROGRAM
 from modelkiln.workers.process import context, probing
 
 _ONE_PATH = ("access", "chmod", "lstat", "open", "readlink", "remove", "stat", "truncate", "unlink", "utime")
@@ -79,7 +79,7 @@ class Redirection:
         context.activity.settle()
         for fact in list(tracer.reads):
             probe, _, rest = fact.partition(" ")
-            if probe == VARIABLE:
+            if probe in (VARIABLE, PROGRAM):
                 continue
             path = os.path.normpath(tracer.path_of(rest if probe in PROBES else fact))
             if others(path) or self.target_of(path) != path:

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 def make(script: ScriptSpec) -> tuple[dict[Any, Any], Json]:
     note_inputs(script.files.values())
     with context.noting_installed_imports():
-        return _traced(script)
+        made = _traced(script)
+    assert context.activity is not None
+    context.activity.refuse_side_files(script.script.name)
+    return made
 
 
 def _traced(script: ScriptSpec) -> tuple[dict[Any, Any], Json]:
