@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from modelkiln.toolchain.interpreter import Interpreter
 from tests.kit import model_result, write_model
 from tests.support import Project, edit_in_place
 
@@ -91,6 +92,16 @@ def test_the_search_paths_and_a_childs_variables_count_but_not_the_terminal(proj
         project.scons(f"lib=lib{library}", f"bin=bin{tool}", env={"GAIN": gain})
         assert (project / "out.txt").read_text().split() == [library, tool, gain]
     assert "out.txt" not in project.scons("lib=lib2", "bin=bin2", env={"GAIN": "b", "SSH_TTY": "another"}).out
+
+
+def test_a_checkout_at_another_depth_has_the_same_search_path(tmp_path):
+    def fact(top):
+        (scripts := tmp_path / top / "scripts").mkdir(parents=True)
+        (tmp_path / top / "SConstruct").touch()
+        folders = {"PYTHONPATH": f"{tmp_path / top / 'lib'}:{tmp_path / 'elsewhere'}"}
+        return Interpreter("python", "3.11", {}, {}, (), folders).search_path_fact([scripts])
+
+    assert fact("a") == fact("b/c") != {}
 
 
 @pytest.mark.slow

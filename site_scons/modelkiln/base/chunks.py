@@ -44,6 +44,15 @@ def chunks_beside(path: Path) -> list[Path]:
     return [path.with_name(name) for name in sorted(names) if is_chunk_of(name, path)]
 
 
+def chunks_by_file(folder: Path) -> dict[str, list[Path]]:
+    """`chunks_beside` for every file of a folder, by its name, from one listing."""
+    found: dict[str, list[Path]] = {}
+    for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
+        if is_chunk_of(name, Path(whole := name.rpartition(".")[0])):
+            found.setdefault(whole, []).append(folder / name)
+    return found
+
+
 def exists(path: Path) -> bool:
     return manifest_path(path).is_file() or path.is_file()
 

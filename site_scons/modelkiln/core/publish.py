@@ -53,10 +53,14 @@ def staged_artifact(output: Path) -> Path:
     return staging_folder(output) / "out" / output.name
 
 
-def published_files(output: Path) -> list[Path]:
-    """Every file that belongs to an artifact, or may have been left by an earlier form of it."""
-    companions = [output.with_name(output.name + suffix) for suffix in sorted(_companions(output))]
-    return [output, chunks.manifest_path(output), *chunks.chunks_beside(output), *companions, receipt_path(output)]
+def published_files(*outputs: Path) -> list[Path]:
+    """Every file that belongs to the artifacts, or may have been left by an earlier form of one."""
+    listed = {folder: chunks.chunks_by_file(folder) for folder in {output.parent for output in outputs}}
+    files = []
+    for output in outputs:
+        files += [output, chunks.manifest_path(output), *listed[output.parent].get(output.name, ())]
+        files += [*(output.with_name(output.name + each) for each in sorted(_companions(output))), receipt_path(output)]
+    return files
 
 
 def _companions(output: Path) -> set[str]:

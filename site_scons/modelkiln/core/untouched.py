@@ -73,11 +73,7 @@ def _chunks_in(folder: Path, session: Session) -> dict[str, int]:
 
     def compute(watch: Watch) -> dict[str, int]:
         watch(folder)
-        counts: dict[str, int] = {}
-        for name in os.listdir(folder):
-            if chunks.is_chunk_of(name, Path(whole := name.rpartition(".")[0])):
-                counts[whole] = counts.get(whole, 0) + 1
-        return counts
+        return {name: len(parts) for name, parts in chunks.chunks_by_file(folder).items()}
 
     return session.remember(f"chunks {folder}", compute)
 

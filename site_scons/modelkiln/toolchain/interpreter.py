@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
-from modelkiln.base.paths import stored_path
+from modelkiln.base.paths import stored_path, without_home
 from modelkiln.core.job import OWN_CODE, Json
 from modelkiln.core.memo import Watch
 from modelkiln.core.session import Session
@@ -17,6 +17,8 @@ from modelkiln.toolchain.programs import ProbeStopped, find_program, output_of
 
 # Where things are found. What is found there goes in the key; these do not.
 SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUSERBASE")
+# What marks the top folder of a checkout.
+_TOPS = ("SConstruct", ".git")
 _TOLD_APART_BY_BUILD = ("numpy", "onnx", "onnxruntime")
 
 # Folder names give the versions: importlib.metadata would take longer than the rest of a no-change build.
@@ -63,13 +65,17 @@ class Interpreter:
         return {"library Python": self.version, **found}
 
     def search_path_fact(self, roots: Sequence[Path]) -> dict[str, str]:
-        """For a user's code: the folders of PYTHONPATH, from the first of `roots`, as they decide what it imports.
+        """For a user's code: the folders of PYTHONPATH, as they decide what it imports.
 
         `roots` are searched anyway. So are modelkiln's own folder and those that pip filled, which are the machine's.
         """
         folders = map(Path, filter(None, self.environment.get("PYTHONPATH", "").split(os.pathsep)))
         own = [f for f in folders if f not in (*roots, OWN_CODE.parent) and not any(f.glob("*.dist-info"))]
-        names = os.pathsep.join(stored_path(folder, roots[0]) for folder in own)
+        # Those in the checkout move with it, and the others stay where they are.
+        checkouts = [*roots, *(top for top in roots[0].parents if any(map(Path.exists, map(top.joinpath, _TOPS))))]
+        names = os.pathsep.join(
+            stored_path(f, roots[0]) if any(map(f.is_relative_to, checkouts)) else without_home(str(f)) for f in own
+        )
         return {"search PYTHONPATH": sha256_bytes(os.fsencode(names))} if own else {}
 
 

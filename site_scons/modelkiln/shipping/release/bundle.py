@@ -75,7 +75,7 @@ def write_bundle(bundle: Bundle, session: Session, session_with: SessionWith | N
     """
     with naming(bundle.output):
         _refuse_to_replace(bundle, session)
-        published = _published(bundle)
+        published = published_files(*bundle.artifacts)
         before = list(map(stamp, published))
         for artifact in bundle.artifacts:
             with naming(artifact):
@@ -87,7 +87,7 @@ def write_bundle(bundle: Bundle, session: Session, session_with: SessionWith | N
         with replacing(bundle.output) as archive:
             archive.writelines(tar_blocks(files))
             archive.flush()
-            if list(map(stamp, [*_published(bundle), *extras.files.values()])) != before:
+            if list(map(stamp, [*published_files(*bundle.artifacts), *extras.files.values()])) != before:
                 raise KilnError("an artifact changed while it was bundled", "Let the build finish and run again.")
             if bundle.hub_folder:
                 is_built = session.was_built(bundle.output)
@@ -111,7 +111,9 @@ def is_current(bundle: Bundle, session: Session, session_with: SessionWith) -> b
     def compare(watch: Watch) -> bool:
         others = extras.files.values()
         hub_files = [bundle.hub_folder, *bundle.hub_folder.rglob("*")] if bundle.hub_folder else []
-        for path in filter(None, [bundle.output, bundle.signing_key, *hub_files, *_published(bundle), *others]):
+        for path in filter(
+            None, [bundle.output, bundle.signing_key, *hub_files, *published_files(*bundle.artifacts), *others]
+        ):
             watch(path)
         release, files = _contents(bundle, receipts, extras)
         cards = [document(name, text.encode()) for name, text in hub_card.hub_files(release).items()]
@@ -151,7 +153,10 @@ def _admitted(bundle: Bundle, session: Session, session_with: SessionWith | None
 
 
 def _with_extras(bundle: Bundle, receipts: dict[str, Receipt]) -> tuple[dict[str, Receipt], Extras]:
-    extras, left_out = Extras(bundle.root()), {*_published(bundle), *filter(None, [bundle.output, bundle.hub_folder])}
+    extras, left_out = (
+        Extras(bundle.root()),
+        {*published_files(*bundle.artifacts), *filter(None, [bundle.output, bundle.hub_folder])},
+    )
     for path in bundle.files:
         extras.add(path, left_out, bundle.files)
     for name, path in bundle.names().items():
@@ -203,7 +208,3 @@ def _files(name: str, path: Path, receipt: Receipt, chunk_size: int | None) -> I
     for suffix, blob in sorted(receipt.companions.items()):
         yield file_entry(name + suffix, path.with_name(path.name + suffix), 0, blob.size)
     yield document(name + SUFFIX, dataclasses.replace(receipt, chunk_size=chunk_size).to_bytes())
-
-
-def _published(bundle: Bundle) -> list[Path]:
-    return [file for artifact in bundle.artifacts for file in published_files(artifact)]
