@@ -5,6 +5,7 @@ import pytest
 from modelkiln.base.blob_cache import BlobCache
 from modelkiln.core.code_digest import code_digest
 from modelkiln.core.key import UNREAD, Key
+from modelkiln.core.receipt import Blob, Receipt
 
 A, B = "a" * 64, "b" * 64
 
@@ -78,3 +79,10 @@ def test_the_target_the_tree_and_the_model_come_first():
     changes = key(A, "cpu").changes_to(key(B, "cuda"))
     assert changes[:3] == ["target cpu -> cuda", "the compiler tree differs in 9 files", "onnx changed"]
     assert changes[3:5] == ["numpy changed", "tinygrad/0.py changed"]
+
+
+def test_a_tensors_name_that_looks_like_the_home_folder_is_stored_as_it_is(monkeypatch):
+    monkeypatch.setenv("HOME", "/root")
+    details = {"state": {"h": "/root/Add_output_0"}}
+    receipt = Receipt("model", "tinygrad", Key({"a b": "c"}), "0" * 64, {}, Blob("0" * 64, 1), (), details)
+    assert Receipt.from_bytes(receipt.to_bytes(), "receipt").details == details

@@ -81,7 +81,7 @@ class Receipt:
             "chunk_size": self.chunk_size,
             "companions": {suffix: vars(blob) for suffix, blob in self.companions.items()},
             "checks": _checks_as_json(self.checks),
-            "details": without_home(self.details),
+            "details": self.details,
             "cost": self.cost,
             "recipe": self.recipe,
             "variables": dict(self.variables),

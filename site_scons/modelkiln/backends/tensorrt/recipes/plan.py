@@ -202,6 +202,7 @@ class PlanRecipe(Recipe[PlanResolved]):
             "compared_with_manifest": compared_roles,
             "plugins": plugins,
             **built.details,
+            "warnings": without_home(built.details["warnings"]),
         }
 
     def verify(self, resolved: PlanResolved, work: Workspace, details: Json) -> Sequence[Check]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.arguments import ARGUMENT_ORDER, RecipeWithArguments
-from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
+from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import MEGABYTE, Json
@@ -69,13 +69,12 @@ class CaptureRecipe(RecipeWithArguments):
         return jobs.ScriptSpec(self.script, self.function, self.files, keywords, jobs.Checking(self.expected))
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
-        return super().compile(self._ready_to_run(resolved, work.session), work)
+        whole = self.with_arguments(work.session)
+        return TinygradRecipe.compile(whole, replace(resolved, spec=whole.spec(work.session)), work)
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
-        return super().verify(self._ready_to_run(resolved, work.session), work, details)
-
-    def _ready_to_run(self, resolved: TinygradResolved, session: Session) -> TinygradResolved:
-        return replace(resolved, spec=self.with_arguments(session).spec(session))
+        whole = self.with_arguments(work.session)
+        return TinygradRecipe.verify(whole, replace(resolved, spec=whole.spec(work.session)), work, details)
 
     def memory(self, session: Session) -> int:
         return 300 * MEGABYTE + 2 * sum(chunks.joined_size(path) for path in self.files.values())
