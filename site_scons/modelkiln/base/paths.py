@@ -34,6 +34,11 @@ def stored_start(stored: str, start: Path | str, home: str | None = None) -> tup
     return (home or os.path.expanduser("~"), stored[2:]) if stored.startswith("~/") else (os.fspath(start), stored)
 
 
+def from_stored_path(stored: str, start: Path | str) -> Path:
+    """The reverse of `stored_path`."""
+    return Path(os.path.normpath(os.path.join(*stored_start(stored, start))))
+
+
 def without_home(value: Any) -> Any:
     """Text or JSON data, with "~" for the user's home folder."""
     if isinstance(value, str):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.base.paths import stored_start
+from modelkiln.base.paths import from_stored_path
 
 
 def encode(value: Any, tag_of: Callable[[type], str], path_text: Callable[[Path], str] = os.fspath) -> Any:
@@ -36,7 +36,7 @@ def decode(
         if not isinstance(item, dict):
             return sequence(map(visit, item)) if isinstance(item, list) else item
         if "$path" in item:
-            return Path(os.path.normpath(os.path.join(*stored_start(item["$path"], folder))))
+            return from_stored_path(item["$path"], folder)
         if "$pairs" in item:
             return dict(visit(item["$pairs"]))
         return class_of(item["$type"])(**{name: visit(value) for name, value in item.items() if name != "$type"})

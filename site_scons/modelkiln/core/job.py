@@ -107,7 +107,7 @@ class Job(Generic[Result]):
     is_timing: bool = False
     # Whether tinygrad takes `variables` as settings too, as it does in a script that is run by hand.
     variables_are_settings: bool = False
-    # The texts that the user's code is given, which no path among its reads may spell out.
+    # The arguments of the user's code. They may be secret, so missing paths that contain one are not recorded.
     arguments: tuple[str, ...] = ()
     # Where what it prints is left. By default that is dropped when the job ends.
     log: Path | None = None

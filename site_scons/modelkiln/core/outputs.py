@@ -112,7 +112,7 @@ def publish_all(recipe: Recipe[Any], work: Workspace, receipt: Receipt) -> Recei
 
 
 def _make_way(output: Path, new: Mapping[str, Blob], session: Session) -> None:
-    """Refuse to publish over files that hold neither the previous bytes nor the new ones, unless a receipt is there."""
+    """Apply the overwriting rule to an artifact's files. Those with the previous or the new bytes are ours."""
     old: Mapping[str, Blob] = {}
     with contextlib.suppress(KilnError):
         old = read_receipt(output).files

@@ -57,7 +57,8 @@ class Session:
     memo: Memo
     # Nearest first.
     stores: Sequence[Store]
-    # Held while a base key is compiled, so that another build waits for the result; see `locked` for the rest.
+    # Held while a base key is compiled, so that another build waits for the result.
+    # It takes the key, a function that gets the holder's name during a wait, and `patience`.
     claim: Callable[[str, Callable[[str], None], float], AbstractContextManager[None]]
     # The seconds for which to wait for another process.
     patience: float = LONGEST_WAIT

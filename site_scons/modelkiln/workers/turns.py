@@ -21,9 +21,10 @@ Tick = Callable[[str], None]
 
 
 class Turns:
-    """Each running job holds the machine's lock and its GPU's. A job that times holds only a flag.
+    """The locks through which builds share a machine.
 
-    So it waits for the others to end, while they pause for it but cannot be stopped by it.
+    An ordinary job holds the machine's lock, shared, and its GPU's. A timing job waits for those to be free, and
+    then holds only a "timing" lock. Other builds pause briefly for that lock, and then ignore it.
     """
 
     def __init__(self, patience: float) -> None:

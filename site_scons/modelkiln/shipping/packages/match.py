@@ -4,7 +4,6 @@ The match covers what the user chose and what the compiler is. It leaves out all
 toolchain, interpreter, libraries, hardware, paths and modelkiln's own version.
 """
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from modelkiln.backends.tinygrad.recipes.arguments import ARGUMENT_ORDER, with_h
 from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
 from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
-from modelkiln.base.paths import display_path, is_inside, stored_start
+from modelkiln.base.paths import display_path, from_stored_path, is_inside
 from modelkiln.core import probes
 from modelkiln.core.code_digest import code_digest
 from modelkiln.core.hidden import VARIABLE, variable_sha256
@@ -57,7 +56,7 @@ class Wanted:
         return {**self.recipe.import_roots(), TAG: self.tree.folder}
 
     def locate(self, tag: str, path: str) -> Path:
-        return Path(os.path.normpath(os.path.join(*stored_start(path, self.roots[tag]))))
+        return from_stored_path(path, self.roots[tag])
 
     def is_the_devices(self, tag: str, path: str) -> bool:
         """Whether a file that a script read is its machine's library or git's own, and no part of the checkout."""
@@ -127,11 +126,8 @@ def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, 
     for variable, value in receipt.key.tagged(VARIABLE).items():
         if not _OF_THE_MACHINE.fullmatch(variable):
             fact = f"{VARIABLE} {variable}"
-            theirs[fact], ours[fact], labels[fact] = (
-                value,
-                variable_sha256(variable, session.environment) or ABSENT,
-                fact,
-            )
+            theirs[fact], labels[fact] = value, fact
+            ours[fact] = variable_sha256(variable, session.environment) or ABSENT
     changes = Key(theirs).changes_to(Key(ours), labels)
     require_none(name, changes, tree_edits(receipt, wanted.tree, session), attested, wanted.tree.folder)
 

@@ -131,13 +131,7 @@ def _starpilot(receipts: Mapping[Path, Receipt], root: Path, session: Session) -
     """A version 1 manifest. It hashes today's checkout, so each artifact must be up to date."""
     wanted = {path.name: match.wanted_by(recipe_in(receipt, path), session) for path, receipt in receipts.items()}
     for path, receipt in receipts.items():
-        match.require_match(
-            path.name,
-            receipt,
-            wanted[path.name],
-            {},
-            session.with_variables_of(receipt),
-        )
+        match.require_match(path.name, receipt, wanted[path.name], {}, session.with_variables_of(receipt))
     tree, *others = {each.tree.folder for each in wanted.values()}
     if others:
         raise Refused("the artifacts come from two compiler trees, and version 1 holds one")

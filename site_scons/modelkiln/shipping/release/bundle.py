@@ -75,8 +75,7 @@ def write_bundle(bundle: Bundle, session: Session, session_with: SessionWith | N
     """
     with naming(bundle.output):
         _refuse_to_replace(bundle, session)
-        published = published_files(*bundle.artifacts)
-        before = list(map(stamp, published))
+        before = list(map(stamp, published_files(*bundle.artifacts)))
         for artifact in bundle.artifacts:
             with naming(artifact):
                 integrity.check_integrity(artifact, integrity.shipped_receipt(artifact))
@@ -153,10 +152,8 @@ def _admitted(bundle: Bundle, session: Session, session_with: SessionWith | None
 
 
 def _with_extras(bundle: Bundle, receipts: dict[str, Receipt]) -> tuple[dict[str, Receipt], Extras]:
-    extras, left_out = (
-        Extras(bundle.root()),
-        {*published_files(*bundle.artifacts), *filter(None, [bundle.output, bundle.hub_folder])},
-    )
+    extras = Extras(bundle.root())
+    left_out = {*published_files(*bundle.artifacts), *filter(None, [bundle.output, bundle.hub_folder])}
     for path in bundle.files:
         extras.add(path, left_out, bundle.files)
     for name, path in bundle.names().items():

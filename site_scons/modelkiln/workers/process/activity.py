@@ -23,6 +23,7 @@ LOG_VARIABLE, PUBLISHED_VARIABLE = "MODELKILN_OPEN_LOG", "MODELKILN_PUBLISHED"
 _CHANGED_MEANWHILE = "0" * 64
 # This function of ctypes starts ldconfig, which is no step of the user's.
 FINDS_A_LIBRARY = "find_library"
+# The audit events of a new process, and the modules through which multiprocessing starts a new Python.
 _STARTING = ("subprocess.Popen", "os.posix_spawn", "os.system", "os.fork")
 _NEW_PYTHONS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 

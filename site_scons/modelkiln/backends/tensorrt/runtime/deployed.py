@@ -104,7 +104,10 @@ class Built:
         return {fact.removeprefix(tag): fact for fact in read if is_inside(fact.removeprefix(tag))}
 
     def _require_same_neighbours(self, plugin: Path, place: Path, plugins: Sequence[Plugin]) -> None:
-        """One that is missing passes here: only the check may have read it, and a plugin that needs it fails."""
+        """Refuse a changed file that the plugin read at the build.
+
+        A missing file passes, as perhaps only the check read it. A plugin that needs it fails when it loads.
+        """
         for name, fact in self.neighbours(plugin, plugins).items():
             if not (file := place.parent / name).is_file() or self._sha256(file) == self._reads[fact]:
                 continue

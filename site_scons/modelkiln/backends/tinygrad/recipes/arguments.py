@@ -20,6 +20,7 @@ ARGUMENTS_VARIABLE = "MODELKILN_ARGUMENTS"
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeWithArguments(TinygradRecipe):
+    # The name of the subclass's field that holds the arguments.
     arguments_field: ClassVar[str]
 
     # Set in a recipe from a receipt, whose `arguments_field` then holds only `_public_arguments`.

@@ -87,7 +87,7 @@ def note_inputs(paths: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def _naming_refused_writes(script: str) -> Iterator[None]:
-    """A program that was kept from writing a published file is the cause of whatever follows."""
+    """Fail if a program's write to a published file was refused. This error replaces any that the refusal caused."""
     assert context.activity is not None
     try:
         yield
