@@ -26,7 +26,7 @@ DefaultEnvironment(tools=[])
 env = Environment(tools=[modelkiln.generate])
 """
 TINY_WARP = "frame=modelkiln.Nv12.for_camera(64, 48), size=(32, 16)"
-_PROBING = re.compile(r"^.*: new tinygrad code or settings, so trying .*\n", re.MULTILINE)
+_PROBING = re.compile(r"^.*: new tinygrad code or settings, so testing .*\n", re.MULTILINE)
 
 
 def need(condition, reason):

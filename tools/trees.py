@@ -20,7 +20,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from modelkiln.app.variables import open_session
-from modelkiln.backends.tinygrad.internals.contract import PIECES
+from modelkiln.backends.tinygrad.internals.contract import COSTS
 from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
 from modelkiln.backends.tinygrad.recipes.host import find_host
 from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
@@ -48,7 +48,7 @@ def write_model(path: Path, seed: int = 0) -> None:
 
 
 def cells(tree: Path, target_name: str, folder: Path, session: Session, rebuild: bool) -> list[str]:
-    """For one tree and target: the model, the warp, and the pieces that are on. Errors go to stderr."""
+    """For one tree and target: the model, the warp, and the optimizations that are on. Errors go to stderr."""
     target = Target(target_name, compiler_tree=tree)
     write_model(source := folder / "model.onnx")
     model = ModelRecipe(
@@ -69,8 +69,8 @@ def cells(tree: Path, target_name: str, folder: Path, session: Session, rebuild:
     try:
         off = find_host(target, session).off
     except KilnError:
-        off = dict.fromkeys(PIECES, "")
-    return [*found, (", ".join(name for name in PIECES if name not in off) or "none") if off else "all"]
+        off = dict.fromkeys(COSTS, "")
+    return [*found, (", ".join(name for name in COSTS if name not in off) or "none") if off else "all"]
 
 
 def export(clone: str, revision: str, folder: Path) -> None:
@@ -95,7 +95,10 @@ def main() -> int:
     if not (trees := sorted(path.parent for path in args.folder.absolute().glob("*/tinygrad"))):
         parser.error(f"no folder in {args.folder} holds a tinygrad/")
     targets, failed = args.target or ["cpu"], False
-    headings = ["tree", *(f"{target}: {column}" for target in targets for column in ("model", "warp", "pieces on"))]
+    headings = [
+        "tree",
+        *(f"{target}: {column}" for target in targets for column in ("model", "warp", "optimizations on")),
+    ]
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for tree in trees:
         row = [tree.name]

@@ -1,14 +1,12 @@
 """Models, warps and captures on trees whose internals are not those of tinygrad 0.14."""
 
 import json
-import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from onnx import parser
 
-from modelkiln.backends.tinygrad.internals.contract import PIECES
+from modelkiln.backends.tinygrad.internals.contract import COSTS
 from modelkiln.backends.tinygrad.recipes import probes
 from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.backends.tinygrad.recipes.host import find_host, settings_for
@@ -16,7 +14,6 @@ from modelkiln.backends.tinygrad.recipes.older_trees import adapt_settings
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.core.pipeline import build
 from modelkiln.core.receipt import read_receipt
-from modelkiln.oracles.tolerance import TOLERANCES
 from modelkiln.toolchain.compiler_tree import find_tree
 from tests.kit import warp_recipe
 from tests.support import INSTALLED_TREE, Project, copy_tree
@@ -62,9 +59,8 @@ def test_it_builds_and_says_what_is_off(cli, session, tmp_path, version, contain
     receipt = read_receipt(tmp_path / "m.pkl")
     assert '"h" as state' in receipt.checks[0].note
     off = receipt.details["pieces_off"]
-    assert off["kernel cache"] == PIECES["kernel cache"].cost and "separate buffers" not in off
-    assert ("dict arguments" in off) == (version == "0.11.0")
-    assert receipt.key.tagged("piece") == dict.fromkeys(off, "off")
+    assert off["capture"] == COSTS["capture"] and off["kernels"] == COSTS["kernels"]
+    assert receipt.key.tagged("optimization") == dict.fromkeys(off, "off")
 
     is_thorough = version in ("0.11.0", "rewritten")  # the two that are furthest from 0.14
     for fill in (1, 2) if is_thorough else (1,):
@@ -81,7 +77,7 @@ def test_it_builds_and_says_what_is_off(cli, session, tmp_path, version, contain
 
     if version == "rewritten":
         assert json.loads(cli("bench", "m.pkl", "--seconds", "0.05", "--json").out)["captures"]["run"]["kernels"] == []
-        assert f"C kernels: {PIECES['C kernels'].cost}" in cli("doctor", *on_tree).out
+        assert f"kernels: {COSTS['kernels']}" in cli("doctor", *on_tree).out
         error = cli("model", "m.onnx", "f.pkl", *MODEL, "--frontend", "tinygrad", *on_tree, fails=True).err
         assert "has no OnnxRunner" in error
     if version == "0.11.0":
@@ -91,7 +87,7 @@ def test_it_builds_and_says_what_is_off(cli, session, tmp_path, version, contain
 def test_the_portable_path_rebuilds_exactly(session, tmp_path):
     target, uncached = Target("cpu", settings={"PORTABLE": 1}), replace(session, stores=())
     first, second = (build(warp_recipe(tmp_path / name, (8, 4), target), uncached) for name in ("a.pkl", "b.pkl"))
-    assert second.how == "compiled" and "canonical bytes" in second.receipt.details["pieces_off"]
+    assert second.how == "compiled" and "storage" in second.receipt.details["pieces_off"]
     assert first.receipt.artifact == second.receipt.artifact
 
 
@@ -99,9 +95,8 @@ def test_the_tree_that_is_never_probed_passes_every_probe(session):
     host = find_host(Target("cpu"), session)
     files = probes.source_files(host.tree)
     assert probes.bytes_digest(files, session) == probes.TESTED_TREE[0]
-    # Later Pythons parse f-strings into other trees. There, a tree with edited comments is simply probed.
-    assert probes.code_only_digest(files, session) == probes.TESTED_TREE[1] or sys.version_info >= (3, 12)
-    assert probes.Prober(host.runtime, None, session).pieces_off() == {}
+    assert probes.code_only_digest(files, session) == probes.TESTED_TREE[1]
+    assert probes.Prober(host.runtime, None, session).failures() == {}
 
 
 @pytest.mark.slow
@@ -111,16 +106,12 @@ def test_a_name_that_exists_is_no_proof(session, tmp_path):
         file.write(
             "\n_plain, _first = UOp.from_buffer, {}\n"
             "def _from_buffer(buffer, device=None):\n"
-            "  loading = sys._getframe(1).f_code.co_name == '_unpickle' and buffer.is_allocated()\n"
+            "  loading = sys._getframe(1).f_code.co_name == 'read_pickle' and buffer.is_allocated()\n"
             "  return _plain(_first.setdefault(buffer.nbytes, buffer) if loading else buffer, device)\n"
             "UOp.from_buffer, _from_buffer.__qualname__ = staticmethod(_from_buffer), 'UOp.from_buffer'\n"
         )
     off = find_host(Target("cpu", compiler_tree=tmp_path), session).off
-    assert (
-        next(iter(off)) == "canonical bytes"
-        and "trace-once capture" not in off
-        and "is wrong" in off["canonical bytes"]
-    )
+    assert "is wrong" in off["storage"] and off["capture"] == "it needs storage" and "warm device" not in off
 
 
 def test_a_device_whose_state_forks_would_share_is_not_kept_warm(session, tmp_path):
@@ -137,7 +128,7 @@ def test_a_device_whose_state_forks_would_share_is_not_kept_warm(session, tmp_pa
     for _ in range(2):
         off = find_host(target, replace(session, report=said.append)).off
         assert list(off) == ["warm device"] and "forks would share" in off["warm device"]
-    assert len(said) == 1 and "trying which faster pieces work" in said[0]
+    assert len(said) == 1 and "testing which optimizations work" in said[0]
 
 
 @pytest.mark.slow
@@ -152,29 +143,6 @@ def test_the_trees_own_operators(cli, tmp_path):
     assert "differs from onnxruntime" in error and "(Sub)" in error
     error = cli("model", "m.onnx", "m.pkl", "--frontend", "tinygrad", "--precision", "fp16", fails=True).err
     assert "takes no fp16" in error
-
-
-def test_the_stand_in_operators_agree_with_tinygrads_own():
-    from tinygrad import Tensor
-
-    from modelkiln.backends.tinygrad.internals.graphs import borrowed
-    from modelkiln.backends.tinygrad.worker.onnx.lowerings.plain import OPERATORS
-
-    def on_python(values):
-        return Tensor(np.array(values).astype(np.array(values).dtype.char.replace("d", "f")), device="PYTHON")
-
-    x, y, flags, bits = [-0.7, 0.2, 0.9, 1.5], [0.3, 0.2, -2.0, 4.0], [True, False, True, False], [1, 6, -3, 12]
-    inputs = dict.fromkeys(("Equal", "Greater", "Less"), (x, y)) | {"Where": (flags, x, y), "IsNaN": ([np.nan, 0],)}
-    inputs |= {f"Bitwise{name}": (bits, bits[::-1]) for name in ("And", "Or", "Xor")} | {"BitwiseNot": (bits,)}
-    inputs |= {"Not": (flags,), "Xor": (flags, [True] * 4), "Transpose": ([x, y],), "IsInf": ([np.inf, 0, -np.inf],)}
-    inputs["DepthToSpace"] = (np.arange(16.0).reshape(1, 8, 1, 2),)
-    keywords = {"DepthToSpace": {"blocksize": 2}, "Tile": {"repeats": [2]}, "IsInf": {"detect_negative": 0}}
-    for kind, ours in OPERATORS.items():
-        results = [
-            function(*map(on_python, inputs.get(kind, (x,))), **keywords.get(kind, {})).tolist()
-            for function in (ours, borrowed(kind))
-        ]
-        np.testing.assert_allclose(*np.array(results, float), TOLERANCES["float32"].rtol, 1e-6, err_msg=kind)
 
 
 def test_a_later_trees_gpu_pickle_depends_on_this_cpu(session, tmp_path):

@@ -47,7 +47,7 @@ class Checkout(Project):
 
     @property
     def own_code(self):
-        return self / "site_scons/modelkiln/backends/tinygrad/worker/onnx/compile.py"
+        return self / "site_scons/modelkiln/backends/tinygrad/worker/model/compile.py"
 
     def edit_keeping_size_and_mtime(self):
         edit_in_place(self.generator, b"edit000", f"edit{next(self.numbers)}".encode())
@@ -96,7 +96,7 @@ class Checkout(Project):
 
     def change_our_compile_code(self):
         edit_in_place(self.own_code, b"own000", f"own{next(self.numbers)}".encode())
-        return "modelkiln/backends/tinygrad/worker/onnx/compile.py changed"
+        return "modelkiln/backends/tinygrad/worker/model/compile.py changed"
 
     def change_a_source_during_its_compile(self):
         reason = self.change_external_weights()

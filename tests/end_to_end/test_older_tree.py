@@ -54,7 +54,7 @@ def test_a_script_and_what_it_imports_are_dependencies(older):
 
 @pytest.mark.parametrize(
     ("script", "error"),
-    [(None, "which is missing"), ("", "wrote no file"), ("raise SystemExit('no GPU')", "stopped with 'no GPU'")],
+    [(None, "which is missing"), ("", "did not write"), ("raise SystemExit('no GPU')", "stopped with 'no GPU'")],
 )
 def test_a_script_that_fails(cli, tmp_path, script, error):
     project = Project(tmp_path, "off")

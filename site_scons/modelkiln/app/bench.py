@@ -31,15 +31,20 @@ def as_its_tool_built(target: Target) -> Target:
 def bench(artifact: Path, target: Target, seconds: float, sample: Path | None, session: Session) -> Json:
     """The report that `modelkiln bench --json` prints."""
     check_seconds(seconds)
-    memory, captures = memory_to_run(chunks.joined_size(artifact)), None
+    memory, details = memory_to_run(chunks.joined_size(artifact)), Json()
     if receipt_path(artifact).exists():
         if (receipt := read_receipt(artifact)).backend != "tinygrad":
             raise KilnError("is neither a tinygrad artifact nor a plan", "Give one of those.")
         require_intact(artifact, receipt, session)
-        captures = receipt.details.get("captures")
+        details = receipt.details
     else:
         target = as_its_tool_built(target)
     host = find_host(target, session)
-    job = Job(host.runtime, jobs.Measure(artifact, captures, seconds, sample), memory, target.device, is_timing=True)
+    task = jobs.Measure(artifact, details.get("captures"), seconds, sample)
+    job = Job(host.runtime, task, memory, target.device, is_timing=True)
     about = {"version": 1, "artifact": display_path(artifact), "sha256": session.sha256(artifact), "host": host.facts}
-    return {**about, **session.run(job)}
+    report = session.run(job)
+    nodes = {kernel["name"]: kernel["nodes"] for kernel in details.get("kernels", ())}
+    for capture in report["captures"].values():
+        capture["kernels"] = [{**kernel, "nodes": nodes.get(kernel["name"], [])} for kernel in capture["kernels"]]
+    return {**about, **report, "declined": details.get("declined", [])}

@@ -18,10 +18,10 @@ from modelkiln.app.diff.preview import failure_cause, on_tree
 from modelkiln.app.diff.side import Side
 from modelkiln.app.variables import as_built_with, open_session
 from modelkiln.base.errors import KilnError, error_text
-from modelkiln.core.hidden import Environment
 from modelkiln.core.job import OWN_CODE, Json, from_message, to_message
 from modelkiln.core.pipeline import build
 from modelkiln.core.publish import published_files
+from modelkiln.core.receipt import Environment
 from modelkiln.core.recipe import Recipe
 from modelkiln.core.session import Session
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln.app.plan_tools import tensorrt_findings
 from modelkiln.app.variables import local_store, memory_budget
-from modelkiln.backends.tinygrad.internals.contract import PIECES
+from modelkiln.backends.tinygrad.internals.contract import COSTS
 from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
 from modelkiln.backends.tinygrad.recipes.host import find_host
 from modelkiln.backends.tinygrad.recipes.target import Target
@@ -35,8 +35,8 @@ def findings(target: Target, session: Session) -> Iterator[tuple[str, str]]:
     environment, interpreter = host.runtime.environment, host.interpreter
     yield "python", f"{interpreter.version} at {interpreter.executable}"
     yield "tinygrad", str(host.tree.folder)
-    for piece, reason in host.off.items():
-        yield "off", f"{piece}: {PIECES[piece].cost} ({reason})"
+    for name, reason in host.off.items():
+        yield "off", f"{name}: {COSTS[name]} ({reason})"
     for name, value in host.facts.items():
         tag, _, tool = name.partition(" ")
         if tag in ("toolchain", "hardware"):

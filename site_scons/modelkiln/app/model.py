@@ -9,6 +9,7 @@ from modelkiln.app.options import (
     ATOL,
     BUDGET,
     CHUNKS,
+    CONTAINER,
     METRIC,
     PICKLE_OPTIONS,
     REFERENCE,
@@ -21,7 +22,6 @@ from modelkiln.app.options import (
     chunk_size,
     file_option,
 )
-from modelkiln.backends.tinygrad.recipes.common import CONTAINERS
 from modelkiln.backends.tinygrad.recipes.model import FRONTENDS, ModelRecipe
 from modelkiln.backends.tinygrad.recipes.tuning import PRECISIONS
 from modelkiln.base.errors import KilnError
@@ -90,7 +90,7 @@ INPUT_OPTIONS = (
 )
 OPTIONS = (
     *INPUT_OPTIONS,
-    choice_option("container", CONTAINERS, "the layout of the file"),
+    CONTAINER,
     *PICKLE_OPTIONS,
     CHUNKS,
     file_option("expected", "FILE", "what `modelkiln expect` recorded; no oracle is then needed"),

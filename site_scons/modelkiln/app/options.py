@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from modelkiln.backends.tinygrad.recipes.common import ABIS
+from modelkiln.backends.tinygrad.recipes.common import ABIS, CONTAINERS
 from modelkiln.base.chunks import CHUNK_SIZE
 from modelkiln.base.errors import KilnError
 from modelkiln.core.budget import NAMES
@@ -97,6 +97,7 @@ EXPECTED_FILES = Option(
     parser=REPEATED,
     files=lambda convert, files: tuple(map(convert, _flattened(files))),
 )
+CONTAINER = choice_option("container", CONTAINERS, "the layout of the file")
 RETARGETABLE = Option("retargetable", None, "store CPU programs as source, for the loader to compile", False)
 PICKLE_OPTIONS = (choice_option("abi", ABIS, "what the pickle holds: a dict, or a bare TinyJit"), RETARGETABLE, LOADER)
 CHUNKS = Option("chunks", "SIZE", "write the file in chunks", False, flag="")

@@ -14,6 +14,7 @@ from modelkiln.base.blob_cache import BlobCache
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import without_home
 from modelkiln.base.quantities import OFF, is_on, parse_seconds, parse_size
+from modelkiln.core.hidden import with_variables_of
 from modelkiln.core.memo import Memo
 from modelkiln.core.receipt import Receipt
 from modelkiln.core.recipe import Recipe
@@ -114,7 +115,7 @@ def as_built_with(session: Session, receipt: Receipt) -> Session:
     chosen = {name: receipt.variables[name].split(os.pathsep) for name in _FINDING if name in receipt.variables}
     tools = {name: os.pathsep.join(map(os.path.expanduser, parts)) for name, parts in chosen.items()}
     tools["PATH"] = os.pathsep.join(filter(None, (tools.get("PATH"), session.variables.get("PATH"))))
-    return dataclasses.replace(session.with_variables_of(receipt), variables={**session.variables, **tools})
+    return dataclasses.replace(with_variables_of(receipt, session), variables={**session.variables, **tools})
 
 
 def warn(message: str) -> None:

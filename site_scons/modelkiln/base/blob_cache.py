@@ -1,16 +1,15 @@
 """A cache of small values that can be computed again: kernels, bytecode, hashes."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from modelkiln.base.files import replacing, sha256_bytes
+from modelkiln.base.locks import WaitedTooLong, locked
 
 # In each section, the folder of the files that are being written.
 UNFINISHED = ".unfinished"
@@ -55,25 +54,13 @@ class BlobCache:
     def made_once(self, section: str, name: str, make: Callable[[], bytes]) -> bytes:
         """Get a value, or make and put it. Processes that miss together take turns, so that only the first makes it."""
         if (value := self.get(section, name)) is None:
-            with _turn(self.folder / section) if self.folder and self.writable else contextlib.nullcontext():
+            with contextlib.ExitStack() as turn:
+                with contextlib.suppress(OSError, WaitedTooLong):
+                    if self.folder and self.writable:
+                        turn.enter_context(locked(self.folder / section, folder=True, patience=LONGEST_WAIT))
                 if (value := self.get(section, name)) is None:
                     self.put(section, name, value := make())
         return value
-
-
-@contextlib.contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """Lock a folder, if that can be done soon."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            deadline = time.monotonic() + LONGEST_WAIT
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.005)
-        yield
 
 
 def writing(section: Path, name: str) -> contextlib.AbstractContextManager[BinaryIO]:

@@ -46,7 +46,7 @@ def assess(recipe: Recipe[Any], session: Session) -> Assessment:
         receipt = read_receipt(recipe.output)
     except KilnError:
         return Assessment(resolved, base, None, ["no valid receipt" if chunks.exists(recipe.output) else "new"])
-    reasons = changes_since(receipt, base, resolved, session)
+    reasons = [*filter(None, [resolved.unfinished]), *changes_since(receipt, base, resolved, session)]
     if fault := fault_in_files(recipe.output, receipt, session):
         reasons.append(fault)
     elif receipt.chunk_size != recipe.chunk_size:

@@ -7,11 +7,12 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
+from modelkiln.core.receipt import Environment, Hashed, Receipt
 
 if TYPE_CHECKING:
     from modelkiln.core.session import Session
@@ -25,16 +26,6 @@ _OF_THE_TERMINAL = re.compile(
     r"(SSH|TERM|TMUX|ITERM|KITTY|KONSOLE|GNOME_TERMINAL|VSCODE|WT|XDG_SESSION|DBUS_SESSION)(_.*)?"
     r"|COLORTERM|COLUMNS|LINES|DISPLAY|WAYLAND_DISPLAY|WINDOWID|XAUTHORITY|GPG_TTY|STY|LS_COLORS"
 )
-
-
-@dataclass(frozen=True)
-class Hashed:
-    """A variable's value as a receipt knows it."""
-
-    sha256: str
-
-
-Environment = Mapping[str, str | Hashed]
 
 
 def keep(sha256: str, value: Any, session: "Session") -> None:
@@ -71,6 +62,11 @@ def environment_in(reads: Mapping[str, str | None]) -> dict[str, Hashed]:
     """The variables that a build read and found set."""
     named = ((read.partition(" "), seen) for read, seen in reads.items())
     return {name: Hashed(seen) for (tag, _, name), seen in named if tag == VARIABLE and seen}
+
+
+def with_variables_of(receipt: Receipt, session: "Session") -> "Session":
+    """The session for a command that has no build file, and takes a script's variables to be as they were."""
+    return replace(session, environment=environment_in(receipt.reads))
 
 
 def keep_variables(reads: Mapping[str, str | None], session: "Session") -> None:

@@ -102,6 +102,9 @@ def _attempt(recipe: Recipe[Any], work: Workspace) -> Outcome:
     session = work.session
     required = requirements.required_by(session.variables)
     state = freshness.assess(recipe, session)
+    if state.reasons and recipe.update_sources(state.resolved, work):
+        work.clear()
+        state = freshness.assess(recipe, session)
     if state.receipt is not None and not state.reasons:
         requirements.enforce(required, state.receipt, recipe.output)
         return Outcome(recipe.output, _refreshed(recipe, state.receipt, work), "up to date")

@@ -40,6 +40,16 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Hashed:
+    """An environment variable's value as a receipt knows it."""
+
+    sha256: str
+
+
+Environment = Mapping[str, str | Hashed]
+
+
+@dataclass(frozen=True)
 class Blob:
     sha256: str
     size: int

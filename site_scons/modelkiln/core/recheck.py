@@ -11,6 +11,7 @@ from modelkiln.base.errors import CheckFailed, Crashed, KilnError
 from modelkiln.base.files import replacing
 from modelkiln.core import failures
 from modelkiln.core.freshness import require_intact
+from modelkiln.core.hidden import with_variables_of
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path, with_later_checks
 from modelkiln.core.recipe import Recipe
@@ -24,7 +25,7 @@ LATER_CHECK = "verify"
 def recheck(artifact: Path, session: Session, recipe_in: Callable[[Receipt], Recipe[Any]]) -> Sequence[Check]:
     chunks.parts(artifact)
     receipt = read_receipt(artifact)
-    session = session.with_variables_of(receipt)
+    session = with_variables_of(receipt, session)
     # Not beside the artifact: a deployed tree is often read-only.
     with (
         naming(artifact),

@@ -31,6 +31,8 @@ class Resolved:
     sources: Mapping[str, Path] = field(default_factory=dict)
     # Every root that the recipe's jobs use, by tag.
     roots: Mapping[str, Path] = field(default_factory=dict)
+    # Why `update_sources` has work to do, if it has. The artifact is stale until then.
+    unfinished: str = ""
 
 
 R = TypeVar("R", bound=Resolved)
@@ -77,6 +79,10 @@ class Recipe(ABC, Generic[R]):
     @abstractmethod
     def resolve(self, session: "Session") -> R:
         """Gather the key's facts. Every build calls this, so slow answers come through `session.remember`."""
+
+    def update_sources(self, resolved: R, work: "Workspace") -> bool:
+        """Before a stale artifact's key is fixed, write any source that the recipe makes. Returns whether it tried."""
+        return False
 
     def before_obtaining(self, resolved: R, work: "Workspace") -> None:
         """Run any checks that must pass before a stale artifact is fetched or compiled."""

@@ -5,17 +5,16 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from modelkiln.base import chunks
 from modelkiln.base.blob_cache import BlobCache
 from modelkiln.base.locks import LONGEST_WAIT
-from modelkiln.core.hidden import Environment, environment_in
 from modelkiln.core.job import Job, Result, Workers
 from modelkiln.core.memo import Memo, Watch
-from modelkiln.core.receipt import Receipt
+from modelkiln.core.receipt import Environment, Receipt
 
 T = TypeVar("T")
 # The seconds for which a wait goes unreported.
@@ -73,10 +72,6 @@ class Session:
     interrupts: Callable[[], int] = field(default=lambda: 0)
     # Whether the build tool's own records show a file to be a target that it built, with any builder.
     was_built: Callable[[Path], bool] = field(default=lambda path: False)
-
-    def with_variables_of(self, receipt: Receipt) -> "Session":
-        """The session for a command that has no build file, and takes a script's variables to be as they were."""
-        return replace(self, environment=environment_in(receipt.reads))
 
     def remember(self, name: str, compute: Callable[[Watch], T]) -> T:
         return self.memo.remember(name, compute)

@@ -28,7 +28,8 @@ def is_untouched(recipe: Recipe[Any], session: Session) -> bool:
         return False
     resolved = recipe.resolve(session)
     return (
-        summary["base_key"] == freshness.base_key(recipe, resolved, session).digest
+        not resolved.unfinished
+        and summary["base_key"] == freshness.base_key(recipe, resolved, session).digest
         and summary["chunk_size"] == recipe.chunk_size
         and summary["locations"] == _digest([encode_recipe(recipe), session.chosen])
         and set(requirements.required_by(session.variables)) <= set(summary["meets"])

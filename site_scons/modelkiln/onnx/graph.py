@@ -18,8 +18,6 @@ ELEMENT_TYPES = {
 }  # fmt: skip
 BITS = dict(ELEMENT_TYPES.values())
 ELEMENT_NUMBERS = {name: number for number, (name, _) in ELEMENT_TYPES.items()}
-# The operators that make a graph a network: long sums of products.
-LAYERS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"})
 
 
 def dtype_name(element_type: int) -> str:
@@ -97,8 +95,13 @@ class Node:
         return f"{self.domain}.{self.op}" if self.domain else self.op
 
     @property
+    def title(self) -> str:
+        """Its name, or its first output's if it has none."""
+        return self.name or next(iter(self.outputs), "")
+
+    @property
     def label(self) -> str:
-        return f'node "{self.name or next(iter(self.outputs), "")}" ({self.op})'
+        return f'node "{self.title}" ({self.op})'
 
     @property
     def subgraphs(self) -> list["Graph"]:

@@ -6,9 +6,6 @@ from modelkiln.base.errors import KilnError
 from modelkiln.onnx import encode
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Graph, Node, Port, StoredTensor
 
-RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 # Min and Max broadcast from this version on.
 _LEAST_OPSET = 8
 _FLOAT, _INT32 = ELEMENT_NUMBERS["float32"], ELEMENT_NUMBERS["int32"]

@@ -10,6 +10,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.onnx import encode, noise
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Graph, Model, Port
 from modelkiln.onnx.interface import Interface
+from modelkiln.onnx.operators import RANDOM
 from modelkiln.onnx.order import needed_nodes
 from modelkiln.onnx.parse import Parser
 from modelkiln.onnx.shapes import check_names, quoted
@@ -46,7 +47,7 @@ def rewritten(model: Model, interface: Interface) -> Model:
         taken = {name for node in graph.walk() for name in (*node.inputs, *node.outputs)}
         taken |= {port.name for port in graph.inputs}
         names = (name for number in itertools.count() if (name := f"noise_{number}") not in taken)
-        random = [node for node in graph.nodes if interface.random_inputs and node.kind in noise.RANDOM]
+        random = [node for node in graph.nodes if interface.random_inputs and node.kind in RANDOM]
         replaced = {node.span: noise.Replacement(node, next(names), graph, model.opsets[""]) for node in random}
         message = wire.grouped(model.data, (0, len(model.data)))
         body = list(_graph_fields(model, message.pop(_GRAPH)[-1], graph, interface, replaced))

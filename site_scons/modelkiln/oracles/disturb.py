@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from modelkiln.onnx.arrays import Array
-from modelkiln.onnx.graph import ELEMENT_NUMBERS, LAYERS, Model, Node, dtype_name
+from modelkiln.onnx.graph import ELEMENT_NUMBERS, Model, Node, dtype_name
+from modelkiln.onnx.operators import LAYERS
 from modelkiln.oracles.flow import Flow, interpolates, is_quantizer
 from modelkiln.oracles.probes import expose
 from modelkiln.oracles.runtimes import Edit, OnnxRuntime, Runtime

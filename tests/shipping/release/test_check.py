@@ -7,7 +7,7 @@ import pytest
 
 from modelkiln.base import chunks
 from tests.formats.samples import STORED, edit, with_device
-from tests.formats.test_diagnose import BREAKS
+from tests.pickles.test_diagnose import BREAKS
 from tests.support import INSTALLED_TREE, copy_tree
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"

@@ -10,6 +10,7 @@ from modelkiln.core.job import MEGABYTE, Json
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import read_receipt, receipt_path
 from modelkiln.frontends.cli import common
+from modelkiln.frontends.cli.inspect import describe_declined, describe_kernel
 
 SHOWN_KERNELS = 10
 
@@ -50,7 +51,7 @@ def _lines(report: Json, verbose: bool) -> list[str]:
         )
         kernels = capture["kernels"]
         shown = len(kernels) if verbose else SHOWN_KERNELS
-        lines += [f"  {each['ms']:9.3f} ms {each['launches']:4} x {each['name']}" for each in kernels[:shown]]
+        lines += [f"  {each['ms']:9.3f} ms {describe_kernel(each, verbose)}" for each in kernels[:shown]]
         if rest := kernels[shown:]:
             lines.append(f"  {sum(each['ms'] for each in rest):9.3f} ms in {len(rest)} other kernels")
-    return lines
+    return lines + [f"left to tinygrad: {describe_declined(each, verbose)}" for each in report.get("declined", ())]

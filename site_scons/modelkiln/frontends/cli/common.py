@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from modelkiln.app.options import CHUNKS, Convert, Option
 from modelkiln.app.variables import choose_python, choose_target, obtained_here, with_package
@@ -24,6 +24,7 @@ from modelkiln.core.recipe import Recipe
 from modelkiln.core.session import Session
 from modelkiln.hub import resolve_input
 
+R = TypeVar("R")
 JSON_VERSION = 1
 _TARGET_FLAGS = ("target", "compiler_tree", "python", "cpu", "driver", "flags", "bounded_wait")
 
@@ -137,10 +138,8 @@ def add_options(parser: argparse.ArgumentParser, options: Iterable[Option]) -> N
             parser.add_argument(flag, dest=option.name, help=option.help, **{**settings, **option.parser})
 
 
-def build_and_report(
-    args: argparse.Namespace, options: Iterable[Option], make: Callable[..., Recipe[Any]], **readers: Convert
-) -> int:
-    """Build the recipe that `make` returns for the options. Each of `readers` gets one more argument from `args`."""
+def recipe_from(args: argparse.Namespace, options: Iterable[Option], make: Callable[..., R], **readers: Convert) -> R:
+    """The recipe that `make` returns for the options. Each of `readers` gets one more argument from `args`."""
 
     def file(text: str) -> Path:
         return resolve_input(text.removesuffix(".chunkmanifest"), args.session, getattr(args, "locked", False))
@@ -148,7 +147,13 @@ def build_and_report(
     with naming(args.output):
         values = {option.name: option.with_files(file, option.read(getattr(args, option.name))) for option in options}
         values |= {name: read(args) for name, read in readers.items()}
-        recipe = make(output=args.output, **values, **({"source": file(args.source)} if "source" in args else {}))
+        return make(output=args.output, **values, **({"source": file(args.source)} if "source" in args else {}))
+
+
+def build_and_report(
+    args: argparse.Namespace, options: Iterable[Option], make: Callable[..., Recipe[Any]], **readers: Convert
+) -> int:
+    recipe = recipe_from(args, options, make, **readers)
     package, keys = getattr(args, "package", None), getattr(args, "trusted_keys", None)
     recipe = obtained_here(recipe, with_package(recipe, args.session.variables, package, keys), Path.cwd())
     outcome = build(recipe, _session_with_environment(args))

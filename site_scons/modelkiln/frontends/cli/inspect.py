@@ -1,17 +1,22 @@
 """`modelkiln inspect`: what the receipt and the bytes say, with nothing loaded."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from modelkiln.base import chunks
+from modelkiln.base.errors import printable
 from modelkiln.base.paths import display_path
 from modelkiln.base.quantities import format_size
 from modelkiln.core import printed
 from modelkiln.core.freshness import fault_in_files
+from modelkiln.core.job import Json
 from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
 from modelkiln.frontends.cli.common import artifact_path
+
+SHOWN_NODES = 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +34,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({**receipt.to_json(), "fault": fault}, indent=1))
     else:
         said = [("printed", line) for line in printed.kept(receipt, args.session)] if args.verbose else []
-        _print_table(args.artifact, [*_rows(receipt), ("state", fault or "whole"), *said])
+        _print_table(
+            args.artifact, [*_rows(receipt), *_kernel_rows(receipt, args.verbose), ("state", fault or "whole"), *said]
+        )
     return 1 if fault else 0
 
 
@@ -59,6 +66,27 @@ def _rows(receipt: Receipt) -> Iterator[tuple[str, str]]:
         yield "check", describe_check(check)
     if isinstance(peak := receipt.cost.get("peak_memory"), int):
         yield "cost", f"{receipt.cost.get('seconds')} s, peak memory {format_size(peak)}"
+
+
+def _kernel_rows(receipt: Receipt, verbose: bool) -> Iterator[tuple[str, str]]:
+    with contextlib.suppress(LookupError, TypeError):  # a receipt's details may hold anything
+        yield from (("kernel", describe_kernel(kernel, verbose)) for kernel in receipt.details["kernels"])
+        yield from (("tinygrad's", describe_declined(each, verbose)) for each in receipt.details["declined"])
+
+
+def describe_kernel(kernel: Json, verbose: bool) -> str:
+    nodes = f": {_listed(kernel['nodes'], verbose)}" if kernel.get("nodes") else ""
+    return f"{kernel['launches']:4} x {kernel['name']}{nodes}"
+
+
+def describe_declined(declined: Json, verbose: bool) -> str:
+    """Heavy nodes that got none of our kernels, and the reason."""
+    return f"{_listed(declined['nodes'], verbose)}, because {declined['reason']}"
+
+
+def _listed(nodes: list[str], verbose: bool) -> str:
+    shown = nodes if verbose else nodes[:SHOWN_NODES]
+    return printable(", ".join(shown)) + (f" and {len(nodes) - len(shown)} more" if nodes[len(shown) :] else "")
 
 
 def _short(value: str) -> str:

@@ -2,10 +2,13 @@
 
 import argparse
 
-from modelkiln.app.vendoring import runtime_source
 from modelkiln.base.paths import display_path
+from modelkiln.base.seal import SEAL
+from modelkiln.core.job import OWN_CODE
 from modelkiln.core.overwriting import write_generated
 from modelkiln.frontends.cli import common
+
+_HEADER = f"# Written by `modelkiln runtime`, format 1. Run that again rather than editing this file.\n# {SEAL}\n"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    write_generated(args.output, runtime_source(), args.session)
+    source = (OWN_CODE / "backends/tinygrad/loader.py").read_text(encoding="utf-8")
+    write_generated(args.output, _HEADER + source, args.session)
     args.session.report(f"{display_path(args.output)}: written")
     return 0

@@ -36,6 +36,18 @@ def tinygrad_warp(env: Any, target: Any, **keywords: Any) -> Any:
     return _declare(env, "TinygradWarp", target, None, OPTIONS, keywords, make)
 
 
+def tinygrad_capture(env: Any, target: Any, source: Any, **keywords: Any) -> Any:
+    from modelkiln.app.capture import OPTIONS, capture_recipe
+
+    keywords["import_paths"] = [
+        environment.any_path(env, path) for path in env.Flatten([keywords.get("import_paths", ())])
+    ]
+    make = functools.partial(capture_recipe, target=_chosen_target(env, target))
+    return _declare(
+        env, "TinygradCapture", target, environment.one_file(env, source, "the script"), OPTIONS, keywords, make
+    )
+
+
 def tensorrt_plan(env: Any, target: Any, source: Any, *, python: Any = None, **keywords: Any) -> Any:
     from modelkiln.app.plan import OPTIONS, plan_recipe
 

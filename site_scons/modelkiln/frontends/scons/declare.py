@@ -31,7 +31,7 @@ from modelkiln.core.session import Session
 from modelkiln.core.untouched import is_untouched
 from modelkiln.core.workspace import staging_folder
 from modelkiln.frontends.scons import environment
-from modelkiln.frontends.scons.steps import Step, add_step
+from modelkiln.frontends.scons.actions import BuildAction, add_action
 
 LANE_MEMORY = 1 << 30
 # In seconds.
@@ -161,7 +161,9 @@ def declare(env: Any, make_recipe: Callable[[], Recipe[Any]], sources: Sequence[
         if outcome.reasons and (unverified or not env.get("MODELKILN_COMSTR")):
             session.report(str(outcome))
 
-    targets = add_step(env, nodes, inputs, Step(obtain, announce, lambda: bool(declared.reasons()), recipe.output))
+    targets = add_action(
+        env, nodes, inputs, BuildAction(obtain, announce, lambda: bool(declared.reasons()), recipe.output)
+    )
     if GetOption("clean"):
         # A file with no receipt is not ours to delete.
         ours = [path for path in outputs if receipt_path(path).exists() or staging_folder(path).exists()]

@@ -12,7 +12,7 @@ import SCons.Node
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.frontends.scons import environment
-from modelkiln.frontends.scons.steps import Step, add_step
+from modelkiln.frontends.scons.actions import BuildAction, add_action
 from modelkiln.hub.files import HubFiles
 from modelkiln.hub.lock import LOCK_NAME, is_frozen
 from modelkiln.hub.remote import UnreachableError
@@ -77,7 +77,7 @@ def hub_files(
         node = env.fs.File(str(place / name))
         if (wanted := getattr(node.attributes, "modelkiln_hub", None)) is None:
             wanted = node.attributes.modelkiln_hub = _Wanted(name, place, [], environment.variables_of(env))
-            add_step(env, [node], [], Step(wanted.fetch, wanted.announce, wanted.is_stale, place / name))
+            add_action(env, [node], [], BuildAction(wanted.fetch, wanted.announce, wanted.is_stale, place / name))
             env.NoClean(node)
         elif (str(wanted.calls[0][0]), wanted.calls[0][1]) != (str(request), lock_path):
             raise KilnError("two HubFiles calls put different files here", "Give each a folder.", place / name)

@@ -12,8 +12,8 @@ from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
 from modelkiln.frontends.scons import environment
+from modelkiln.frontends.scons.actions import BuildAction, add_action, in_dry_runs
 from modelkiln.frontends.scons.declare import Declared
-from modelkiln.frontends.scons.steps import Step, add_step, in_dry_runs
 
 
 def artifact_package(env: Any, target: Any, artifacts: Any, *, version: int = 2) -> Any:
@@ -58,7 +58,9 @@ def artifact_package(env: Any, target: Any, artifacts: Any, *, version: int = 2)
             environment.session_for(variables).report(record(*arguments()))
 
     announce = in_dry_runs(f"{display_path(package)}: would be recorded")
-    built = add_step(env, [node], for_qcom, Step(write, announce, lambda: not is_recorded(*arguments()), package))
+    built = add_action(
+        env, [node], for_qcom, BuildAction(write, announce, lambda: not is_recorded(*arguments()), package)
+    )
     if GetOption("clean") and not is_archive and node.exists():
         names = ("artifacts", "manifest.json.sig", "evidence.json", "evidence.json.sig")
         env.Clean(built, [str(package / name) for name in names])

@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.backends.tensorrt.recipes.report import write_report
 from modelkiln.core.receipt import receipt_path
 from modelkiln.frontends.scons import environment
-from modelkiln.frontends.scons.steps import Step, add_step, in_dry_runs
+from modelkiln.frontends.scons.actions import BuildAction, add_action, in_dry_runs
 
 
 def tensorrt_report(env: Any, target: Any, plans: Any) -> Any:
@@ -20,6 +20,6 @@ def tensorrt_report(env: Any, target: Any, plans: Any) -> Any:
         session = environment.session_for(variables)
         session.report(write_report(output, paths, session))
 
-    return add_step(
-        env, [node], [*nodes, *receipts], Step(write, in_dry_runs(f"{node}: would be written"), None, output)
+    return add_action(
+        env, [node], [*nodes, *receipts], BuildAction(write, in_dry_runs(f"{node}: would be written"), None, output)
     )

@@ -10,7 +10,7 @@ from modelkiln.base.signing import SIGNING_KEY_VARIABLE
 from modelkiln.core.pipeline import naming
 from modelkiln.core.session import Session
 from modelkiln.frontends.scons import environment
-from modelkiln.frontends.scons.steps import Step, add_step, in_dry_runs
+from modelkiln.frontends.scons.actions import BuildAction, add_action, in_dry_runs
 from modelkiln.shipping.release.admit import SessionWith
 from modelkiln.shipping.release.bundle import Bundle, is_current, write_bundle
 from modelkiln.shipping.release.provenance import checked_target
@@ -56,9 +56,11 @@ def release_bundle(
         environment.session_for(variables).report("\n".join(write_bundle(bundle, *sessions())[1]))
 
     node = env.fs.File(str(output))
-    step = Step(write, in_dry_runs(f"{node}: would be bundled"), lambda: not is_current(bundle, *sessions()), output)
+    step = BuildAction(
+        write, in_dry_runs(f"{node}: would be bundled"), lambda: not is_current(bundle, *sessions()), output
+    )
     parts = [part for file in nodes for part in environment.source_nodes(env, environment.built_as(env, file))]
-    return add_step(env, [node], [*parts, *others, *lists], step)
+    return add_action(env, [node], [*parts, *others, *lists], step)
 
 
 def _folder(env: Any, given: Any) -> Path:

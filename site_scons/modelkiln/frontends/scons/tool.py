@@ -15,7 +15,7 @@ BUILDERS = {
     "ExpectedOutputs": ("builders", "expected_outputs"),
     "OnnxFiles": ("onnx_files", "onnx_files"),
     "TinygradWarp": ("builders", "tinygrad_warp"),
-    "TinygradCapture": ("capture", "tinygrad_capture"),
+    "TinygradCapture": ("builders", "tinygrad_capture"),
     "TinygradScript": ("script", "tinygrad_script"),
     "TinygradTarget": ("environment", "tinygrad_target"),
     "TensorRTPlan": ("builders", "tensorrt_plan"),

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes.target import Target
+from modelkiln.core.hidden import with_variables_of
 from modelkiln.core.session import Session
 from modelkiln.shipping.archive import Refused
 from modelkiln.shipping.packages import match, starpilot
@@ -34,4 +35,4 @@ def require_current(checked: Checked, root: Path, tools: Target, session: Sessio
             recipe.target, compiler_tree=tools.compiler_tree or recipe.target.compiler_tree, python=tools.python
         )
         wanted = match.wanted_by(dataclasses.replace(recipe, target=target), session)
-        match.require_match(name, receipt, wanted, checked.edits, session.with_variables_of(receipt))
+        match.require_match(name, receipt, wanted, checked.edits, with_variables_of(receipt, session))

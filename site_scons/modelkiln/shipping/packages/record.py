@@ -13,6 +13,7 @@ from modelkiln.base.files import sha256_bytes
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements, samples
 from modelkiln.core.freshness import fault_in_files
+from modelkiln.core.hidden import with_variables_of
 from modelkiln.core.outputs import OtherOutput
 from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.core.session import Session
@@ -131,7 +132,7 @@ def _starpilot(receipts: Mapping[Path, Receipt], root: Path, session: Session) -
     """A version 1 manifest. It hashes today's checkout, so each artifact must be up to date."""
     wanted = {path.name: match.wanted_by(recipe_in(receipt, path), session) for path, receipt in receipts.items()}
     for path, receipt in receipts.items():
-        match.require_match(path.name, receipt, wanted[path.name], {}, session.with_variables_of(receipt))
+        match.require_match(path.name, receipt, wanted[path.name], {}, with_variables_of(receipt, session))
     tree, *others = {each.tree.folder for each in wanted.values()}
     if others:
         raise Refused("the artifacts come from two compiler trees, and version 1 holds one")

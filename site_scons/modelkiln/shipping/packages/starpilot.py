@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from modelkiln.backends.tinygrad.recipes.tree_scripts import ScriptableRecipe
 from modelkiln.base import chunks
-from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.key import Key
 from modelkiln.core.memo import Watch
@@ -82,19 +82,15 @@ def command_for(wanted: Wanted, root: Path) -> list[str]:
         unsaid.append("a tuning file")
     if recipe.abi != "dict":
         unsaid.append("option abi")
-    try:
-        script, *arguments = recipe.script_command(recipe.output)
-    except KilnError:
-        unsaid = [f"a {recipe.kind}"]
-    if unsaid:
-        raise NeedsVersion2(
-            f"no version 1 command can hold {unsaid[0]}, so {recipe.output.name} needs a version 2 package"
-        )
-    paths = {str(path): f"{ROOT}/{_relative(path, root)}" for path in (recipe.output, *scripted_sources(wanted))}
+    if not isinstance(recipe, ScriptableRecipe) or unsaid:
+        what = unsaid[0] if isinstance(recipe, ScriptableRecipe) else f"a {recipe.kind}"
+        raise NeedsVersion2(f"no version 1 command can hold {what}, so {recipe.output.name} needs a version 2 package")
+    output, *sources = (f"{ROOT}/{_relative(path, root)}" for path in (recipe.output, *scripted_sources(wanted)))
+    script, *arguments = recipe.script_command(output, "".join(sources[:1]))
     settings = [f"{name}={value}" for name, value in recipe.target.all_settings.items()]
     pinned = [] if "luma" in arguments else _PINNED  # as StarPilot's own commands have it
     program = ["python3", f"{ROOT}/{TREE}examples/openpilot/{script}"]
-    return [*settings, *pinned, *program, *(paths.get(argument, argument) for argument in arguments)]
+    return [*settings, *pinned, *program, *arguments]
 
 
 def scripted_sources(wanted: Wanted) -> list[Path]:

@@ -12,7 +12,7 @@ from modelkiln.base.files import SHA256
 from modelkiln.base.paths import display_path
 from modelkiln.core.receipt import SUFFIX, Blob
 
-# Version 2 adds empty folders and executable files. A release with neither is written as 1, for older installers.
+# Version 2 adds empty folders and executable files.
 VERSION = 2
 NAME = "modelkiln-release.json"
 SIGNATURE_NAME = f"{NAME}.sig"
@@ -48,10 +48,11 @@ class Manifest:
         return [*map(str, self.not_run), *(f"{name}: weakly verified: {weak}" for name, weak in self.weak.items())]
 
     def to_bytes(self) -> bytes:
-        added = {"version": VERSION, "folders": self.folders, "executables": self.executables}
         return canonical(
             {
-                **(added if self.folders or self.executables else {"version": 1}),
+                "version": VERSION,
+                "folders": self.folders,
+                "executables": self.executables,
                 "artifacts": {name: listed._asdict() for name, listed in self.artifacts.items()},
                 "files": {name: vars(blob) for name, blob in self.files.items()},
                 "not_run": [skipped._asdict() for skipped in self.not_run],

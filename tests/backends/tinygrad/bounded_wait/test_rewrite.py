@@ -16,7 +16,8 @@ from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.backends.tinygrad.runtime.watchdog import Watched, watch
+from modelkiln.backends.tinygrad import loader
+from modelkiln.backends.tinygrad.loader import Watched, watch
 from modelkiln.backends.tinygrad.worker.bounded_wait import rewrite, schedule_hcq2
 from tests.backends.tinygrad.bounded_wait.starpilot_shape import in_starpilots_shape
 
@@ -131,15 +132,15 @@ def test_an_unexpected_device_or_count_is_refused(fresh, extra, expected, cause)
 )
 def test_a_capture_out_of_reach_is_never_left_unprotected(fresh, hide):
     artifact = {**fresh(), "other": hide(fresh()["run"])}
-    for protect in (modelkiln.harden, lambda each: watch(each, 30, "artifact")):
-        with pytest.raises(KilnError, match="a capture lies inside an object"):
+    for protect in (modelkiln.harden, lambda each: watch(each, 30)):
+        with pytest.raises((KilnError, loader.KilnError), match="a capture lies inside an object"):
             protect(artifact)
 
 
 def test_nested_captures_get_both_the_watchdog_and_the_rewrite(fresh):
     pair = collections.namedtuple("Pair", "run size")(fresh()["run"], 3)
     artifact = {"a": collections.OrderedDict(b=[functools.partial(fresh()["run"])]), "c": pair}
-    watch(artifact, 30, "artifact")
+    watch(artifact, 30)
     assert isinstance(artifact["a"]["b"][0], Watched) and isinstance(artifact["c"].run, Watched)
     assert modelkiln.harden(artifact)["captures"].keys() == {"a.b.0", "c.0"}
 

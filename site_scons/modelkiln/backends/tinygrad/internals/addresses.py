@@ -18,8 +18,8 @@ from tinygrad.uop.ops import Ops, UOp
 
 from modelkiln.backends.tinygrad.constants import NOTE, RUNTIME_DEVICE
 from modelkiln.backends.tinygrad.internals import patches
-from modelkiln.backends.tinygrad.internals.captures import captures_in
 from modelkiln.backends.tinygrad.internals.inventory import nodes_in
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.base.errors import KilnError
 
 _COMMAND_BYTES = 512

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tinygrad import Device, Tensor, dtypes
 
 from modelkiln.backends.tinygrad.internals import contract
-from modelkiln.backends.tinygrad.internals.arena import buffers_have_dtypes
-from modelkiln.backends.tinygrad.internals.arena import copy_in as copy_in
+from modelkiln.backends.tinygrad.loader import buffers_have_dtypes
+from modelkiln.backends.tinygrad.loader import copy_in as copy_in
 from modelkiln.base.errors import KilnError
 
 Array = NDArray[Any]
@@ -57,7 +57,7 @@ def _extended_name(dtype: Any) -> str | None:
 def is_direct(device: str | None = None) -> bool:
     """Whether we may fill tinygrad's buffers ourselves. Otherwise all data goes through `Tensor(array)`."""
     if contract.is_probed():
-        return contract.uses(contract.DIRECT_BUFFERS)
+        return contract.uses(contract.STORAGE)
     return direct_buffers_behave(device if device and device != "NPY" else Device.DEFAULT)
 
 
@@ -137,13 +137,13 @@ def alias_or_copy(tensor: Any) -> Any:
 
 
 def can_alias(device: str) -> bool:
-    return is_direct(device) or (contract.uses(contract.SHARED_STATE) and _aliasing(device) is not None)
+    return is_direct(device) or _aliasing(device) is not None
 
 
 @functools.cache
 def _aliasing(device: str) -> Callable[[Any], Any] | None:
     """The first way to make an alias through which a write shows on this tree."""
-    for make in (_swapped_alias, _viewed_alias) if contract.uses(contract.SHARED_STATE) else ():
+    for make in (_swapped_alias, _viewed_alias):
         with contextlib.suppress(Exception):  # as above
             view = make(tensor := _copied(np.zeros(4, np.float32), device))
             view.assign(_copied(np.arange(4, dtype=np.float32), device) + 1).realize()

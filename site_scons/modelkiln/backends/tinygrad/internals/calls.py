@@ -16,6 +16,7 @@ from tinygrad import Device, helpers
 
 from modelkiln.backends.tinygrad.constants import JOINED, uses_hcq2
 from modelkiln.backends.tinygrad.internals.buffers import Array, copy_in, host_memory, to_array, to_tensor
+from modelkiln.backends.tinygrad.loader import buffer_of
 
 # The widest vector that a CPU kernel loads or stores as aligned.
 ALIGNMENT = 64
@@ -57,8 +58,8 @@ class Port:
         elif array.size:
             self.tensor = to_tensor(array, self.tensor.device)
 
-    def take_over(self, call: Callable[[], Any] | None) -> bool:
-        """Whether `redirect` can steer this output in that call, and is worth it. If so, it must precede every call."""
+    def enable_zero_copy(self, call: Callable[[], Any] | None) -> bool:
+        """Let the kernel write a large output straight into the returned array. If True, `redirect` before a call."""
         if isinstance(call, DirectCall) and self._view is not None and self._size >= LARGE_BYTES:
             offsets = ((pointer, pointer.value - self._view.ctypes.data) for pointer in call.pointers)
             self._pointers = [(pointer, offset) for pointer, offset in offsets if 0 <= offset < self._size]
@@ -109,15 +110,6 @@ def _copying_allocator(buffer: Any) -> Any:
 
 def _bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
-
-
-def buffer_of(tensor: Any) -> Any:
-    """The buffer that is exactly this tensor, allocated if it was not. None for a lazy value or a strided view."""
-    with contextlib.suppress(AttributeError):
-        # In the newest trees `Tensor.empty` is an ALLOC, which has no buffer until it is realized.
-        if tensor.numel() and tensor.uop.has_buffer_identity() and tensor.uop.base.op.name != "ALLOC":
-            return tensor.uop.base.buffer.ensure_allocated()
-    return None
 
 
 def is_misaligned(buffer: Any) -> bool:

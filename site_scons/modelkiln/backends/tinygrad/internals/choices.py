@@ -1,7 +1,7 @@
 """Compile a kernel with a tuning choice, which is a few words of text.
 
-For a generated kernel the words are tinygrad's optimisations, such as "UPCAST:0:4 LOCAL:1:16", or "none". For a
-native one they set its tunables, such as "ROWS=5".
+For a generated kernel the words are tinygrad's optimisations, such as "UPCAST:0:4 LOCAL:1:16", or "none". For one
+of ours they set its tunables, such as "ROWS=5".
 """
 
 import itertools
@@ -19,7 +19,8 @@ from modelkiln.backends.tinygrad.internals.occupancy import spread
 from modelkiln.backends.tinygrad.internals.scheduling import unoptimised
 from modelkiln.base.files import sha256_bytes
 
-Kernel = tuple[Any, Any]  # an AST and the renderer for its device
+# A kernel before it is compiled: its AST, and the renderer for its device.
+Pending = tuple[Any, Any]
 
 DEFAULT, NONE = "default", "none"
 
@@ -28,19 +29,19 @@ class ChoiceDoesNotFit(Exception):
     """The tuning choice cannot be applied to this kernel."""
 
 
-def identity(kernel: Kernel) -> str:
+def identity(kernel: Pending) -> str:
     """A short hash of the kernel's computation and shapes. Weights are no part of it."""
     return sha256_bytes(kernel[0].key)[:12]
 
 
-def program_for(kernel: Kernel, choice: str) -> Any:
+def program_for(kernel: Pending, choice: str) -> Any:
     with patches.temporary("tinygrad.uop.ops:UOp.unique_num", itertools.count(1 << 20)):
         return _program(*kernel, choice)
 
 
 def _program(ast: Any, renderer: Any, choice: str) -> Any:
-    if launch.is_native(ast):
-        return launch.compiled(ast, renderer, settings_in(choice, launch.tunables_of(ast)))
+    if ours := launch.kernel_in(ast):
+        return launch.compiled(ast, renderer, settings_in(choice, ours.options))
     nvrtc.make_repeatable(renderer)
     try:
         if (opts := _our_default(ast, renderer) if choice == DEFAULT else opts_in(choice)) is not None:
@@ -65,7 +66,7 @@ def _our_default(ast: Any, renderer: Any) -> tuple[Any, ...] | None:
     if any(uop.op is Ops.REDUCE for uop in ast.toposort()):
         return spread(unoptimised((ast, renderer))) if renderer.target.device == "CUDA" else None
     # LLVM vectorises a plain elementwise loop at the CPU's full width. tinygrad would unroll it by four first.
-    return () if launch.is_available() else None
+    return () if launch.machine().runs_c else None
 
 
 def settings_in(choice: str, tunables: dict[str, list[int]]) -> dict[str, int]:

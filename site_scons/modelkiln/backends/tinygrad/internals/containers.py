@@ -10,8 +10,7 @@ from typing import IO, Any
 from tinygrad import Device, dtypes
 from tinygrad.device import Buffer
 
-from modelkiln.backends.tinygrad.internals.arena import arena_id
-from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
+from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler, arena_id
 from modelkiln.base.errors import KilnError
 
 ARENA_ALIGNMENT = 256

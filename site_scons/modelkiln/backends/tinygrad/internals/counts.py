@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from modelkiln.backends.tinygrad.internals.captures import captures_in
-from modelkiln.backends.tinygrad.internals.inventory import host_info
+from modelkiln.backends.tinygrad.loader import captures_in, host_info
 
 _READ_INTO = re.compile(r"(val\d+)\s*=\s*read_imagef\(")
 

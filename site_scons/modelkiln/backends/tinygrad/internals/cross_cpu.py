@@ -13,7 +13,8 @@ from typing import Any
 from tinygrad import Context, Device
 
 from modelkiln.backends.tinygrad.internals import prepare
-from modelkiln.backends.tinygrad.internals.captures import HIDDEN_CAPTURE, captures_in, cpu_kernels, hides_a_capture
+from modelkiln.backends.tinygrad.internals.inventory import cpu_kernels
+from modelkiln.backends.tinygrad.loader import HIDDEN_CAPTURE, captures_in, hides_a_capture
 from modelkiln.base.errors import KilnError
 
 _FILE = "host kernels.pkl"

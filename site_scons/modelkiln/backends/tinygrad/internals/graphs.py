@@ -5,14 +5,13 @@ import functools
 import importlib
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 from tinygrad import Device, Tensor
 
 from modelkiln.backends.tinygrad.internals import patches
-from modelkiln.backends.tinygrad.internals.contract import GRAPH_SHORTCUTS, uses
 
 _OLD_SCHEDULERS = ("engine.schedule", "engine.grouper", "kernelize.grouper", "schedule.grouper")
 
@@ -38,16 +37,21 @@ def _pools() -> bool:
         return False
 
 
-def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    """`x.permute(order)`, with no copy where that undoes the permutation that made `x`."""
-    if uses(GRAPH_SHORTCUTS) and x.uop.op.name == "PERMUTE" and [x.uop.marg[a] for a in order] == list(range(x.ndim)):
-        return Tensor(x.uop.src[0])
-    return x.permute(order)
+@functools.cache
+def _graph_is_readable() -> bool:
+    """Whether a tensor's `uop` shows its sources and its casts as this module expects."""
+    try:
+        x, other = Tensor.empty(4), Tensor.empty(4)
+        sources, cast = (x + 1).uop.toposort().keys(), x.half().uop.base
+        is_cast = cast.op.name == "CAST" and cast.src[0].dtype == x.dtype
+        return bool(is_cast and x.uop.base in sources and other.uop.base not in sources)
+    except Exception:  # a changed name or signature can raise anything
+        return False
 
 
 def reads_any(x: Tensor, sources: Sequence[Tensor]) -> bool:
-    """False only where it is certain."""
-    return not uses(GRAPH_SHORTCUTS) or not x.uop.toposort().keys().isdisjoint(source.uop.base for source in sources)
+    """Whether `x` may be computed from any of `sources`. It is False only where that is certain."""
+    return not _graph_is_readable() or not x.uop.toposort().keys().isdisjoint(source.uop.base for source in sources)
 
 
 @contextlib.contextmanager
@@ -78,7 +82,7 @@ def walks_every_path() -> bool:
 
 
 def is_cast_from(x: Tensor, dtype: Any) -> bool:
-    return uses(GRAPH_SHORTCUTS) and bool(x.uop.base.op.name == "CAST" and x.uop.base.src[0].dtype == dtype)
+    return _graph_is_readable() and bool(x.uop.base.op.name == "CAST" and x.uop.base.src[0].dtype == dtype)
 
 
 @functools.cache
@@ -88,15 +92,3 @@ def onnx_module() -> ModuleType | None:
         with contextlib.suppress(ImportError):
             return importlib.import_module(name)
     return None
-
-
-def borrowed(kind: str) -> Callable[..., Any] | None:
-    domain, _, op = kind.rpartition(".")
-    found: Any = getattr(onnx_module(), "onnx_ops", {}).get(op)
-    if isinstance(found, dict):
-        return next((function for opset, function in found.items() if _domain(opset) == domain), None)
-    return found  # type: ignore[no-any-return]
-
-
-def _domain(opset: Any) -> str:
-    return str(opset.domain.value) if hasattr(opset, "domain") else ""

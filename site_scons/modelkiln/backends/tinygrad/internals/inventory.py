@@ -7,10 +7,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-
-def host_info(node: Any) -> Any:
-    """What a call to a host program says of the GPU work that it submits. None for any other UOp."""
-    return getattr(node.arg, "aux", None) or getattr(node.arg, "hcq", None)
+from modelkiln.backends.tinygrad.loader import host_info, outside_programs
 
 
 def nodes_in(linear: Any) -> Iterator[Any]:
@@ -21,19 +18,6 @@ def nodes_in(linear: Any) -> Iterator[Any]:
             for part in kernel:
                 if isinstance(part, type(node)):
                     yield from part.toposort(enter_calls=True)
-
-
-def outside_programs(linear: Any) -> list[Any]:
-    """The UOps of a schedule, without its programs and their code."""
-    return list(linear.toposort(lambda node: node.op.name != "PROGRAM", enter_calls=True))
-
-
-def programs_in(linear: Any, device: str) -> list[Any]:
-    """Each program that is compiled for `device`, once, whatever wraps it."""
-    programs = dict.fromkeys(
-        part for node in outside_programs(linear) for part in node.src if part.op.name == "PROGRAM"
-    )
-    return [each for each in programs if getattr(getattr(each.arg, "target", None), "device", None) == device]
 
 
 def devices_in(linear: Any) -> set[str]:
@@ -48,3 +32,10 @@ def payload_hashes(linear: Any, host_programs: list[Any]) -> list[str]:
     host_binaries = {program.src[-1] for program in host_programs}
     payloads = {node for node in nodes_in(linear) if node.op.name == "BINARY"} - host_binaries
     return sorted({hashlib.sha256(node.arg).hexdigest() for node in payloads})
+
+
+def cpu_kernels(linear: Any) -> list[Any]:
+    """The programs that a schedule launches on the CPU, in order."""
+    # After 0.14, the stores that link a host program wrap its call in an AFTER.
+    bodies = (getattr(entry, "without_after", entry).src[0] for entry in linear.src)
+    return [body for body in bodies if getattr(getattr(body.arg, "target", None), "device", None) == "CPU"]

@@ -12,13 +12,14 @@ from typing import Any
 
 from tinygrad import Context, Device, codegen
 from tinygrad.engine import realize
+from tinygrad.helpers import ansistrip
 from tinygrad.uop.ops import Ops
 
 from modelkiln.backends.tinygrad.constants import HOST_DEVICES, uses_hcq2
 from modelkiln.backends.tinygrad.internals import group_sizes, launch, patches
-from modelkiln.backends.tinygrad.internals.captures import open_devices
-from modelkiln.backends.tinygrad.internals.choices import DEFAULT, ChoiceDoesNotFit, Kernel, identity, program_for
+from modelkiln.backends.tinygrad.internals.choices import DEFAULT, ChoiceDoesNotFit, Pending, identity, program_for
 from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
+from modelkiln.backends.tinygrad.loader import open_devices
 from modelkiln.base.files import sha256_bytes
 from modelkiln.core.code_digest import code_digest, known_digest
 from modelkiln.core.job import OWN_CODE
@@ -34,7 +35,7 @@ class KernelCache:
 
     def __init__(self, scope: str, choices: Mapping[str, str], names: Mapping[str, str]) -> None:
         self._scope, self._choices, self._names = scope, choices, names
-        self._captured: list[Kernel] = []
+        self._captured: list[Pending] = []
         self._programs: dict[Any, Any] = {}
         # The identities of kernels that could not take their choice.
         self.unfit: set[str] = set()
@@ -45,12 +46,12 @@ class KernelCache:
 
     def provide(self, linear: Any) -> None:
         """Put the kernels of a schedule in tinygrad's in-memory cache, where its own lowering then finds them."""
-        wanted: dict[Any, Kernel] = {}
-        scheduled: list[Kernel] = []
+        wanted: dict[Any, Pending] = {}
+        scheduled: list[Pending] = []
         for call in linear.src:
             # A beam search times candidates on the device, which is tinygrad's business.
             body = call.src[0] if call.op is Ops.CALL else call
-            if launch.is_native(body) or (body.op is Ops.SINK and not getattr(body.arg, "beam", 0)):
+            if launch.kernel_in(body) or (body.op is Ops.SINK and not getattr(body.arg, "beam", 0)):
                 scheduled.append(kernel := realize._get_call_to_compile(call))
                 if (key := codegen.to_program_key(*kernel)) not in codegen.to_program_cache:
                     wanted[key] = kernel
@@ -73,32 +74,37 @@ class KernelCache:
         for kernel in dict.fromkeys(scheduled):
             group_sizes.choose(codegen.to_program_cache[codegen.to_program_key(*kernel)], self._scope)
 
-    def live(self) -> list[tuple[Kernel, Any, int]]:
+    def live(self) -> list[tuple[Pending, Any, int]]:
         """Each kernel that a call of the last capture launches, with its program and how often."""
         return [(kernel, self._programs[kernel[0]], calls) for kernel, calls in Counter(self._captured).items()]
 
     def replay_outcome(self) -> dict[str, Any]:
         live = {identity(kernel) for kernel in self._captured}
+        unlisted = sorted({identity(kernel) for kernel in self._captured if not self._lines(kernel)})
         fitting = {
             line for kernel in self._captured if identity(kernel) not in self.unfit for line in self._lines(kernel)
         }
         tuned, stale = sum(self._choices[name] != DEFAULT for name in fitting), sorted(self._choices.keys() - fitting)
-        return {"kernels": len(live), "tuned": tuned, "stale": stale, "unlisted": sorted(live - self._choices.keys())}
+        return {"kernels": len(live), "tuned": tuned, "stale": stale, "unlisted": unlisted}
 
-    def choice(self, kernel: Kernel) -> str:
+    def name_of(self, ast: Any) -> str | None:
+        """The name of the program that was compiled from an AST, if this cache compiled it."""
+        return str(ansistrip(self._programs[ast].arg.name)) if ast in self._programs else None
+
+    def choice(self, kernel: Pending) -> str:
         return next((self._choices[line] for line in self._lines(kernel)), DEFAULT)
 
-    def _lines(self, kernel: Kernel) -> list[str]:
-        """The hashes under which a kernel's choice stands. A C kernel's name outlasts a change of its text."""
+    def _lines(self, kernel: Pending) -> list[str]:
+        """The hashes under which a kernel's choice stands. The name of one of ours outlasts a change of its text."""
         if identity(kernel) in self._choices:
             return [identity(kernel)]
-        name = kernel[0].src[0].arg.name if launch.is_native(kernel[0]) else None
-        return [line for line, listed in self._names.items() if listed == name]
+        ours = launch.kernel_in(kernel[0])
+        return [line for line, name in self._names.items() if ours and name == ours.name]
 
-    def _name(self, kernel: Kernel) -> str:
+    def _name(self, kernel: Pending) -> str:
         return f"3 {self._scope} {self.keep_uops} {self.choice(kernel)} {codegen.to_program_key(*kernel)!r}"
 
-    def _generate(self, kernel: Kernel) -> bytes:
+    def _generate(self, kernel: Pending) -> bytes:
         try:
             program, fits = program_for(kernel, self.choice(kernel)), True
         except ChoiceDoesNotFit:
@@ -109,7 +115,7 @@ class KernelCache:
         reads = {name: seen for name, seen in context.tracer.reads.items() if name.startswith(prefixes)}
         return pickle.dumps((reads, pickled.getvalue(), fits))
 
-    def _adopt(self, kernel: Kernel, entry: bytes | None, trusted: bool = False) -> bool:
+    def _adopt(self, kernel: Pending, entry: bytes | None, trusted: bool = False) -> bool:
         if entry is None:
             return False
         reads, pickled, fits = pickle.loads(entry)
@@ -162,16 +168,17 @@ def install(
 installed: KernelCache | None = None
 
 
-def _generate_with_installed(kernel: Kernel) -> bytes:
+def _generate_with_installed(kernel: Pending) -> bytes:
     """Generate a kernel. As a module-level function, it can be pickled for a helper process."""
     assert installed is not None
     return installed._generate(kernel)
 
 
 def _kernel_code() -> tuple[str, ...]:
-    """Prefixes of the reads that can change a kernel: the compiler, this folder, and any other that patches it."""
+    """Prefixes of the reads that can change a kernel: tinygrad, the folders that patch it, and `Kernel.source`."""
     folders = {Path(__file__).absolute().parent, *patches.patching_folders}
-    return "compiler ", *(f"modelkiln {os.path.relpath(folder, OWN_CODE)}/" for folder in folders)
+    patching = (f"modelkiln {os.path.relpath(folder, OWN_CODE)}/" for folder in folders)
+    return "compiler ", "modelkiln kernels/kernel.py", *patching
 
 
 def _release_free_memory() -> None:

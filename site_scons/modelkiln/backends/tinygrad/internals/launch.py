@@ -1,116 +1,139 @@
-"""Put a C function into a tinygrad graph. In the pickle it is a program like any other."""
+"""Puts our kernels and our linked programs into tinygrad's graph. In the pickle each is a program like any other.
+
+tinygrad's internals are imported where they are used, so that this module loads on a tree that has moved them.
+"""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tinygrad import Device, Tensor, dtypes
+from tinygrad import Device, Tensor, dtypes, helpers
 
-from modelkiln.backends.tinygrad.constants import uses_hcq2
-from modelkiln.backends.tinygrad.internals.contract import C_KERNELS, uses
-from modelkiln.backends.tinygrad.internals.views import dense
-
-_C_TYPES = {dtypes.float32: "float", dtypes.float16: "__fp16", dtypes.uint8: "unsigned char", dtypes.int32: "int"}
-_TUNABLE = re.compile(r"^#define (\w+) (\d+) // or ([\d ]+)$", re.MULTILINE)
-_GRID = re.compile(r"^// (\d+) blocks of (\d+) threads$", re.MULTILINE)
-# With this, CUDA C needs no header.
-_CUDA_TYPES = """#define restrict __restrict__
-#define __fp16 Half
-struct Half {
-  unsigned short bits;
-  __device__ operator float() const { float wide; asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits)); return wide; }
-  __device__ void operator=(float v) { unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(v)); bits = h; }
-};"""
+from modelkiln.backends.tinygrad.constants import JOINED, uses_hcq2
+from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype, upload
+from modelkiln.backends.tinygrad.internals.contract import KERNELS, uses
+from modelkiln.kernels.kernel import Kernel
+from modelkiln.kernels.machine import Machine
+from modelkiln.native import link
 
 # Set by the kernel cache, which then compiles all of a schedule's programs at once.
 compile_later = False
 
 
-def is_available() -> bool:
-    return bool(Device.DEFAULT == "CPU") and not uses_hcq2() and os.environ.get("NATIVE") != "0" and uses(C_KERNELS)
+def machine() -> Machine:
+    """tinygrad's default device, under the present settings."""
+    device = Device.DEFAULT
+    if device not in ("CPU", "CUDA") or uses_hcq2():
+        return Machine(device, None, "our kernels run only on the cpu and cuda targets")
+    if os.environ.get("NATIVE") == "0":
+        return Machine(device, None, "NATIVE=0 or retargetable=True turns our kernels off")
+    if not uses(KERNELS):
+        return Machine(device, None, "our kernels are off on this tinygrad tree; `modelkiln doctor` says why")
+    renderer = Device[device].renderer
+    if device == "CPU":
+        return Machine.cpu(renderer.target.arch.split(",")[1])
+    if type(renderer).__name__ != "CUDARenderer" or int("".join(filter(str.isdigit, renderer.target.arch))) < 80:
+        return Machine(device, None, "our CUDA kernels need NVRTC, and an Ampere or later GPU")
+    return Machine.cuda(bool(helpers.ALLOW_TF32))
 
 
-def has_tensor_cores() -> bool:
-    """Whether our CUDA kernels can be used. They need the matrix instructions of Ampere and later."""
-    if Device.DEFAULT != "CUDA" or uses_hcq2() or os.environ.get("NATIVE") == "0" or not uses(C_KERNELS):
-        return False
-    renderer = Device["CUDA"].renderer
-    return type(renderer).__name__ == "CUDARenderer" and int(re.sub(r"\D", "", renderer.target.arch)) >= 80
-
-
-def allows_tf32() -> bool:
-    from tinygrad.helpers import ALLOW_TF32
-
-    return bool(ALLOW_TF32)
-
-
-def cpu_level() -> str:
-    """The CPU that kernels are compiled for, such as "x86-64-v3", "cortex-a75" or "native"."""
-    return str(Device["CPU"].renderer.target.arch.split(",")[1])
-
-
-def launch(
-    name: str,
-    body: str,
-    output: Tensor,
-    inputs: Mapping[str, Tensor],
-    constants: Mapping[str, int],
-    tunables: Mapping[str, Sequence[int]] | None = None,
-    operations: int = 0,
-    preamble: str = "",
-    grid: tuple[int, int] | None = None,
-) -> Tensor:
-    """Add a C kernel whose `body` fills `out` from `inputs`. A tunable's first value is its default.
-
-    With a `grid` of (blocks, threads), it is CUDA C.
-    """
-    # Here, so that this module loads on a tree that has moved them.
+def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
+    """The kernel's output, as a lazy tensor."""
     from tinygrad.renderer import Estimates
     from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
-    lines = [f"#define {macro} {int(value)}{'' if grid else 'L'}" for macro, value in constants.items()]
-    for macro, values in (tunables or {}).items():
-        lines.append(f"#define {macro} {values[0]} // or {' '.join(map(str, sorted(set(values))))}")
-    arrays = [f"const {_C_TYPES[tensor.dtype]} *restrict {array}" for array, tensor in inputs.items()]
-    if grid:
-        lines += [f"// {grid[0]} blocks of {grid[1]} threads", _CUDA_TYPES]
-    kind = f'extern "C" __global__ void __launch_bounds__({grid[1]}, 1)' if grid else "void"
-    lines += [*filter(None, [preamble])]
-    lines += [f"{kind} {name}({_C_TYPES[output.dtype]} *restrict out, {', '.join(arrays)}) {{{body}}}", ""]
-    estimates = Estimates(ops=operations, mem=sum(tensor.nbytes() for tensor in (output, *inputs.values())))
-
-    # A constant such as a large ConstantOfShape has no device, and `contiguous` gives it no buffer.
-    inputs = {array: tensor.clone() if tensor.device is None else tensor for array, tensor in inputs.items()}
+    memory = Tensor.empty(
+        *([kernel.buffer_size] if kernel.scratch else kernel.shape), dtype=tinygrad_dtype(kernel.dtype)
+    )
+    estimates = Estimates(ops=kernel.operations, mem=sum(tensor.nbytes() for tensor in (memory, *inputs)))
 
     def program(*parameters: Any) -> Any:
         flat = tuple(parameter.base for parameter in parameters)
-        sink = UOp.sink(*flat, arg=KernelInfo(name, estimates=estimates))
-        parts = (sink, UOp(Ops.LINEAR, src=flat), UOp(Ops.SOURCE, arg="\n".join(lines)))
-        bare = UOp(Ops.PROGRAM, src=parts)
-        return bare if compile_later else compiled(bare, Device[Device.DEFAULT].renderer, {})
+        sink = UOp.sink(*flat, arg=KernelInfo(kernel.name, estimates=estimates))
+        pending = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR, src=flat), UOp(Ops.SOURCE, arg=kernel)))
+        return pending if compile_later else compiled(pending, Device[Device.DEFAULT].renderer, {})
 
-    return output.custom_kernel(*(dense(tensor) for tensor in inputs.values()), fxn=program)[0]
-
-
-def is_native(ast: Any) -> bool:
-    return ast.op.name == "PROGRAM" and len(ast.src) == 3 and ast.arg is None and "*restrict out" in ast.src[2].arg
+    written = memory.custom_kernel(*map(_in_a_buffer, inputs), fxn=program)[0]
+    return written[kernel.scratch :].reshape(kernel.shape) if kernel.scratch else written
 
 
-def tunables_of(ast: Any) -> dict[str, list[int]]:
-    """The values that each of a C kernel's tunables may take, the default first."""
-    found = _TUNABLE.findall(ast.src[2].arg)
-    return {macro: [*dict.fromkeys(map(int, [default, *others.split()]))] for macro, default, others in found}
+def _in_a_buffer(x: Tensor) -> Tensor:
+    source = x.uop
+    while source.op.name in ("RESHAPE", "PERMUTE"):
+        source = source.src[0]
+    # A constant such as a large ConstantOfShape has no device. A slice may start anywhere, and a GPU's loads may not.
+    if x.device is None or (x.device == "CUDA" and source.op.name == "SHRINK"):
+        return x.clone()
+    return x.contiguous()
 
 
-def compiled(ast: Any, renderer: Any, chosen: Mapping[str, int]) -> Any:
-    from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+def kernel_in(program: Any) -> Kernel | None:
+    """Our kernel, if the program is one that is not compiled yet."""
+    source = program.src[2].arg if program.op.name == "PROGRAM" and len(program.src) == 3 else None
+    return source if isinstance(source, Kernel) else None
+
+
+def compiled(pending: Any, renderer: Any, tuned: Mapping[str, int]) -> Any:
     from tinygrad.uop.ops import Ops, ProgramInfo, UOp
 
-    sink, parameters, source = ast.src
-    text = _TUNABLE.sub(lambda found: f"#define {found[1]} {chosen.get(found[1], found[2])}", source.arg)
-    blocks, threads = map(int, grid.groups()) if (grid := _GRID.search(text)) else (1, 1)
-    binary = (renderer.compiler if grid else ClangCompiler(renderer.target.arch.split(","))).compile(text)
+    sink, parameters, source = pending.src
+    kernel: Kernel = source.arg
+    text, (blocks, threads) = kernel.source(tuned), kernel.grid or (1, 1)
+    binary = renderer.compiler.compile(text) if kernel.grid else _clang(text, renderer.target.arch)
     slots = tuple(range(len(parameters.src)))
-    info = ProgramInfo(sink.arg.name, (blocks, 1, 1), (threads, 1, 1), (), slots, slots[:1], slots[1:], renderer.target)
+    info = ProgramInfo(kernel.name, (blocks, 1, 1), (threads, 1, 1), (), slots, slots[:1], slots[1:], renderer.target)
     return UOp(Ops.PROGRAM, src=(sink, parameters, source.replace(arg=text), UOp(Ops.BINARY, arg=binary)), arg=info)
+
+
+def _clang(text: str, architecture: str) -> bytes:
+    from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+
+    return bytes(ClangCompiler(architecture.split(",")).compile(text))
+
+
+def link_kernels(capture: Any) -> None:
+    """Replace each run of a model's CPU kernels by one linked program. Nothing else may hold the model's weights."""
+    from tinygrad.renderer import Estimates
+    from tinygrad.uop.ops import KernelInfo, Ops, UOp
+
+    from modelkiln.backends.tinygrad.internals.extract import extract, relocatable
+
+    if not machine().runs_c or len(capture._linear.src) < 2:
+        return
+    schedule, uops = extract(capture)
+    for pool in (schedule := link.pool_weights(schedule)).buffers:
+        if pool not in uops and pool.contents:
+            uops[pool] = upload((pool.size,), dtypes.uint8, [pool.contents()]).uop.base
+    architecture = Device["CPU"].renderer.target.arch
+    driver, originals, calls = relocatable(_clang(link.DRIVER, architecture)), iter(capture._linear.src), []
+    assert driver
+    for run in link.runs(schedule):
+        first, *others = [next(originals) for _ in run.steps]
+        if not link.can_link(run.steps[0]):
+            calls.append(first)
+            continue
+        estimates = sum((call.src[0].src[0].arg.estimates or Estimates() for call in (first, *others)), Estimates())
+        slots = dict(enumerate(run.buffers))
+        parts = (
+            UOp(Ops.SINK, arg=KernelInfo(JOINED, estimates=estimates)),
+            UOp(Ops.LINEAR, src=tuple(UOp.param(slot, uops[b].dtype, uops[b].shape) for slot, b in slots.items())),
+            UOp(Ops.SOURCE, arg="\n".join(step.name for step in run.steps)),
+            UOp(Ops.BINARY, arg=link.link(run, driver, architecture)),
+        )
+        outs, ins = (tuple(slot for slot, b in slots.items() if b.is_written == wanted) for wanted in (True, False))
+        info = replace(first.src[0].arg, name=JOINED, globals=tuple(slots), outs=outs, ins=ins)
+        calls.append(first.replace(src=(UOp(Ops.PROGRAM, src=parts, arg=info), *map(uops.get, slots.values()))))
+    capture._linear = capture._linear.replace(src=tuple(calls))
+
+
+def unlinked(call: Any) -> Iterator[Any]:
+    """A call for each kernel of a linked program, under that kernel's name. Any other call is given as it is."""
+    program = call.src[0]
+    if getattr(program.arg, "name", None) != JOINED:
+        yield call
+        return
+    *parts, binary = program.src
+    for name, alone in zip(parts[2].arg.split("\n"), link.unlink(binary.arg), strict=True):
+        single = program.replace(src=(*parts, binary.replace(arg=alone)), arg=replace(program.arg, name=name))
+        yield call.replace(src=(single, *call.src[1:]))

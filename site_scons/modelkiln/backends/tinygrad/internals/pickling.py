@@ -82,3 +82,8 @@ def _require_loadable(value: Any) -> None:
             f"the artifact would need {value.__module__}.{value.__qualname__} to load",
             "Store only tinygrad, numpy and standard library values in it.",
         )
+
+
+def arena_id(buffer: Any, offset: int) -> tuple[Any, ...]:
+    """The persistent id of a buffer that lies at `offset`, as this tree's own loader reads it."""
+    return (buffer.size, buffer.dtype, offset) if hasattr(buffer, "dtype") else (buffer.nbytes, offset)

@@ -12,9 +12,9 @@ import numpy as np
 from tinygrad import Context, Tensor, TinyJit
 
 from modelkiln.backends.tinygrad.internals import contract
-from modelkiln.backends.tinygrad.internals.buffer_numbers import move_counters
 from modelkiln.backends.tinygrad.internals.buffers import to_array, to_tensor
 from modelkiln.backends.tinygrad.internals.graphs import without_views_of
+from modelkiln.backends.tinygrad.loader import move_counters
 from modelkiln.base.files import sha256_bytes
 
 # An older TinyJit does not look into a dict for its inputs, so each tensor of one gets a keyword of its own.
@@ -39,18 +39,18 @@ def wrapped(source: str, jit: Any) -> Reduced:
     return Reduced(functools.partial, Reduced(eval, source, {}), jit)
 
 
-def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
+def capture(function: Callable[..., Any], observe: Any = None, /, **inputs: Any) -> Any:
     """A captured TinyJit of a function that keeps no state. `inputs` are realized tensors, or dicts of them."""
-    if contract.uses(contract.TRACE_ONCE):
+    if contract.uses(contract.CAPTURE):
         from modelkiln.backends.tinygrad.internals import trace
 
-        return trace.capture(function, **inputs)
+        return trace.capture(function, observe, **inputs)
     return _by_running(function, inputs, prune=True)
 
 
 def capture_with_state(function: Callable[..., Any], inputs: Callable[[], dict[str, Any]]) -> Any:
     """The same for a function that may write to tensors of its own. They keep their first values."""
-    if contract.uses(contract.TRACE_ONCE):
+    if contract.uses(contract.CAPTURE):
         from modelkiln.backends.tinygrad.internals import trace
 
         trace.realize_lazy_state()
@@ -62,7 +62,7 @@ def capture_with_state(function: Callable[..., Any], inputs: Callable[[], dict[s
 
 def _by_running(function: Callable[..., Any], inputs: dict[str, Any], prune: bool) -> Any:
     nested = {name: list(value) for name, value in inputs.items() if isinstance(value, dict)}
-    flattens = bool(nested) and not contract.uses(contract.DICT_ARGUMENTS)
+    flattens = bool(nested) and not _looks_into_dicts()
 
     def from_flat(**flat: Any) -> Any:
         dicts = {name: {key: flat.pop(f"{name}[{key}]") for key in keys} for name, keys in nested.items()}
@@ -75,6 +75,19 @@ def _by_running(function: Callable[..., Any], inputs: dict[str, Any], prune: boo
         for _ in range(2):  # the first call runs the function, and the second captures it
             call(**inputs)
     return wrapped(_FLATTEN, jit) if flattens else jit
+
+
+def _looks_into_dicts() -> bool:
+    """Whether a TinyJit takes a dict's tensors for inputs. If it does, it refuses to get one of them twice."""
+
+    def accepts(*tensors: Tensor) -> bool:
+        try:
+            return TinyJit(lambda **_: None)(given=dict(enumerate(tensors))) is None
+        except Exception:  # each tree refuses with an exception of its own
+            return False
+
+    first, second = (to_tensor(np.zeros(4, np.float32)) for _ in range(2))
+    return accepts(first, second) and not accepts(first, first)
 
 
 @contextlib.contextmanager
@@ -99,10 +112,10 @@ def _holds_data(tensor: Any) -> bool:
     return is_sized and isinstance(tensor.device, str) and not tensor.device.startswith("DISK")
 
 
-def number_buffers_from(seed: str) -> None:
-    """Start tinygrad's buffer numbers at a place that `seed` decides, so that no two artifacts share one."""
+def number_buffers_from(seed: str) -> bool:
+    """Start tinygrad's buffer numbers where `seed` decides, so that no two artifacts share one. False if that fails."""
     start = int(sha256_bytes(seed.encode())[:9], 16) << 26
-    move_counters(lambda _: start)
+    return move_counters(lambda _: start)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,7 @@ from typing import IO, Any
 import numpy as np
 from tinygrad import Device
 
-from modelkiln.backends.tinygrad.internals.arena import arena_id
-from modelkiln.backends.tinygrad.internals.pickling import ValuePickler
+from modelkiln.backends.tinygrad.internals.pickling import ValuePickler, arena_id
 from modelkiln.backends.tinygrad.internals.portable import Reduced
 from modelkiln.base.errors import KilnError
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from modelkiln.backends.tinygrad.constants import NOTE
-from modelkiln.backends.tinygrad.internals.captures import captures_in, cpu_kernels
-from modelkiln.backends.tinygrad.internals.inventory import programs_in
+from modelkiln.backends.tinygrad.internals.inventory import cpu_kernels
+from modelkiln.backends.tinygrad.loader import captures_in, programs_in
 from modelkiln.base.errors import KilnError
 from modelkiln.toolchain.cpu import this_machine
 

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from modelkiln.backends.tinygrad.internals.captures import open_devices
+from modelkiln.backends.tinygrad.loader import open_devices
 
 _MAP_FIXED = 0x10
 _PRIVATE_MMAP = types.SimpleNamespace(**{**vars(mmap), "MAP_SHARED": mmap.MAP_PRIVATE})

@@ -9,7 +9,7 @@ from tinygrad.engine import jit, realize
 from tinygrad.helpers import ansistrip
 from tinygrad.uop.ops import Ops, UOp
 
-from modelkiln.backends.tinygrad.internals.joining import separated
+from modelkiln.backends.tinygrad.internals.launch import unlinked
 from modelkiln.core.job import Json
 
 
@@ -21,7 +21,7 @@ def time_kernels(run: Any, arguments: list[Any], keywords: dict[str, Any]) -> li
     calls = [
         inner
         for call in run.captured.linear.src
-        for inner in (call.src[0].src[0].src if call.src[0].arg == "graph" else separated(call))
+        for inner in (call.src[0].src[0].src if call.src[0].arg == "graph" else unlinked(call))
     ]
     times = np.empty((5, len(calls)))
     for repeat, index in np.ndindex(*times.shape):

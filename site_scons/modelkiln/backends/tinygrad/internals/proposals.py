@@ -7,19 +7,21 @@ from typing import Any
 from tinygrad.codegen.opt import Opt, OptOps
 from tinygrad.uop.ops import AxisType
 
-from modelkiln.backends.tinygrad.internals import choices, launch
-from modelkiln.backends.tinygrad.internals.choices import Kernel
+from modelkiln.backends.tinygrad.internals import choices
+from modelkiln.backends.tinygrad.internals.choices import Pending
 from modelkiln.backends.tinygrad.internals.scheduling import applied, unoptimised
 
 _AMOUNTS = (2, 2, 3, 4, 4, 4, 5, 6, 7, 8, 8, 14, 16, 16, 32, 64)
 _OUTPUT_AXES = (AxisType.GLOBAL, AxisType.WEAK)
 
 
-class NativeProposals:
+class TunableProposals:
+    """For one of our kernels."""
+
     patience = 4
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._tunables = launch.tunables_of(kernel[0])
+    def __init__(self, tunables: dict[str, list[int]]) -> None:
+        self._tunables = tunables
 
     def propose(self, best: Sequence[str], draw: random.Random) -> str | None:
         settings = choices.settings_in(draw.choice(best[:2]), self._tunables)
@@ -30,9 +32,11 @@ class NativeProposals:
 
 
 class OptProposals:
+    """For a kernel that tinygrad generates."""
+
     patience = 12
 
-    def __init__(self, kernel: Kernel, default: Any) -> None:
+    def __init__(self, kernel: Pending, default: Any) -> None:
         self._start, self._default = unoptimised(kernel), choices.format_opts(default.src[0].arg.applied_opts)
         self._seen: set[bytes] = set()
 

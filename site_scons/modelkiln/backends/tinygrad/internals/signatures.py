@@ -10,8 +10,7 @@ from typing import Any
 from tinygrad import Tensor, TinyJit
 
 from modelkiln.backends.tinygrad.internals.buffers import Array, dtype_name, to_tensor
-from modelkiln.backends.tinygrad.internals.captures import captures_in, hides_a_capture
-from modelkiln.backends.tinygrad.internals.inventory import host_info
+from modelkiln.backends.tinygrad.loader import captures_in, hides_a_capture, host_info
 from modelkiln.base.errors import KilnError
 
 # What a warp's two inputs are called wherever they have names.

@@ -16,12 +16,15 @@ from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import Ops, UOp, buffers
 
 from modelkiln.backends.tinygrad.internals import cross_cpu, patches
+from modelkiln.backends.tinygrad.internals.constant_folding import TracedCall, needed_for, split_constants, touching
 from modelkiln.backends.tinygrad.internals.graphs import without_views_of
-from modelkiln.backends.tinygrad.internals.schedule import Step, needed_for, split_constants, touching
 from modelkiln.base.errors import KilnError
 
+# Is shown the calls that run once, at build time, and those that the capture keeps.
+Observer = Callable[[list[TracedCall], list[TracedCall]], None]
 
-def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
+
+def capture(function: Callable[..., Any], observe: Observer | None = None, /, **inputs: Any) -> Any:
     """Trace `function` into a TinyJit. `inputs` are allocated tensors, or dicts of them, with any contents."""
     input_buffers, _, names, input_info = jit._prepare_jit_inputs((), inputs)
     recorder = _Recorder(set(input_buffers))
@@ -31,6 +34,8 @@ def capture(function: Callable[..., Any], /, **inputs: Any) -> Any:
             Tensor.realize(*outputs)
     constant, live = split_constants(recorder.steps, recorder.varying)
     recorder.steps.clear()
+    if observe:
+        observe(constant, live)
     run_constants(constant)
     held = set(buffers) | {uop for output in outputs for uop in output.uop.toposort() if uop.op is Ops.BUFFER}
     linear = cross_cpu.lowered(lambda: jit.jit_lower(_linear(live), held, input_buffers))
@@ -45,7 +50,7 @@ def realize_lazy_state() -> None:
         Tensor.realize(*lazy)
 
 
-def run_constants(steps: list[Step]) -> None:
+def run_constants(steps: list[TracedCall]) -> None:
     """Run input-independent kernels now; their results become weights. Empties `steps` as it goes, to free memory."""
     if steps:
         realize.lower_and_compile(_linear(steps))
@@ -54,19 +59,19 @@ def run_constants(steps: list[Step]) -> None:
         realize.run_linear(_linear([steps.pop()]))
 
 
-def _linear(steps: list[Step]) -> Any:
+def _linear(steps: list[TracedCall]) -> Any:
     return UOp(Ops.LINEAR, src=tuple(step.call for step in steps))
 
 
 class _Recorder:
     def __init__(self, inputs: set[Any]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TracedCall] = []
         # Inputs, and state: buffers that held data before a step wrote to them.
         self.varying = inputs
 
     def add_linear(self, linear: Any, variables: dict[str, int]) -> None:
         for call in linear.src:
-            self.steps.append(step := Step.of(call))
+            self.steps.append(step := TracedCall.of(call))
             self.varying |= {buffer for buffer in step.writes if buffer.realized is not None}
 
     @contextlib.contextmanager

@@ -11,12 +11,12 @@ from tinygrad.helpers import ansistrip
 from tinygrad.uop.ops import Ops, UOp
 
 from modelkiln.backends.tinygrad.internals.buffers import Array, copy_in
-from modelkiln.backends.tinygrad.internals.choices import Kernel
+from modelkiln.backends.tinygrad.internals.choices import Pending
 from modelkiln.oracles.inputs import made_up
 
 
 class Trial:
-    def __init__(self, kernel: Kernel, default: Any, tolerance: float) -> None:
+    def __init__(self, kernel: Pending, default: Any, tolerance: float) -> None:
         ast, renderer = kernel
         self.name, self._outputs, self._tolerance = ansistrip(default.arg.name), default.arg.outs, tolerance
         buffers, _ = args_from_ast(ast.src[0] if ast.op is Ops.PROGRAM else ast, renderer.target.device)

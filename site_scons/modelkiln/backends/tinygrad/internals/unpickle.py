@@ -1,19 +1,21 @@
 """Read an artifact in any container into tinygrad's buffers."""
 
+import contextlib
 import importlib.util
-import io
-import os
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from modelkiln.backends.tinygrad import loader
 from modelkiln.backends.tinygrad.internals import bare
-from modelkiln.backends.tinygrad.internals.arena import arena_reader, buffers_have_dtypes, read_exactly
-from modelkiln.backends.tinygrad.internals.buffer_numbers import skip_scripts_buffer_numbers
 from modelkiln.backends.tinygrad.internals.prepare import make_runnable
-from modelkiln.backends.tinygrad.internals.retarget import compile_missing_binaries
 from modelkiln.backends.tinygrad.internals.twins import loading_apart
+from modelkiln.backends.tinygrad.loader import (
+    buffers_have_dtypes,
+    compile_missing_binaries,
+    skip_scripts_buffer_numbers,
+)
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
@@ -32,10 +34,10 @@ def unpickle(path: Path, device: str | None, may_configure: bool = False) -> dic
 
 def contents_of(path: Path, device: str | None = None) -> Any:
     """Whatever a pickle holds, in any container."""
-    layout = layout_of(path)
+    layout_of(path)  # says what is wrong with a damaged file
     try:
-        with chunks.open_joined(path) as stream, loading_apart():
-            return _unpickle(stream, layout, device, display_path(path))
+        with chunks.open_joined(path) as stream, loading_apart(), loader_errors(path):
+            return loader.read_pickle(stream, device, _Unpickler)
     except KilnError:
         raise
     except Exception as error:
@@ -70,27 +72,13 @@ class _Unpickler(pickle.Unpickler):
         return pickled_buffer
 
 
-def _unpickle(stream: BinaryIO, layout: Layout, device: str | None, name: str) -> Any:
-    if layout.container == "plain":
-        return _Unpickler(stream).load()
-    stream.seek(layout.opcodes_start)
-    opcodes = io.BytesIO(stream.read(layout.opcodes_end - layout.opcodes_start))
-    if layout.container == "frames":
-        return _Unpickler(opcodes, buffers=_frames(stream, layout)).load()
-    size = stream.seek(0, os.SEEK_END) - layout.opcodes_end
-    buffer_at = arena_reader(stream, layout.opcodes_end, size, device, name)
-
-    class ArenaUnpickler(pickle.Unpickler):
-        def persistent_load(self, identity: Any) -> Any:
-            return buffer_at(identity)
-
-    return ArenaUnpickler(opcodes).load()
-
-
-def _frames(stream: BinaryIO, layout: Layout) -> Iterator[pickle.PickleBuffer]:
-    for offset, length in layout.buffers:
-        stream.seek(offset)
-        yield pickle.PickleBuffer(read_exactly(stream, length))
+@contextlib.contextmanager
+def loader_errors(path: Path) -> Iterator[None]:
+    """Turn the self-contained loader's error into modelkiln's."""
+    try:
+        yield
+    except loader.KilnError as error:
+        raise KilnError(error.cause, error.fix, path) from None
 
 
 def load_failure(path: Path, error: Exception) -> KilnError:

@@ -4,15 +4,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from modelkiln.backends.tinygrad.recipes import operators
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError, about
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.memo import Watch
+from modelkiln.onnx import unsupported
 from modelkiln.onnx.accuracy import DECLARED_STATE_STEPS, STATE_STEPS
-from modelkiln.onnx.graph import LAYERS, Graph, Model, Node, byte_size
+from modelkiln.onnx.graph import Graph, Model, Node, byte_size
 from modelkiln.onnx.interface import Interface
+from modelkiln.onnx.operators import properties_of
 from modelkiln.onnx.order import needed_nodes
 from modelkiln.onnx.preflight import scan
 from modelkiln.onnx.shapes import Shapes, bind_shapes, check_names
@@ -24,7 +25,6 @@ _PORT_TYPES = {
     "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
     "int2", "int4", "uint2", "uint4",
 }  # fmt: skip
-_KNOWN = operators.LOWERED | operators.EXPANDED | operators.FOLDED | operators.BOUNDED
 
 
 def survey(
@@ -55,7 +55,7 @@ def survey(
             if port.name in bound and any(model.successor_of(port.name) == other.name for other in model.graph.outputs)
         ),
         "state_steps": DECLARED_STATE_STEPS if model.state else STATE_STEPS,
-        "expands": any(node.kind in operators.EXPANDED for node in model.walk()),
+        "expands": any(properties_of(node.kind).support == "expanded" for node in model.walk()),
     }
 
 
@@ -100,23 +100,23 @@ def _port_problems(graph: Graph) -> Iterator[str]:
 
 
 def _operator_problems(model: Model) -> Iterator[str]:
-    if unsupported := _unsupported(model, model.graph):
+    if nodes := _unsupported(model, model.graph):
         alone = {port.name: replace(model.graph, outputs=(port,)) for port in model.graph.outputs}
         unaffected = [name for name, graph in alone.items() if not _unsupported(model, graph)]
-        yield operators.unsupported_message(unsupported, unaffected)
+        yield unsupported.unsupported_message(nodes, unaffected)
 
 
 def _unsupported(model: Model, graph: Graph) -> list[Node]:
-    unsupported, pending, called = [], [graph], set()
+    found, pending, called = [], [graph], set()
     while pending:
         for node in needed_nodes(pending.pop()):
             pending += node.subgraphs
             if node.kind in model.functions:
                 pending += [] if node.kind in called else [model.functions[node.kind]]
                 called.add(node.kind)
-            elif node.kind not in _KNOWN:
-                unsupported.append(node)
-    return unsupported
+            elif not properties_of(node.kind).support:
+                found.append(node)
+    return found
 
 
 def _depth_problems(nodes: list[Node]) -> Iterator[str]:
@@ -134,17 +134,18 @@ def _value_problems(nodes: list[Node], live: list[str]) -> list[str]:
     predicted: set[str] = set()
     for node in nodes:
         reads = [sources.get(name, frozenset()) for name in node.inputs]
-        static = () if node.kind in ("Compress", "Slice") else operators.STATIC_INPUTS.get(node.kind, ())
+        operator = properties_of(node.kind)
+        static = () if node.kind in ("Compress", "Slice") else operator.static_inputs
         if deciding := frozenset().union(*(reads[position] for position in static if position < len(reads))):
             hopeless = len(deciding) == len(live) and predicted.intersection(node.inputs)
-            message = operators.predicted_message if hopeless else operators.frozen_message
+            message = unsupported.predicted_message if hopeless else unsupported.frozen_message
             problems.setdefault(deciding, message(node, deciding))
-        elif node.kind in operators.DATA_DEPENDENT and (deciding := frozenset().union(*reads)):
-            problems.setdefault(node.kind, operators.refusal(node, deciding))
+        elif operator.has_unbounded_size and (deciding := frozenset().union(*reads)):
+            problems.setdefault(node.kind, unsupported.refusal(node, deciding))
         # What flows out of a branch, a function or a sequence is known only by tracing it.
-        opaque = node.subgraphs or node.kind not in _KNOWN or "Sequence" in node.op
-        if not opaque and node.kind not in operators.SHAPE_ONLY:
+        opaque = node.subgraphs or not operator.support or "Sequence" in node.op
+        if not opaque and not operator.reads_no_values:
             sources |= dict.fromkeys(node.outputs, frozenset().union(*reads[: 1 if node.op == "CastLike" else None]))
-            if any(reads) and (node.op in LAYERS or predicted.intersection(node.inputs)):
+            if any(reads) and (operator.is_layer or predicted.intersection(node.inputs)):
                 predicted.update(node.outputs)
     return list(problems.values())

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
@@ -48,9 +48,6 @@ class CheckRecipe(UserCodeRecipe):
 
     def import_roots(self) -> Mapping[str, Path]:
         return {"script": self.test[0].parent, "project": self.folder}
-
-    def script_command(self, output: Path) -> NoReturn:
-        raise KilnError("a check has no command", "Use a version 2 package.")
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         with self._keeping_output(work) as log:

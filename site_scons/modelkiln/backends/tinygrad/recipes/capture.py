@@ -35,6 +35,8 @@ class CaptureRecipe(RecipeWithArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.target.runs_scripts:
+            raise KilnError('a capture cannot be built with driver="scripts"', "Use the builtin driver.", self.output)
         try:
             json.dumps({**self.keywords}, sort_keys=True)
         except (TypeError, ValueError) as error:

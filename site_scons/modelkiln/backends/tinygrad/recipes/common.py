@@ -66,8 +66,6 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         object.__setattr__(self, "abi", str(self.abi).lower())
         if self.abi not in ABIS:
             raise KilnError(f'there is no abi "{self.abi}"', f"Choose from {', '.join(ABIS)}.", self.output)
-        if self.abi == "jit" and self.target.driver == "scripts":
-            raise KilnError('with driver="scripts" the script chooses the abi', "Use TinygradScript.", self.output)
         if not isinstance(self.retargetable, bool):
             raise KilnError(f"retargetable is {self.retargetable!r}", "Give True or False.", self.output)
         if self.retargetable and (self.target.bounded_wait is not None or self.target.name == "cpu-hcq"):
@@ -99,10 +97,6 @@ class TinygradRecipe(Recipe[TinygradResolved]):
     def keep_arguments(self, session: Session) -> None:
         """Save on this machine what `as_stored` leaves out."""
 
-    def script_command(self, output: Path) -> list[str]:
-        """For the `scripts` driver: the name of a script in the tree's examples/openpilot, and its arguments."""
-        raise KilnError(f'a {self.kind} cannot be built with driver="scripts"', "Use the builtin driver for it.")
-
     @property
     def device(self) -> str | None:
         return None if self.target.device == "CPU" or self.target.is_stand_in else self.target.device
@@ -111,8 +105,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
     def shares_device(self) -> bool:
         # Users' scripts, and these settings, may time kernels.
         is_timed = any(self.target.all_settings.get(name, "0") != "0" for name in ("BEAM", "JITBEAM", "NOLOCALS"))
-        is_ours = self.kind in ("model", "warp") and self.target.driver != "scripts"
-        return self.device == "CUDA" and is_ours and not is_timed
+        return self.device == "CUDA" and self.kind != "capture" and not self.target.runs_scripts and not is_timed
 
     def portable_facts(self) -> dict[str, str]:
         """The part of the key that the recipe alone decides, the same on any machine."""
@@ -130,8 +123,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return TinygradResolved(facts, sources, roots, host=host, spec=self.spec(session), memory=self.memory(session))
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
-        made = self._run_script(resolved, work) if self.target.driver == "scripts" else self._compile(resolved, work)
-        details = {"target": self.target.name, **made}
+        details = {"target": self.target.name, **self._compile(resolved, work)}
         if self.target.bounded_wait is not None:
             task = jobs.Harden(work.artifact, display_path(self.output), self.target.device, self.target.bounded_wait)
             details["bounded_wait"] = bounded_wait.harden_staged(work, resolved.host.runtime, task)
@@ -140,7 +132,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         stand_in, cross_cpu = self.target.is_stand_in and not resolved.on_device, resolved.host.cross_cpu
         # The tree behind a script may be too different for any warm-up of ours.
-        warm_up = None if self.target.driver == "scripts" else jobs.WarmUp("verify")
+        warm_up = None if self.target.runs_scripts else jobs.WarmUp("verify")
         task = jobs.Verify(resolved.spec, work.artifact, stand_in, cross_cpu, self.loader, self._staged(work))
         checks = work.run(self._job(resolved, task, warm_up, work.session))
         if stand_in:
@@ -215,12 +207,3 @@ class TinygradRecipe(Recipe[TinygradResolved]):
 
         runtime = replace(job.runtime, environment={**job.runtime.environment, **preloading(host.interpreter, session)})
         return replace(job, runtime=runtime, variables=variables_for_a_job(session))
-
-    def _run_script(self, resolved: TinygradResolved, work: Workspace) -> Json:
-        tree, (name, *arguments) = resolved.host.tree.folder, self.script_command(work.artifact)
-        if not (script := tree / "examples" / "openpilot" / name).is_file():
-            raise KilnError(
-                f'driver="scripts" needs {display_path(script)}, which is missing', "Use the builtin driver."
-            )
-        task = jobs.RunScript([str(script), *arguments], work.artifact, self.container)
-        return work.run(Job(resolved.host.runtime, task, resolved.memory, self.device, {"compiler": tree}))

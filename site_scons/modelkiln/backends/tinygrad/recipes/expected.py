@@ -40,7 +40,7 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         checked_metrics((), self.reference, bool(self.sample))
 
     def resolve(self, session: Session) -> Resolved:
-        survey = cached_survey(self.source, self.shapes, self.constants, None, session, self.interface(self.shapes))
+        survey = cached_survey(self.source, self.shapes, self.constants, True, session, self.interface(self.shapes))
         interpreter = find_interpreter(self.python, session)
         facts = {
             **interpreter.facts("numpy", "onnx", "onnxruntime"),
@@ -63,7 +63,7 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
 
     def _run(self, work: Workspace, task: Callable[[jobs.ModelSpec], Task[Result]]) -> Result:
         survey = cached_survey(
-            self.source, self.shapes, self.constants, None, work.session, self.interface(self.shapes)
+            self.source, self.shapes, self.constants, True, work.session, self.interface(self.shapes)
         )
         python = find_interpreter(self.python, work.session)
         runtime = Runtime(python.executable, python.environment, preload=jobs.WarmUp("onnxruntime"))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
-from modelkiln.base.quantities import parse_size
+from modelkiln.base.quantities import format_size, parse_size
 from modelkiln.core.job import MEGABYTE, Json
 from modelkiln.workers.limits import total_memory
 
@@ -41,15 +41,11 @@ def require_room(weight_bytes: int, input_bytes: int, ceiling: int, folder: Path
     # A budget below the size of a process only makes jobs run one at a time.
     if (needed := memory_needed(weight_bytes, input_bytes, held)) > max(ceiling, 2 * _PROCESS):
         raise KilnError(
-            f"its {amount(weight_bytes)} of weights and {amount(input_bytes)} of inputs need about {amount(needed)} "
-            f"of memory to build, and the limit here is {amount(ceiling)}",
+            f"its {format_size(weight_bytes)} of weights and {format_size(input_bytes)} of inputs need about "
+            f"{format_size(needed)} of memory to build, and the limit here is {format_size(ceiling)}",
             "Use smaller shapes or weights, or a larger machine (MODELKILN_MEMORY overrides the limit)",
         )
     if (needed := weight_bytes * copies) > (free := shutil.disk_usage(folder).free):
         raise KilnError(
-            f"writing it takes {amount(needed)} of disk space, and {amount(free)} is free", "Free some space"
+            f"writing it takes {format_size(needed)} of disk space, and {format_size(free)} is free", "Free some space"
         )
-
-
-def amount(size: int) -> str:
-    return f"{size / (1 << 30):,.1f} GiB" if size >= 1 << 30 else f"{size / MEGABYTE:,.1f} MiB"

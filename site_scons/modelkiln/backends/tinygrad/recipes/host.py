@@ -46,13 +46,13 @@ class Host:
     runtime: Runtime
     # The artifact's CPU, such as "arm64,cortex-a75", if this machine cannot run its code.
     cross_cpu: str | None = None
-    # The pieces of modelkiln that do not behave on this tree, each with the reason.
+    # The optimizations that do not work on this tree, each with the reason.
     off: dict[str, str] = field(default_factory=dict)
 
 
 def settings_for(target: Target) -> dict[str, str]:
     """A target's settings on any machine, before they are spelled for its tree."""
-    return {**(SCRIPT_SETTINGS if target.driver == "scripts" else COMMON_SETTINGS), **target.all_settings}
+    return {**(SCRIPT_SETTINGS if target.runs_scripts else COMMON_SETTINGS), **target.all_settings}
 
 
 def find_host(target: Target, session: Session) -> Host:
@@ -122,7 +122,7 @@ def find_host(target: Target, session: Session) -> Host:
         affinity=target.cores,
     )
     host = Host(interpreter, tree, facts, runtime, cross_cpu)
-    if target.driver == "scripts":
+    if target.runs_scripts:
         return _with_job_cache(host, target)
     host = _probed(host, target, session)
     return _with_job_cache(host, target) if contract.searches_group_sizes(settings, host.off) else host
@@ -139,21 +139,23 @@ def _with_job_cache(host: Host, target: Target) -> Host:
 
 
 def _probed(host: Host, target: Target, session: Session) -> Host:
-    """The host, with the pieces that its tree cannot use turned off in the key and in the workers."""
+    """The host, with the optimizations that its tree cannot use turned off in the key and in the workers."""
     runtime, device = host.runtime, None if target.device == "CPU" else target.device
-    # These two targets work through patches of their own, so the pieces are tried on the plain CPU.
+    # These two targets work through patches of their own, so the optimizations are tested on the plain CPU.
     if is_simulated := target.name in ("cpu-hcq", "qcom-ir3"):
         plain = {**runtime.environment, "DEV": "CPU", "HCQ2": "0", "IMAGE": "0", "FLOAT16": "0"}
         runtime, device = replace(runtime, environment=plain), None
-    off = probes.pieces_off(host.tree, runtime, device, {**host.facts, **host.interpreter.facts("numpy")}, session)
-    if (is_simulated or host.cross_cpu) and contract.KERNEL_CACHE in off:
+    off = probes.failing_optimizations(
+        host.tree, runtime, device, host.facts | host.interpreter.facts("numpy"), session
+    )
+    if (is_simulated or host.cross_cpu) and contract.CAPTURE in off:
         what = f"the {target.name} target" if is_simulated else f"a build for {host.cross_cpu}"
         raise KilnError(
             f"{what} needs internals that this tinygrad tree has changed ({next(iter(off.values()))})",
             "Build on the device, or with tinygrad 0.14.",
         )
     environment = {**host.runtime.environment, contract.VARIABLE: ",".join(off)}
-    facts = {**host.facts, **{f"piece {name}": "off" for name in off}}
+    facts = {**host.facts, **{f"optimization {name}": "off" for name in off}}
     return replace(host, facts=facts, runtime=replace(host.runtime, environment=environment), off=off)
 
 
@@ -161,7 +163,7 @@ def _require_cross_buildable(target: Target, cpu: str) -> None:
     """Refuse settings that run the artifact's kernels during the build."""
     settings = target.all_settings
     causes = [f"{name}={settings[name]}" for name in ("HCQ2", "BEAM", "JITBEAM") if settings.get(name, "0") != "0"]
-    causes += ['driver="scripts"'] if target.driver == "scripts" else []
+    causes += ['driver="scripts"'] if target.runs_scripts else []
     if causes:
         raise KilnError(
             f"with {causes[0]} the build runs its kernels, and this machine cannot run {cpu} code",

@@ -116,16 +116,8 @@ class Compile(_Task[Compiled]):
     base_key: str = ""
 
 
-@dataclass(frozen=True)
-class Fault:
-    """What went wrong in a probe, and the piece to blame if only one can be."""
-
-    cause: str
-    piece: str | None = None
-
-
-class Probe(_Task[Fault | None]):
-    """With the pieces in `off` unused, build `files[index]`, or with None check all."""
+class Probe(_Task[str | None]):
+    """Without the optimizations in `off`, build `files[index]`, or with None check all. The result is any fault."""
 
     doing = "probing the compiler tree"
     off: Sequence[str]
@@ -134,7 +126,7 @@ class Probe(_Task[Fault | None]):
 
 
 class Search(_Task[str]):
-    """Tune a model's kernels and save the choices. The result is a summary."""
+    """Tune a model's kernels and save the choices. The result is a summary, or "" if nothing was left to do."""
 
     doing = "tuning"
     model: ModelSpec
@@ -142,12 +134,17 @@ class Search(_Task[str]):
     tuning: Tuning
 
 
-class RunScript(_Task[Json]):
-    """Run a tree's own compile script. The result is the receipt's details."""
+class PrintPasses(_Task[str]):
+    model: ModelSpec
+    stand_in: bool
 
-    command: Sequence[str]
+
+class Describe(_Task[Json]):
+    """Load an artifact that a tree's own script wrote. The result is the receipt's details."""
+
     artifact: Path
     container: str
+    script: str
 
 
 class Verify(_Task[list[Check]]):

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from modelkiln.backends.tinygrad.constants import EXPECTATION, HAS_SAMPLES
-from modelkiln.backends.tinygrad.internals.contract import TUNING
+from modelkiln.backends.tinygrad.internals.contract import CAPTURE
 from modelkiln.backends.tinygrad.recipes import footprint, jobs, model_options
 from modelkiln.backends.tinygrad.recipes.bare import first_output_only, metadata_path
-from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe, TinygradResolved
+from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
+from modelkiln.backends.tinygrad.recipes.tree_scripts import ScriptableRecipe
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning, checked_budget, checked_precision
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError, about
@@ -22,7 +23,7 @@ from modelkiln.core.memo import Watch
 from modelkiln.core.receipt import WAIVED, Check, Receipt
 from modelkiln.core.samples import RECORDED_SAMPLES
 from modelkiln.core.session import Session
-from modelkiln.core.workspace import SourcesChanged, Workspace
+from modelkiln.core.workspace import Workspace
 from modelkiln.onnx.accuracy import (
     Metrics,
     Samples,
@@ -39,7 +40,7 @@ _LONGEST_SPELLED_CONSTANTS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
+class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
     kind = "model"
     # onnx defines some operators; onnxruntime decides whether the artifact may exist.
     libraries = ("numpy", "onnx", "onnxruntime")
@@ -82,12 +83,8 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
             object.__setattr__(self, "tuning", self.output.with_suffix(".tuning"))
         if self.tuning in (self.output, self.source):
             raise KilnError("the tuning file is also the model or the output", "Give it a name of its own.")
-        if self.target.driver == "scripts" and (self.shapes or self.constants):
-            raise KilnError("compile_onnx.py takes no shapes or constants", 'Use the builtin driver, not "scripts".')
-        if self.target.driver == "scripts" and (given := self.interface_options()):
-            raise KilnError(f"compile_onnx.py takes no {min(given)}", 'Use the builtin driver, not "scripts".')
-        if self.target.driver == "scripts" and (self.tuning or self.precision != "fp32"):
-            raise KilnError("compile_onnx.py takes no tuning or precision", 'Use the builtin driver, not "scripts".')
+        ours = {"shapes": self.shapes, "constants": self.constants, **self.interface_options(), "tuning": self.tuning}
+        self._refuse_with_scripts({**ours, "precision": self.precision != "fp32"})
 
     def _check_frontend(self) -> None:
         object.__setattr__(self, "frontend", str(self.frontend).strip().lower())
@@ -126,13 +123,12 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
 
     def resolve(self, session: Session) -> TinygradResolved:
         resolved = super().resolve(session)
-        file = None if TUNING in resolved.host.off else self.tuning
+        file = None if CAPTURE in resolved.host.off else self.tuning
         tuning = Tuning.find(file, self.tune, self.target, resolved.facts) if file else None
-        # No artifact is ever filed under this fact, so it always starts a build; the search then removes it.
-        unfinished = {"option tune": f"{self.tune} s"} if tuning and tuning.is_unfinished else {}
+        unfinished = f"its search of {self.tune} s is not finished" if tuning and tuning.is_unfinished else ""
         unused = ("library onnxruntime",) if self.expected else ()
         facts = {name: value for name, value in resolved.facts.items() if not name.startswith(unused)}
-        return replace(resolved, facts={**facts, **unfinished}, tuning=tuning)
+        return replace(resolved, facts=facts, tuning=tuning, unfinished=unfinished)
 
     def spec(self, session: Session) -> jobs.ModelSpec:
         is_exact = self.target.all_settings.get("FLOAT16", "0") == "0" and self.precision == "fp32"
@@ -162,12 +158,36 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
     def _held_bytes(self, survey: Json) -> int:
         return footprint.held_bytes(survey, sample_bytes(self.sample))
 
-    def script_command(self, output: Path) -> list[str]:
+    def script_command(self, output: str, source: str) -> list[str]:
         container = [] if self.container == "plain" else ["--out-of-band"]
         container += ["--retargetable"] if self.retargetable else []
-        return ["compile_onnx.py", str(self.source), str(output), *container, "--benchmark-runs", "1"]
+        return ["compile_onnx.py", source, output, *container, "--benchmark-runs", "1"]
+
+    def update_sources(self, resolved: TinygradResolved, work: Workspace) -> bool:
+        """Search for faster kernels. The artifact is then built from the tuning file, as in any other checkout."""
+        tuning, cpu = resolved.tuning, resolved.host.cross_cpu
+        if not tuning or not tuning.budget or (cpu and not tuning.is_unfinished):
+            return False
+        if cpu:
+            raise KilnError(f"tune= times kernels, and this machine cannot run {cpu} code", "Tune on the device.")
+        self._refuse_early(resolved, work)
+        task = jobs.Search(self.spec(work.session), self._kernel_scope(resolved.host), tuning)
+        job = self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session)
+        if summary := work.run(
+            replace(job, device=self.target.device, timeout=2 * tuning.budget + 3600, is_timing=True)
+        ):
+            work.session.report(f"{display_path(tuning.file)}: written; {summary}")
+        return True
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        self._refuse_early(resolved, work)
+        details = super().compile(resolved, work)
+        for remark in resolved.tuning.remarks(details["tuning"]) if resolved.tuning else ():
+            work.session.report(f"{display_path(self.output)}: {remark}.")
+        return details
+
+    def _refuse_early(self, resolved: TinygradResolved, work: Workspace) -> None:
+        """Refuse a model that is too large, or a wrong `expected` file, before any time is spent."""
         survey, ceiling = self._survey(work.session), footprint.memory_ceiling(work.session.variables)
         with about(self.source):
             copies = 2 if self.chunk_size else 1
@@ -175,26 +195,15 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
                 survey["weight_bytes"], survey["input_bytes"], ceiling, work.folder, copies, self._held_bytes(survey)
             )
         if self.expected and self.checked:
-            self._take_expected(resolved, work)  # so that a wrong file is refused before a compile
-        if (tuning := resolved.tuning) and tuning.is_unfinished:
-            self._search(resolved, work, tuning)
-        details = super().compile(resolved, work)
-        if tuning and tuning.budget and details["tuning"]["unlisted"]:
-            self._search(resolved, work, replace(tuning, section=replace(tuning.section, searched=0)))
-        for remark in tuning.remarks(details["tuning"]) if tuning else ():
-            work.session.report(f"{display_path(self.output)}: {remark}.")
-        return details
+            self._take_expected(resolved, work)
 
-    def _search(self, resolved: TinygradResolved, work: Workspace, tuning: Tuning) -> NoReturn:
-        """Write the tuning file and start again, so that the artifact is built as any other checkout builds it."""
-        if cpu := resolved.host.cross_cpu:
-            raise KilnError(f"tune= times kernels, and this machine cannot run {cpu} code", "Tune on the device.")
-        task = jobs.Search(self.spec(work.session), self._kernel_scope(resolved.host), tuning)
-        job = self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session)
-        timeout = 2 * (tuning.budget or 0) + 3600
-        summary = work.run(replace(job, device=self.target.device, timeout=timeout, is_timing=True))
-        work.session.report(f"{display_path(tuning.file)}: written; {summary}")
-        raise SourcesChanged
+    def passes(self, session: Session) -> str:
+        """The model's graph after each of the compiler's passes, as text."""
+        if self.target.runs_scripts or self.frontend != "builtin":
+            raise KilnError("only our own compiler has passes", "Leave out --driver and --frontend.")
+        resolved = self.resolve(session)
+        task = jobs.PrintPasses(self.spec(session), self.target.is_stand_in)
+        return session.run(self._job(resolved, task, self._compile_warm_up(resolved, session), session))
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         if not self.checked:
@@ -226,36 +235,29 @@ class ModelRecipe(TinygradRecipe, model_options.InterfaceOptions):
         return jobs.WarmUp("compile with onnx" if needs_onnx else "compile")
 
     def _survey(self, session: Session) -> Json:
-        return cached_survey(
-            self.source,
-            self.shapes,
-            self.constants,
-            self.target.driver,
-            session,
-            self.interface(self.shapes),
-            self.frontend,
-        )
+        interface, is_ours = self.interface(self.shapes), not self.target.runs_scripts
+        return cached_survey(self.source, self.shapes, self.constants, is_ours, session, interface, self.frontend)
 
 
 def cached_survey(
     source: Path,
     shapes: Mapping[str, model_options.Shape],
     constants: Mapping[str, Any],
-    driver: str | None,
+    is_ours: bool,
     session: Session,
     interface: Interface,
     frontend: str = "builtin",
 ) -> Json:
-    """The preflight, which a build with nothing to do does not repeat."""
+    """The preflight, which a build with nothing to do does not repeat. `is_ours` is False if a script compiles."""
 
     def compute(watch: Watch) -> Json:
         from modelkiln.backends.tinygrad.recipes.admission import survey
 
         for path in (source, chunks.manifest_path(source), *chunks.parts(source)):
             watch(path)
-        return survey(source, shapes, constants, driver != "scripts", watch, interface, frontend != "builtin")
+        return survey(source, shapes, constants, is_ours, watch, interface, frontend != "builtin")
 
-    asked = json.dumps([shapes, sorted(constants), vars(interface), driver, frontend], sort_keys=True)
+    asked = json.dumps([shapes, sorted(constants), vars(interface), is_ours, frontend], sort_keys=True)
     return session.remember(f"model survey 2 {source} {asked}", compute)
 
 

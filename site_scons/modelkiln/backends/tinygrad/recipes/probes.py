@@ -1,4 +1,4 @@
-"""Find out, by trying them, which of modelkiln's faster pieces behave on a compiler tree."""
+"""Tests which of the optimizations that use tinygrad's internals work on a compiler tree."""
 
 import json
 import tempfile
@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from modelkiln.backends.tinygrad.internals import contract
-from modelkiln.backends.tinygrad.internals.contract import PIECES
+from modelkiln.backends.tinygrad.internals.contract import COSTS, NEEDS
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
@@ -28,12 +27,12 @@ _SECONDS = 120
 _BACKEND = Path(__file__).absolute().parent.parent
 
 
-def pieces_off(
+def failing_optimizations(
     tree: CompilerTree, runtime: Runtime, device: str | None, facts: Mapping[str, str], session: Session
 ) -> dict[str, str]:
-    """Each piece that does not behave on this tree, with the reason. `facts` are the settings and the toolchain."""
+    """Each optimization that does not work on this tree, with the reason. `facts` are the settings and the tools."""
     if runtime.environment.get("PORTABLE", "0") != "0":
-        return {name: "PORTABLE is set" for name in PIECES if name != contract.SEPARATE_BUFFERS}
+        return dict.fromkeys(COSTS, "PORTABLE is set")
     scope = Key(facts).digest
 
     def compute(watch: Watch) -> dict[str, str]:
@@ -50,13 +49,13 @@ def pieces_off(
         if (stored := session.blob_cache.get("probes", name)) is not None:
             return dict(json.loads(stored))
         session.report(
-            f"{display_path(tree.folder)}: new tinygrad code or settings, so trying which faster pieces work"
+            f"{display_path(tree.folder)}: new tinygrad code or settings, so testing which optimizations work"
         )
         # A warm server cannot tell that the tree has changed since it started, so the digest is in its runtime.
         prober = Prober(
             replace(runtime, environment={**runtime.environment, "MODELKILN_PROBED": code}), device, session
         )
-        off = prober.pieces_off()
+        off = prober.failures()
         if prober.is_conclusive:
             session.blob_cache.put("probes", name, json.dumps(off).encode())
         else:
@@ -64,7 +63,7 @@ def pieces_off(
         return off
 
     names = sha256_bytes("\n".join(tree.names).encode())
-    return session.remember(f"pieces off 1 {tree.folder} {names} {scope}", compute)
+    return session.remember(f"optimizations off {tree.folder} {names} {scope}", compute)
 
 
 def source_files(tree: CompilerTree) -> dict[str, Path]:
@@ -81,54 +80,36 @@ def code_only_digest(files: Mapping[str, Path], session: Session) -> str:
 
 
 class Prober:
-    """Builds a small artifact with some pieces on, and checks it in another process."""
+    """Builds two small artifacts with some optimizations on, and checks them in another process."""
 
     def __init__(self, runtime: Runtime, device: str | None, session: Session) -> None:
         self._runtime, self._device, self._session = replace(runtime, preload=jobs.WarmUp("verify")), device, session
         # False after a failure that may be the machine's and not the tree's.
         self.is_conclusive = True
 
-    def pieces_off(self) -> dict[str, str]:
-        """Try all pieces at once, less those that were blamed. Only a fault with no owner needs them one by one."""
-        off: dict[str, str] = {}
-        while fault := self._fault([name for name in PIECES if name not in off], artifacts=2):
-            if fault.piece is None:
-                off = self._one_by_one(off)
-                break
-            off = _with_dependents({**off, fault.piece: fault.cause})
-        return {name: off[name] for name in PIECES if name in off}
-
-    def _one_by_one(self, off: dict[str, str]) -> dict[str, str]:
-        on: list[str] = []
-        for name, piece in PIECES.items():
-            if name in off:
-                continue
-            artifacts = 2 if name in (contract.SEPARATE_BUFFERS, contract.CANONICAL_BYTES) else 1
-            if (fault := self._fault([*on, name], artifacts * piece.is_tried_by_building)) is None:
+    def failures(self) -> dict[str, str]:
+        """Test all optimizations at once, and only after a fault one by one."""
+        if not self._fault(COSTS):
+            return {}
+        on, off = list[str](), dict[str, str]()
+        for name in COSTS:
+            if fault := f"it needs {NEEDS[name]}" if NEEDS.get(name) in off else self._fault([*on, name]):
+                off[name] = fault
+            else:
                 on.append(name)
-                continue
-            off = _with_dependents({**off, name: fault.cause})
-            if name == contract.SEPARATE_BUFFERS and (fault := self._fault((), artifacts=1)):
-                self.is_conclusive = False  # nothing runs, and the build will say why
-                return dict.fromkeys(PIECES, fault.cause)
+        if not on and self._fault((), artifacts=1):
+            self.is_conclusive = False  # nothing runs, and the build will say why
         return off
 
-    def _fault(self, on: Collection[str], artifacts: int) -> jobs.Fault | None:
-        off = [name for name in PIECES if name not in on]
+    def _fault(self, on: Collection[str], artifacts: int = 2) -> str | None:
+        off = [name for name in COSTS if name not in on]
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
             files = [Path(folder, f"{index}.pkl") for index in range(artifacts)]
-            for task in (*(jobs.Probe(off, files, index) for index in range(artifacts)), jobs.Probe(off, files, None)):
+            for task in (jobs.Probe(off, files, index) for index in (*range(artifacts), None)):
                 try:
                     if fault := self._session.run(Job(self._runtime, task, device=self._device, timeout=_SECONDS)):
                         return fault
                 except KilnError as error:
                     self.is_conclusive = False
-                    return jobs.Fault(error.cause)
+                    return error.cause
         return None
-
-
-def _with_dependents(off: dict[str, str]) -> dict[str, str]:
-    for name, piece in PIECES.items():
-        if lacking := [other for other in piece.needs if other in off]:
-            off.setdefault(name, f"it needs {lacking[0]}")
-    return off

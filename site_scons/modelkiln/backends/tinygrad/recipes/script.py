@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.arguments import RecipeWithArguments
@@ -162,9 +162,6 @@ class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
     def import_roots(self) -> Mapping[str, Path]:
         return {"script": self.script.parent if self.script else self.folder, "project": self.folder}
 
-    def script_command(self, output: Path) -> NoReturn:
-        raise KilnError("a script has its own command", "Use a version 2 package.")
-
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         for path in self.more_outputs:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -250,6 +247,13 @@ class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
 
     def _staged(self, work: Workspace) -> jobs.Staged:
         return replace(super()._staged(work), outputs=self.outputs)
+
+
+class TreeScriptRecipe(ScriptRecipe):
+    """Runs a script that lies in the compiler tree, so all the code that it reads counts as the compiler's."""
+
+    def import_roots(self) -> Mapping[str, Path]:
+        return {}
 
 
 def _is_a_file(path: Path) -> bool:

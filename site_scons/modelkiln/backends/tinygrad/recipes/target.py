@@ -74,7 +74,7 @@ class Target:
             raise KilnError(f'there is no target "{self.name}"', f"Choose from {', '.join(SETTINGS)}.")
         if self.driver not in (None, *DRIVERS):
             raise KilnError(f'there is no driver "{self.driver}"', f"Choose from {', '.join(DRIVERS)}.")
-        if self.driver == "scripts" and self.name in ("cpu-hcq", "qcom-ir3"):
+        if self.runs_scripts and self.name in ("cpu-hcq", "qcom-ir3"):
             raise KilnError(f'the {self.name} target cannot be built with driver="scripts"', "Use the builtin driver.")
         if self.bounded_wait is not None:
             object.__setattr__(self, "bounded_wait", nanoseconds(self.bounded_wait, "the bounded wait") / 1e9)
@@ -95,6 +95,11 @@ class Target:
     def device(self) -> str:
         """tinygrad's name for the default device: "AMD" for DEV=USB+AMD:LLVM."""
         return self.all_settings["DEV"].split(";")[0].rpartition("+")[2].partition(":")[0].upper()
+
+    @property
+    def runs_scripts(self) -> bool:
+        """Whether a script does the compiling. None of our compile code runs then, so the tree is not probed."""
+        return self.driver == "scripts"
 
     @property
     def is_for_comma(self) -> bool:

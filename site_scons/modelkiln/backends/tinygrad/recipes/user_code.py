@@ -27,7 +27,6 @@ class UserCodeRecipe(TinygradRecipe):
         if self.target.name in ("cpu-hcq", "qcom-ir3"):
             cause = f"a {self.kind} cannot run on the {self.target.name} target"
             raise KilnError(cause, "Use another.", self.output)
-        # As with a tree's own scripts, none of our compile code runs, so the tree is not probed for it.
         object.__setattr__(self, "target", replace(self.target, driver="scripts"))
 
     def spec(self, session: Session) -> Any:

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.tinygrad.recipes.common import TinygradRecipe
 from modelkiln.backends.tinygrad.recipes.geometry import Warp
+from modelkiln.backends.tinygrad.recipes.tree_scripts import ScriptableRecipe
 from modelkiln.base.errors import KilnError
 from modelkiln.core.session import Session
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarpRecipe(TinygradRecipe):
+class WarpRecipe(ScriptableRecipe):
     kind = "warp"
 
     warp: Warp
@@ -33,7 +32,7 @@ class WarpRecipe(TinygradRecipe):
     def spec(self, session: Session) -> Warp:
         return self.warp
 
-    def script_command(self, output: Path) -> list[str]:
+    def script_command(self, output: str, source: str) -> list[str]:
         warp = self.warp
         flags = {
             "--frame": ",".join(map(str, astuple(warp.frame))),

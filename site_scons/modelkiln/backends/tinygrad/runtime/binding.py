@@ -131,7 +131,7 @@ class Binding:
         if all(port.is_fixed for port in self.inputs.values()):
             self._repeat = repeatable(self._function, keywords)
             unshared = (port for name, port in self._outputs.items() if name not in self._shared.values())
-            self._redirected = [port for port in unshared if port.take_over(self._repeat)]
+            self._redirected = [port for port in unshared if port.enable_zero_copy(self._repeat)]
             if self._returns_output and result is getattr(getattr(self._function, "captured", None), "ret", None):
                 self._outputs["output"] = Port(result, to_array(result).dtype)
         ports = [*self.inputs.values(), *self._outputs.values(), *filter(None, [self._refusal_number])]

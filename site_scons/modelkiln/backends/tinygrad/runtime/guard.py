@@ -10,7 +10,8 @@ from typing import Any, SupportsIndex
 from tinygrad import Device, Tensor
 
 from modelkiln.backends.tinygrad.internals.buffers import alias, allocate, numpy_dtype, tinygrad_dtype
-from modelkiln.backends.tinygrad.internals.calls import Port, buffer_of, is_misaligned
+from modelkiln.backends.tinygrad.internals.calls import Port, is_misaligned
+from modelkiln.backends.tinygrad.loader import buffer_of
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
 from modelkiln.backends.tinygrad.runtime.runner import require_names
 from modelkiln.base.errors import KilnError

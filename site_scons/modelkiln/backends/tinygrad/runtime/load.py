@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from modelkiln.backends.tinygrad.constants import nanoseconds
 from modelkiln.backends.tinygrad.internals.private_memory import allocating_privately
-from modelkiln.backends.tinygrad.internals.unpickle import tree_in_use, unpickle
+from modelkiln.backends.tinygrad.internals.unpickle import loader_errors, tree_in_use, unpickle
+from modelkiln.backends.tinygrad.loader import buffer_of, watch
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, watch_forks
 from modelkiln.backends.tinygrad.runtime.intact import Stamps, read_intact
 from modelkiln.backends.tinygrad.runtime.ports import state_pairs
-from modelkiln.backends.tinygrad.runtime.watchdog import watch
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Receipt
@@ -44,9 +44,9 @@ def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, veri
 
 def alias(tensor: Any) -> Any:
     """A second Tensor over the memory of `tensor`, to pass one buffer as both a state and its next value."""
-    from modelkiln.backends.tinygrad.internals import buffers, calls
+    from modelkiln.backends.tinygrad.internals import buffers
 
-    calls.buffer_of(tensor.realize())
+    buffer_of(tensor.realize())
     return buffers.alias(tensor)
 
 
@@ -77,14 +77,9 @@ def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
     (artifact, details), stamps = read_intact(path, read, verify)
     watch_forks()
     if deadline is not None:
-        watch(artifact, deadline, display_path(path))
+        with loader_errors(path):
+            watch(artifact, deadline)
     return Loaded(artifact, details, stamps)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "run":
-        raise AttributeError(name)
-    return importlib.import_module("modelkiln").run  # it was defined here in the first release
 
 
 def _provide_tinygrad() -> None:

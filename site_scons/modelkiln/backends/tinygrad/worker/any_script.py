@@ -123,6 +123,7 @@ def run_as_main(script: Path | str, arguments: Sequence[str]) -> None:
     try:
         if isinstance(script, Path):
             main.__file__ = str(script)
+            sys.path[:0] = [] if str(script.parent) in sys.path else [str(script.parent)]
             exec(context.tracer.load_code(str(script)), vars(main))
         else:
             runpy._run_module_as_main(script)  # type: ignore[attr-defined]  # it is what `python -m` calls

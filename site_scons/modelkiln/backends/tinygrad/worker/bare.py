@@ -33,9 +33,11 @@ def _warp(warp: Warp) -> tuple[dict[Any, Any], Json]:
 
 def _model(spec: ModelSpec, metadata_file: Path) -> tuple[dict[Any, Any], Json]:
     """`spec` keeps the first output alone."""
-    from modelkiln.backends.tinygrad.worker.onnx.compile import device_settings, program_for
+    from modelkiln.backends.tinygrad.worker.model.compile import device_settings
+    from modelkiln.backends.tinygrad.worker.model.kernel_report import KernelReport
+    from modelkiln.backends.tinygrad.worker.model.program import Program
 
-    program = program_for(spec)
+    report = KernelReport(program := Program(spec))
     if "self" in program.input_specs:
         raise KilnError('a bare TinyJit cannot take an input named "self"', 'Rename it, or use abi="dict".')
 
@@ -43,14 +45,16 @@ def _model(spec: ModelSpec, metadata_file: Path) -> tuple[dict[Any, Any], Json]:
         dtype_of = {name: tinygrad_dtype(port[1]) for name, port in program.input_specs.items()}
         moved = {name: tensor.to(Device.DEFAULT).realize() for name, tensor in inputs.items()}
         (result,) = program({name: tensor.cast(dtype_of[name]) for name, tensor in moved.items()}).values()
-        return result.cast(dtypes.float32).clone().realize()
+        report.outputs = dict.fromkeys(program.output_specs, stored := result.cast(dtypes.float32).clone().realize())
+        return stored
 
     with device_settings(spec.arithmetic):
-        jit = capture(run, **{name: allocate(*port) for name, port in bare.passed_as(program.input_specs).items()})
+        inputs = {name: allocate(*port) for name, port in bare.passed_as(program.input_specs).items()}
+        jit = capture(run, report.observe, **inputs)
     metadata_file.write_bytes(pickle.dumps(_side_file(spec, program.metadata), protocol=4))
     ports = {"metadata": program.metadata, "input_specs": program.input_specs, "output_specs": program.output_specs}
     details = {"abi": "jit", "weight_bytes": program.model.weight_bytes, "precision": spec.arithmetic}
-    return bare.as_dict(jit, ports), details
+    return bare.as_dict(jit, ports), details | report.details()
 
 
 def _side_file(spec: ModelSpec, metadata: Json) -> Json:

@@ -28,8 +28,10 @@ def run(task: Task[Any]) -> Any:
             from modelkiln.backends.tinygrad.worker.jits.replay import check_pickle as function
         case jobs.CheckTogether():
             from modelkiln.backends.tinygrad.worker.user_checks import check_together as function
-        case jobs.RunScript():
-            from modelkiln.backends.tinygrad.worker.scripts import run_script as function
+        case jobs.PrintPasses():
+            from modelkiln.backends.tinygrad.worker.model.print_passes import print_passes as function
+        case jobs.Describe():
+            from modelkiln.backends.tinygrad.worker.steps import describe_file as function
         case jobs.AskOracle():
             from modelkiln.backends.tinygrad.worker.checks.expectation import ask_oracle as function
         case jobs.RecordExpected():

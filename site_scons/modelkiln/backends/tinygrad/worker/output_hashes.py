@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from modelkiln.backends.tinygrad.internals.buffers import Array, numpy_dtype
-from modelkiln.backends.tinygrad.internals.captures import captures_in
 from modelkiln.backends.tinygrad.internals.signatures import Replay
 from modelkiln.backends.tinygrad.internals.unpickle import unpickle
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.runtime import runner
 from modelkiln.backends.tinygrad.worker.checks.on_device import find_adreno

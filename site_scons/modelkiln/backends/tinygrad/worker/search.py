@@ -10,14 +10,14 @@ import time
 from typing import Any
 
 from modelkiln.backends.tinygrad.internals import exact, kernel_cache, launch
-from modelkiln.backends.tinygrad.internals.choices import DEFAULT, Kernel, identity, program_for
+from modelkiln.backends.tinygrad.internals.choices import DEFAULT, Pending, identity, program_for
 from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
-from modelkiln.backends.tinygrad.internals.proposals import NativeProposals, OptProposals
+from modelkiln.backends.tinygrad.internals.proposals import OptProposals, TunableProposals
 from modelkiln.backends.tinygrad.internals.trial import Trial
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning
 from modelkiln.backends.tinygrad.recipes.tuning_file import Section, save_section
-from modelkiln.backends.tinygrad.worker.onnx import compile
+from modelkiln.backends.tinygrad.worker.model import compile
 from modelkiln.workers.limits import usable_cores
 from modelkiln.workers.process import context
 from modelkiln.workers.process.forks import map_in_forks
@@ -28,12 +28,13 @@ COMPILE_SECONDS = 5
 
 
 class KernelSearch:
-    def __init__(self, kernel: Kernel, calls: int, program: Any, choice: str, tolerance: float) -> None:
+    def __init__(self, kernel: Pending, calls: int, program: Any, choice: str, tolerance: float) -> None:
         self.kernel, self.calls, self.choice, self._program = kernel, calls, choice, program
         self._default = default = program if choice == DEFAULT else program_for(kernel, DEFAULT)
         self._trial = Trial(kernel, default, tolerance)
         self.name = self._trial.name
-        self._proposals = NativeProposals(kernel) if launch.is_native(kernel[0]) else OptProposals(kernel, default)
+        ours = launch.kernel_in(kernel[0])
+        self._proposals = TunableProposals(ours.options) if ours else OptProposals(kernel, default)
         self.untuned = self._trial.seconds(default, 5)
         self.seconds = self.untuned if choice == DEFAULT else self._trial.seconds(program, 5)
         self._times, self._tried = {DEFAULT: self.untuned, choice: self.seconds}, {DEFAULT, choice}
@@ -93,10 +94,14 @@ def search(task: jobs.Search) -> str:
     """Tune a model's kernels. It saves after every round, so a stopped search can go on."""
     tuning, started = task.tuning, time.monotonic()
     budget, searched = tuning.budget or 0, tuning.section.searched
-    deadline = started + budget - searched
     exact.install()
     cache = kernel_cache.install(task.kernel_scope, tuning.section.choices, tuning.section.names)
     compile.make(task.model)
+    if not tuning.is_unfinished:
+        if not cache.replay_outcome()["unlisted"]:
+            return ""
+        searched = 0  # the model has new kernels, which get the whole budget
+    deadline = started + budget - searched
     draw, count = random.Random(searched), min(max(4 * usable_cores(), 8), 64)
     tolerance = 1e-3 if task.model.precision == "float32" else 2e-2
     with compile.device_settings(task.model.arithmetic):
@@ -130,7 +135,7 @@ def _save(tuning: Tuning, searched: float, searches: list[KernelSearch]) -> None
     save_section(tuning.file, tuning.device, section)
 
 
-def _compile(kernel: Kernel, choice: str, deadline: float) -> bytes:
+def _compile(kernel: Pending, choice: str, deadline: float) -> bytes:
     """The pickled program, or no bytes if the choice fails or is too slow to compile."""
 
     def too_slow(*_: Any) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from modelkiln.backends.tinygrad.constants import uses_hcq2
 from modelkiln.backends.tinygrad.internals import contract
 from modelkiln.backends.tinygrad.internals.bare import storable
-from modelkiln.backends.tinygrad.internals.unpickle import prepared, unpickle
+from modelkiln.backends.tinygrad.internals.unpickle import layout_of, prepared, unpickle
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.tuning_file import Section
 from modelkiln.backends.tinygrad.worker.approximations import approximations_on
@@ -22,17 +23,18 @@ from modelkiln.workers.process import context
 def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
     from tinygrad import Device
 
-    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, exact, portable
+    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, exact, launch, portable
 
     is_exact = exact.install()
     cache = None
-    if contract.uses(contract.KERNEL_CACHE):
+    if contract.uses(contract.CAPTURE):
         from modelkiln.backends.tinygrad.internals import kernel_cache
 
         tuning = task.tuning or Section()
         cache = kernel_cache.install(task.kernel_scope, tuning.choices, tuning.names)
-    if not contract.uses(contract.CANONICAL_BYTES):
-        portable.number_buffers_from(f"{task.base_key} {_script_digest(task.spec)}")
+    off = {name: contract.COSTS[name] for name in contract.turned_off()}
+    if contract.STORAGE in off and not portable.number_buffers_from(f"{task.base_key} {_script_digest(task.spec)}"):
+        off[contract.STORAGE] += "; so may two different artifacts, so load one in each process"
     if task.stand_in and cache:
         _use_stand_in()
         cache.keep_uops = True  # they are what the host runs
@@ -60,25 +62,24 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
     details["counts"] = counts.count(artifact)
     if approximations := approximations_on(Device.DEFAULT, is_exact):
         details["approximations"] = approximations
-    if off := contract.pieces_off():
-        details["pieces_off"] = {name: contract.PIECES[name].cost for name in off}
+    if off:
+        details["pieces_off"] = off
     if task.tuning is not None and cache:
         details["tuning"] = cache.replay_outcome()
     if uses_hcq2() and Device.DEFAULT == "CPU":
         from modelkiln.backends.tinygrad.internals.addresses import unbind
 
         unbind(artifact)
-    if isinstance(task.spec, jobs.ModelSpec) and contract.uses(contract.JOINED_KERNELS) and not task.cross_cpu:
-        from modelkiln.backends.tinygrad.internals.joining import join_kernels
-
-        join_kernels(artifact)
+    if isinstance(task.spec, jobs.ModelSpec) and contract.uses(contract.KERNELS) and not task.cross_cpu:
+        for capture in captures_in(artifact).values():
+            launch.link_kernels(capture)
     write_artifact(storable(artifact), task.artifact, task.container)
     generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
     return jobs.Compiled({**describe(artifact, task.container), **details}, generated, reused)
 
 
 def write_artifact(artifact: Any, path: Path, container: str) -> None:
-    if contract.uses(contract.CANONICAL_BYTES):
+    if contract.uses(contract.STORAGE):
         from modelkiln.backends.tinygrad.internals.containers import write
     else:
         from modelkiln.backends.tinygrad.internals.portable_containers import write
@@ -128,7 +129,7 @@ def _make(spec: jobs.Spec) -> tuple[dict[Any, Any], Json]:
     """The dict to pickle, and the receipt's details. Only this kind's code is imported, and so goes in the key."""
     make: Callable[[Any], tuple[dict[Any, Any], Json]]
     if isinstance(spec, jobs.ModelSpec):
-        from modelkiln.backends.tinygrad.worker.onnx.compile import make
+        from modelkiln.backends.tinygrad.worker.model.compile import make
     elif isinstance(spec, jobs.ScriptSpec):
         from modelkiln.backends.tinygrad.worker.capture.script import make
     else:
@@ -140,6 +141,13 @@ def _use_stand_in() -> None:
     from modelkiln.backends.tinygrad.worker.adreno import stand_in
 
     stand_in.install()
+
+
+def describe_file(task: jobs.Describe) -> Json:
+    # The script chooses the format, and the user's loader expects the one that was asked for.
+    if (container := layout_of(task.artifact).container) != task.container:
+        raise KilnError(f"{task.script} wrote the {container} container", f'Ask for container="{container}".')
+    return describe(unpickle(task.artifact, None), container)
 
 
 def describe(artifact: Json, container: str) -> Json:

@@ -13,10 +13,9 @@ from tinygrad import Device, GlobalCounters
 
 from modelkiln.backends.tinygrad.internals import counts
 from modelkiln.backends.tinygrad.internals.buffers import Array, allocate, numpy_dtype
-from modelkiln.backends.tinygrad.internals.captures import captures_in
-from modelkiln.backends.tinygrad.internals.contract import KERNEL_TIMES, is_probed, uses
 from modelkiln.backends.tinygrad.internals.signatures import Replay, every_capture_in
 from modelkiln.backends.tinygrad.internals.unpickle import as_artifact, contents_of
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.runtime.runner import conform, input_tensors
 from modelkiln.backends.tinygrad.worker.latency import latency
@@ -115,14 +114,10 @@ def _time(name: str, entry: Entry, arrays: Mapping[str, Array], by_kernel: bool,
 
 def kernel_times(run: Any, keywords: dict[str, Any]) -> list[Json]:
     """The time of each kernel, on a tree that lets us launch them one by one."""
-    # A script's tree was not probed, and its internals may raise anything.
-    with contextlib.nullcontext() if is_probed() else contextlib.suppress(Exception):
-        if uses(KERNEL_TIMES):
-            from modelkiln.backends.tinygrad.internals.profile import time_kernels
+    with contextlib.suppress(Exception):  # changed internals can raise anything
+        from modelkiln.backends.tinygrad.internals.profile import time_kernels
 
-            return time_kernels(
-                run, *(run.signature.arguments(keywords) if isinstance(run, Replay) else ([], keywords))
-            )
+        return time_kernels(run, *(run.signature.arguments(keywords) if isinstance(run, Replay) else ([], keywords)))
     return []
 
 

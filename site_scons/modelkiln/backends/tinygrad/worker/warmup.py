@@ -18,14 +18,14 @@ def warm_up(task: jobs.WarmUp) -> None:
             with contextlib.suppress(ImportError):  # the job reports an oracle that is missing
                 importlib.import_module(module)
         return
-    if contract.searches_group_sizes(os.environ, contract.pieces_off()):
+    if contract.searches_group_sizes(os.environ, contract.turned_off()):
         return  # each job has its own CACHEDB, which tinygrad reads as it is imported
     from tinygrad import Device
 
     # A GPU context does not survive a fork, nor do the queue threads that HCQ2 and older trees start.
     if Device.DEFAULT == "CPU" and not uses_hcq2() and contract.is_probed() and contract.uses(contract.WARM_DEVICE):
         Device["CPU"]
-    if task.purpose != "verify" and contract.uses(contract.KERNEL_CACHE):
+    if task.purpose != "verify" and contract.uses(contract.CAPTURE):
         from modelkiln.backends.tinygrad.internals import containers, kernel_cache, trace  # noqa: F401
     if task.purpose == "compile with onnx":
         import onnx

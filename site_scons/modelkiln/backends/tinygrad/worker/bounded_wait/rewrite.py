@@ -16,8 +16,8 @@ from modelkiln.backends.tinygrad.constants import (
     REWRITTEN,
     nanoseconds,
 )
-from modelkiln.backends.tinygrad.internals.captures import HIDDEN_CAPTURE, captures_in, hides_a_capture
-from modelkiln.backends.tinygrad.internals.inventory import devices_in, host_info, nodes_in, payload_hashes
+from modelkiln.backends.tinygrad.internals.inventory import devices_in, nodes_in, payload_hashes
+from modelkiln.backends.tinygrad.loader import HIDDEN_CAPTURE, captures_in, hides_a_capture, host_info
 from modelkiln.backends.tinygrad.worker.bounded_wait import schedule_hcq2, schedule_starpilot
 from modelkiln.backends.tinygrad.worker.bounded_wait.loops import UnknownShapeError, waits_in, with_deadline
 from modelkiln.backends.tinygrad.worker.bounded_wait.uops import is_function, program_name, without_afters

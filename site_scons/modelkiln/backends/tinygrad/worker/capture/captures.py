@@ -75,9 +75,8 @@ class Capture:
         return capture_with_state(self.function, lambda: {name: allocate(*spec) for name, spec in specs})
 
     def check(self, loaded: Any, name: str) -> list[Check]:
-        from modelkiln.backends.tinygrad.worker.capture.replay import check_function
-
-        return [check_function(self, loaded, name)]
+        """The checks that this kind of capture brings with it. With none, it is compared with its function."""
+        return []
 
 
 class _WarpCapture(Capture):
@@ -97,9 +96,9 @@ class _OnnxCapture(Capture):
     """Called as a model pickle's `run` is. Its `function` is the model on tensors, for use in another capture."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        from modelkiln.backends.tinygrad.worker.onnx.compile import program_for
+        from modelkiln.backends.tinygrad.worker.model.program import Program
 
-        self._spec, self._program = spec, program_for(spec)
+        self._spec, self._program = spec, Program(spec)
         super().__init__(self._compute, self._program.input_specs)
         if watch.current and not self._program.counts_of:  # the oracle's outputs are not padded
             from modelkiln.backends.tinygrad.worker.jits.models import WatchedModel
@@ -120,9 +119,9 @@ class _OnnxCapture(Capture):
         return self._program.output_specs
 
     def trace(self) -> Any:
-        from modelkiln.backends.tinygrad.worker.onnx.compile import capture_model
+        from modelkiln.backends.tinygrad.worker.model.compile import capture_model
 
-        return capture_model(self._program)["run"]
+        return capture_model(self._program)[0]["run"]
 
     def check(self, loaded: Any, name: str) -> list[Check]:
         from modelkiln.backends.tinygrad.worker.checks.model import check_model

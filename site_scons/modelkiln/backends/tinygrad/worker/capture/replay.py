@@ -1,12 +1,13 @@
 """Check a user's captured function over several calls, so that state counts too."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from modelkiln.backends.tinygrad.internals.buffers import Array, numpy_dtype, to_array
 from modelkiln.backends.tinygrad.runtime.runner import input_tensors
+from modelkiln.backends.tinygrad.worker.capture.captures import Capture
 from modelkiln.backends.tinygrad.worker.jits.calls import WRITTEN, leaves, tolerance_of
 from modelkiln.base.errors import CheckFailed, KilnError
 from modelkiln.core.receipt import Check
@@ -14,13 +15,10 @@ from modelkiln.oracles.calls import Arrays
 from modelkiln.oracles.inputs import made_up
 from modelkiln.oracles.judge import judge_arrays
 
-if TYPE_CHECKING:
-    from modelkiln.backends.tinygrad.worker.capture.captures import Capture
-
 CALLS = 3
 
 
-def check_function(capture: "Capture", loaded: Any, name: str) -> Check:
+def check_function(capture: Capture, loaded: Any, name: str) -> Check:
     """Compare a capture with its oracle, or else with the uncaptured function."""
     random, results, wanted = np.random.default_rng(2), list[Arrays](), list[Arrays]()
     reference = "the oracle" if capture.oracle else "the uncaptured function"
@@ -58,7 +56,7 @@ def _as(dtype: np.dtype[Any], expected: Array) -> Array:
     return expected.astype(dtype) if same_kind else expected
 
 
-def call(function: Any, capture: "Capture", arrays: Mapping[str, Any]) -> Arrays:
+def call(function: Any, capture: Capture, arrays: Mapping[str, Any]) -> Arrays:
     """The results, and the inputs as the call left them: a function may write into those."""
     inputs = input_tensors(capture.input_specs, arrays)
     tensors = {**leaves(function(**inputs)), **{WRITTEN + key: tensor for key, tensor in inputs.items()}}

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.backends.tinygrad.internals.captures import captures_in
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes.jobs import ScriptSpec
 from modelkiln.backends.tinygrad.worker.any_script import note_inputs
 from modelkiln.backends.tinygrad.worker.capture.captures import Capture
@@ -44,6 +44,7 @@ def _traced(script: ScriptSpec) -> tuple[dict[Any, Any], Json]:
 
 
 def check(loaded: Mapping[Any, Any], script: ScriptSpec) -> list[Check]:
+    from modelkiln.backends.tinygrad.worker.capture.replay import check_function
     from modelkiln.backends.tinygrad.worker.jits import record, replay
 
     watch = Watch(list(script.files.values())).install()
@@ -51,7 +52,7 @@ def check(loaded: Mapping[Any, Any], script: ScriptSpec) -> list[Check]:
     for key, entry in entries.items():
         if isinstance(entry, Capture):
             with _naming(key):
-                checks += entry.check(loaded[key], str(key))
+                checks += entry.check(loaded[key], str(key)) or [check_function(entry, loaded[key], str(key))]
     # What the script captured itself starts from the state that the file holds.
     bare = captures_in({key: loaded[key] for key, entry in entries.items() if not isinstance(entry, Capture)})
     for capture in bare.values():

@@ -1,16 +1,14 @@
-"""After a failed check, find the first node whose output differs from the oracle's."""
+"""After a failed check, finds the first node whose output differs from the oracle's."""
 
 import numpy as np
-from tinygrad import Tensor
 
 from modelkiln.backends.tinygrad.internals import contract
-from modelkiln.backends.tinygrad.internals.buffers import to_array
+from modelkiln.backends.tinygrad.internals.buffers import to_array, to_tensor
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
-from modelkiln.backends.tinygrad.worker.onnx import tensors
-from modelkiln.backends.tinygrad.worker.onnx.compile import device_settings, program_for
-from modelkiln.backends.tinygrad.worker.onnx.scope import Item
-from modelkiln.backends.tinygrad.worker.onnx.values import Value
-from modelkiln.onnx.graph import Node
+from modelkiln.backends.tinygrad.worker.model.compile import device_settings
+from modelkiln.backends.tinygrad.worker.model.program import Program
+from modelkiln.onnx.arrays import in_whole_bytes
+from modelkiln.onnx.order import needed_nodes
 from modelkiln.oracles.calls import Call
 from modelkiln.oracles.judge import judge_arrays
 from modelkiln.oracles.probes import intermediates
@@ -33,27 +31,19 @@ def first_divergence(spec: ModelSpec, runtime: type[Runtime], call: Call, tolera
 
 
 def _search(spec: ModelSpec, runtime: type[Runtime], call: Call, tolerance: Tolerance) -> str:
-    program = program_for(spec)
-    traced: list[tuple[Node, str, Value]] = []
-
-    def note(node: Node, name: str, item: Item) -> None:
-        if isinstance(item, Value) and item.size and not item.is_on_host:
-            traced.append((node, name, item))
-
-    program({name: tensors.buffer(array) for name, array in call.inputs.items()}, note)
+    program = Program(spec)
+    nodes = {name: node for node in needed_nodes(program.model.graph) for name in node.outputs if name}
+    inputs = {name: to_tensor(in_whole_bytes(array)) for name, array in call.inputs.items()}
+    tensors = list(program.frontend.intermediates(inputs, list(nodes)).items())
     feeds, done = {**call.inputs, **program.constants}, 0
-    while done < len(traced):
-        sizes = np.cumsum([value.size * value.tensor.dtype.itemsize for *_, value in traced[done:]])
-        batch = traced[done : done + max(int(np.searchsorted(sizes, _BATCH_BYTES)), 1)]
-        wanted = intermediates(runtime, program.model, spec.source, feeds, [name for _, name, _ in batch])
-        for node, name, value in batch:
-            context.progress(f"comparing node {(done := done + 1)} of {len(traced)}")
-            verdict = judge_arrays([{name: _computed(value.tensor)}], [{name: np.asarray(wanted[name])}], tolerance)
-            if verdict.failure:
-                return f"The first to diverge is {node.label}, where {verdict.failure.detail}"
+    while done < len(tensors):
+        sizes = np.cumsum([tensor.nbytes() for _, tensor in tensors[done:]])
+        batch = dict(tensors[done : done + max(int(np.searchsorted(sizes, _BATCH_BYTES)), 1)])
+        wanted = intermediates(runtime, program.model, spec.source, feeds, list(batch))
+        for name, tensor in batch.items():
+            context.progress(f"comparing node {(done := done + 1)} of {len(tensors)}")
+            # Realized in place, so that later nodes start from its buffer.
+            computed = to_array(tensor if tensor.device is None else tensor.realize())
+            if failure := judge_arrays([{name: computed}], [{name: np.asarray(wanted[name])}], tolerance).failure:
+                return f"The first to diverge is {nodes[name].label}, where {failure.detail}"
     return "Run one at a time, every node agrees, so the fault lies in the fused kernels or in the stored file"
-
-
-def _computed(tensor: Tensor) -> np.ndarray:
-    """Realize a tensor in place, so that later nodes start from its buffer."""
-    return to_array(tensor if tensor.device is None else tensor.realize())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelkiln.backends.tinygrad.internals.buffers import to_array
-from modelkiln.backends.tinygrad.internals.captures import captures_in
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.base.files import sha256_bytes
 
 _LONGEST_TEXT = 200

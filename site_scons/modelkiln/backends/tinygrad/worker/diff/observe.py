@@ -13,8 +13,8 @@ from tinygrad import Device, GlobalCounters
 from modelkiln.backends.tinygrad.internals import counts
 from modelkiln.backends.tinygrad.internals.buffers import Array, numpy_dtype, to_array
 from modelkiln.backends.tinygrad.internals.capture_state import array_in, buffer_behind, holds_halves
-from modelkiln.backends.tinygrad.internals.captures import captures_in
 from modelkiln.backends.tinygrad.internals.signatures import Replay
+from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
 from modelkiln.backends.tinygrad.runtime import runner
 from modelkiln.backends.tinygrad.worker import timing

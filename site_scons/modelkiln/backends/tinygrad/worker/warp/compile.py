@@ -12,8 +12,8 @@ from modelkiln.backends.tinygrad.internals import launch
 from modelkiln.backends.tinygrad.internals.buffers import allocate
 from modelkiln.backends.tinygrad.internals.portable import capture, known_settings
 from modelkiln.backends.tinygrad.recipes.geometry import Warp
-from modelkiln.backends.tinygrad.worker.warp.native import native_warp
 from modelkiln.core.job import Json
+from modelkiln.kernels.cpu.warp import warp as warp_kernel
 
 # Adding 1.5 * 2**23 to a small float leaves it, rounded half to even, in the low bits.
 ROUNDER, LOW_BITS = 12582912.0, 0x3FFFFF
@@ -39,8 +39,12 @@ def capture_warp(warp: Warp) -> Any:
 
 
 def apply_warp(warp: Warp, input_frame: Any, M_inv: Any) -> Any:
-    if launch.is_available():
-        return native_warp(warp, input_frame, M_inv.to(Device.DEFAULT)).realize()
+    if launch.machine().runs_c:
+        frame = warp.frame
+        sizes = {"WIDTH": frame.width, "HEIGHT": frame.height, "STRIDE": frame.stride, "SIZE": frame.size}
+        sizes["CHROMA"] = frame.stride * frame.y_height
+        kernel = warp_kernel(sizes, warp.frames, warp.size, warp.layout, warp.border_fill, warp.output_shape)
+        return launch.launch(kernel, [input_frame, M_inv.to(Device.DEFAULT)]).realize()
     # tinygrad spells a gather as a sum over the frame, and no longer recognises it once that sum is split.
     with known_settings(SPLIT_REDUCEOP=0):
         return _warped(warp, input_frame, M_inv).contiguous().realize()

@@ -1,1 +1,0 @@
-"""Kernels written in C and CUDA C, for the work that tinygrad's generated code does several times slower."""

@@ -1,1 +1,0 @@
-"""Forms of the costly operators that run faster than their plain lowerings."""

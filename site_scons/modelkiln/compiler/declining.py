@@ -1,0 +1,63 @@
+"""How a pass says that none of our kernels fits a node. tinygrad then generates that node's code."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from modelkiln.compiler.ir import Graph, Node
+from modelkiln.kernels.machine import Machine
+
+# Our CUDA kernels count elements in 32 bits.
+_TOO_LARGE_ON_GPU = 1 << 30
+
+
+class Declined(Exception):
+    """Its argument is the reason, which `inspect` and `bench` show."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def require_attributes(node: Node, known: Collection[str]) -> None:
+    unknown = sorted(node.attributes.keys() - set(known))
+    require(not unknown, f"our kernel does not take the attribute {', '.join(unknown)}")
+
+
+def kernel_types(graph: Graph, machine: Machine) -> tuple[str, ...]:
+    """The element types that our kernels take in this graph."""
+    if not machine.language or (graph.is_halved and not machine.has_float16):
+        return ()
+    return ("float32", "float16") if machine.has_float16 else ("float32",)
+
+
+def choose_kernels(
+    graph: Graph, machine: Machine, choosers: Mapping[str, Callable[[Node], Sequence[Node] | None]]
+) -> Graph:
+    """Rewrite each live node with the chooser for its kind. If the chooser declines, note the reason on the node."""
+
+    def choose(node: Node) -> Sequence[Node] | None:
+        if node.kind not in choosers or not node.output or not node.output.is_live:
+            return None
+        try:
+            _require_supported(node, graph, machine)
+            return choosers[node.kind](node)
+        except Declined as reason:
+            node.why_no_kernel = str(reason)
+            return None
+
+    return graph.rewritten(choose)
+
+
+def _require_supported(node: Node, graph: Graph, machine: Machine) -> None:
+    x = node.inputs[0]
+    require(machine.language, machine.why_no_kernels)
+    is_half = x.dtype == "float16" or graph.is_halved
+    cause = "this CPU level has no float16 instructions" if is_half else f"our kernels do not take {x.dtype}"
+    require(x.dtype in kernel_types(graph, machine), cause)
+    require(x.is_live, "its first operand is a constant")
+    # Before opset 13, a Resize has an empty tensor for each input that it leaves out.
+    operands = [node.output, *filter(None, node.inputs[: 1 if node.kind == "Resize" else None])]
+    require(all(value.size for value in operands), "one of its tensors is empty")
+    require(not any(value and value.uses for value in node.outputs[1:]), "more than its first output is used")
+    is_too_large = machine.runs_cuda and any(value.size >= _TOO_LARGE_ON_GPU for value in operands)
+    require(not is_too_large, "one of its tensors has 2^30 elements or more")

@@ -1,0 +1,1 @@
+"""The ONNX interpreter: constant folding, control flow, and sizes that depend on values."""

@@ -1,0 +1,164 @@
+"""Operators that make or rearrange values without computing on the device: constants, shapes and sequences."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from modelkiln.compiler import tensors
+from modelkiln.compiler.interpreter.folding import SMALL
+from modelkiln.compiler.interpreter.internal import derived
+from modelkiln.compiler.interpreter.scope import Handler, Item, Scope, known
+from modelkiln.compiler.lowerings.floats import clip
+from modelkiln.compiler.lowerings.indexing import gather
+from modelkiln.compiler.sizes import counted
+from modelkiln.compiler.traced import Traced
+from modelkiln.onnx.arrays import is_float, numpy_dtype
+from modelkiln.onnx.graph import ELEMENT_NUMBERS, Node, StoredTensor, dtype_name
+
+_LISTED = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+def as_cast(node: Node, like: Traced) -> Node:
+    """A CastLike node as the Cast that it stands for."""
+    to = ELEMENT_NUMBERS[like.dtype]
+    return replace(node, op="Cast", inputs=node.inputs[:1], attributes={**node.attributes, "to": to})
+
+
+def offset_from(node: Node, inputs: Sequence[Traced], result: Traced) -> tuple[Traced, int] | None:
+    """Follows a single integer through the steps that exporters put between `start` and `start + length`."""
+    live = [value for value in inputs if value.sources]
+    if result.size != 1 or result.dtype not in ("int32", "int64") or len(live) != 1 or is_float(live[0].dtype):
+        return None
+    origin, offset = live[0].offset_from or (live[0], 0)
+    if node.kind == "Add" or (node.kind == "Sub" and live[0] is inputs[0]):
+        step = int(next(value for value in inputs if not value.sources).array.item())
+        return origin, offset + (step if node.kind == "Add" else -step)
+    return (origin, offset) if node.kind in ("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze") else None
+
+
+def _moving_slice(scope: Scope, node: Node, inputs: list[Any]) -> list[Item] | None:
+    """Trace a slice whose start is an input, and whose length is fixed unless an end of the axis cuts it short."""
+    padded: list[Any] = [*inputs, None, None, None, None]
+    data, start, end, axis, step = padded[:5]
+    if not start or not start.sources or start.size != 1:
+        return None
+    (origin, first), (other, last) = (value.offset_from or (value, 0) for value in (start, end))
+    if origin is not other or last <= first or (step and known(node, step) != 1):
+        return None
+    axis = (known(node, axis) if axis else 0) % len(data.shape)
+    size, interpreter = data.shape[axis], scope.interpreter
+    length = min(last - first, size)
+    begin, stop = (_clamped(value.tensor.reshape(()), size) for value in (start, end))
+    value = Traced.of_tensor(
+        gather(data.tensor, begin + Tensor.arange(length), axis=axis), data.sources | start.sources
+    )
+    if not interpreter.live_slices.may_clamp(node.label):
+        interpreter.refusals.add(
+            f"{node.label} runs out of range, where its reader needs all of it", stop - begin != length
+        )
+    elif length:
+        count = counted((stop - begin).maximum(0), 0, length)
+        value.extent = (*value.shape[:axis], count, *value.shape[axis + 1 :])
+        value.slices = frozenset([node.label])
+    return [value]
+
+
+def _clamped(place: Tensor, size: int) -> Tensor:
+    within = clip(place, -size, size).int()
+    return (within < 0).where(within + size, within)
+
+
+def _constant(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    ((name, value),) = node.attributes.items()
+    if name in _LISTED:
+        return [Traced.of_array(np.array(value, _LISTED[name]), is_weight=name == "value_floats")]
+    if name not in ("value", "sparse_value"):
+        raise NotImplementedError("strings are not supported")
+    # Some exporters store weights as Constant nodes; their scalars and short integer lists are structure.
+    structural = isinstance(value, StoredTensor) and (
+        value.nbytes <= 64 and not is_float(value.dtype) if value.shape else True
+    )
+    return [scope.interpreter.stored(value, not structural)]
+
+
+def _constant_of_shape(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    shape = tuple(np.ravel(known(node, inputs[0])).astype(int).tolist())
+    stored = node.attributes.get("value")
+    fill = (scope.interpreter.stored(stored, False).array if stored else np.zeros(1, np.float32)).reshape(())
+    array = np.broadcast_to(fill, shape)
+    return [Traced(shape, fill.dtype.name, lambda: _spread(fill, shape), lambda: array, is_on_host=array.size <= SMALL)]
+
+
+def _spread(fill: Any, shape: tuple[int, ...]) -> Tensor:
+    return tensors.literal(fill).reshape((1,) * len(shape)).expand(shape)
+
+
+def _eye_like(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    (rows, columns), k = inputs[0].shape, node.attributes.get("k", 0)
+    dtype = dtype_name(node.attributes["dtype"]) if "dtype" in node.attributes else inputs[0].dtype
+    tensor = (Tensor.arange(rows)[:, None] + k == Tensor.arange(columns)).cast(tensors.device_dtype(dtype))
+    return [derived(tensor, [], lambda: np.eye(rows, columns, k, numpy_dtype(dtype)))]
+
+
+def _shape(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    return _integers(inputs[0].shape[node.attributes.get("start", 0) : node.attributes.get("end")])
+
+
+def _integers(numbers: Any) -> list[Item]:
+    return [Traced.of_array(np.array(numbers, np.int64))]
+
+
+def _insert(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    items = list(inputs[0])
+    items.insert(known(node, inputs[2]) if inputs[2:] and inputs[2] else len(items), inputs[1])
+    return [items]
+
+
+def _erase(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    items = list(inputs[0])
+    del items[known(node, inputs[1]) if inputs[1:] and inputs[1] else -1]
+    return [items]
+
+
+def _split_to_sequence(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    data, split, axis = inputs[0], inputs[1] if inputs[1:] else None, node.attributes.get("axis", 0)
+    size = data.shape[axis]
+    if not split and not node.attributes.get("keepdims", 1):
+        return [[scope.internal("Part", node, data, axis=axis, index=index) for index in range(size)]]
+    lengths = known(node, split) if split else 1
+    if split and split.shape:
+        edges = list(itertools.accumulate(np.ravel(lengths).tolist(), initial=0))
+    else:
+        edges = [*range(0, size, lengths), size]
+    return [[scope.internal("Part", node, data, axis=axis, index=slice(*edge)) for edge in itertools.pairwise(edges)]]
+
+
+def _concat_from_sequence(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    kind = "Stack" if node.attributes.get("new_axis") else "Join"
+    return [scope.internal(kind, node, *inputs[0], axis=node.attributes["axis"])]
+
+
+HANDLERS: dict[str, Handler] = {
+    "ConcatFromSequence": _concat_from_sequence,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "EyeLike": _eye_like,
+    "Identity": lambda scope, node, inputs: inputs,
+    "Optional": lambda scope, node, inputs: inputs or [None],
+    "OptionalGetElement": lambda scope, node, inputs: inputs,
+    "OptionalHasElement": lambda scope, node, inputs: [Traced.of_array(np.array(any(i is not None for i in inputs)))],
+    "SequenceAt": lambda scope, node, inputs: [inputs[0][known(node, inputs[1])]],
+    "SequenceConstruct": lambda scope, node, inputs: [inputs],
+    "SequenceEmpty": lambda scope, node, inputs: [[]],
+    "SequenceErase": _erase,
+    "SequenceInsert": _insert,
+    "SequenceLength": lambda scope, node, inputs: _integers(len(inputs[0])),
+    "Shape": _shape,
+    "Size": lambda scope, node, inputs: _integers(inputs[0].size),
+    "Slice": _moving_slice,
+    "SplitToSequence": _split_to_sequence,
+}

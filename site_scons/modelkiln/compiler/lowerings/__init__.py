@@ -1,0 +1,28 @@
+"""ONNX operators as tinygrad expressions. Importing a module registers its lowerings."""
+
+from modelkiln.compiler.lowerings import (  # noqa: F401
+    activations,
+    added_by_passes,
+    casts,
+    classical,
+    contrib,
+    contrib_quantized,
+    convolution,
+    elementwise,
+    exponentials,
+    indexing,
+    movement,
+    normalization,
+    quantized,
+    recurrent,
+    reduction,
+    resize,
+    sampling,
+    scatter,
+    signal,
+    transformer,
+    trigonometry,
+)
+from modelkiln.compiler.lowerings.registry import LOWERINGS, Site
+
+__all__ = ["LOWERINGS", "Site"]

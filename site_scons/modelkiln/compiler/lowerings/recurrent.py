@@ -1,0 +1,174 @@
+"""LSTM, GRU and RNN: one C kernel, or else unrolled, with every step running the same kernels on other buffers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from modelkiln.compiler import tensors
+from modelkiln.compiler.lowerings import activations, floats, own_kernels
+from modelkiln.compiler.lowerings.exponentials import tanh
+from modelkiln.compiler.lowerings.indexing import step_of
+from modelkiln.compiler.lowerings.movement import concat
+from modelkiln.compiler.lowerings.registry import lowers
+from modelkiln.onnx.operators import MAX_STEPS
+
+Activation = Callable[[Tensor], Tensor]
+
+# Each activation, with the defaults of the alpha and beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "clip": (floats.clip, (-math.inf, math.inf)),
+    "elu": (activations.elu, (1.0,)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "relu": (activations.relu, ()),
+    "scaledtanh": (lambda x, alpha, beta: alpha * tanh(beta * x), (1.0, 1.0)),
+    "sigmoid": (Tensor.sigmoid, ()),
+    "softplus": (activations.softplus, ()),
+    "softsign": (activations.softsign, ()),
+    "tanh": (tanh, ()),
+    "thresholdedrelu": (activations.thresholded_relu, (1.0,)),
+}
+
+
+@dataclass(frozen=True)
+class Direction:
+    """What one direction's steps share. `gates` clip their argument if the node asks; `plain` never do."""
+
+    index: int
+    recurrence: Tensor
+    bias: Tensor
+    gates: Sequence[Activation]
+    plain: Sequence[Activation]
+
+
+Cell = Callable[[Direction, Tensor, list[Tensor]], list[Tensor]]
+
+
+def activations_named(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+    supplies = (iter(alphas), iter(betas))
+    for name in names:
+        function, defaults = _ACTIVATIONS[name.lower()]
+        parameters = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
+        yield lambda x, function=function, parameters=parameters: function(x, *parameters)  # type: ignore[misc]
+
+
+def _clipped(activation: Activation, limit: float | None) -> Activation:
+    return activation if limit is None else lambda x: activation(floats.clip(x, -limit, limit))
+
+
+def _unroll(
+    step: Cell,
+    default_activations: list[str],
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial: list[Tensor | None],
+    variant: str,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    """`variant` is "usual", "resets first" for that GRU, or "other" for what the C kernel does not do."""
+    x = x.transpose(0, 1) if layout else x
+    (steps, batch, _), (directions, width, hidden), dtype = x.shape, r.shape, tensors.dtype_of(x)
+    usual = [name.lower() for name in activations] in ([], default_activations * directions)
+    has_kernel = usual and variant != "other" and clip is None and lengths is None
+    has_kernel = has_kernel and own_kernels.are_available() and dtype == "float32" and x.numel() > 0
+    if steps > MAX_STEPS and not has_kernel:
+        raise NotImplementedError(f"its {steps:,} steps are more than the limit of {MAX_STEPS:,}")
+    functions = list(
+        activations_named(activations or default_activations * directions, activation_alpha, activation_beta)
+    )
+    bias = tensors.filled((directions, 2 * width), 0, dtype) if bias is None else bias
+    zeros = tensors.filled((directions, batch, hidden), 0, dtype)
+    starts = [zeros if state is None else state.transpose(0, 1) if layout else state for state in initial]
+    sequences, finals = [], []
+    for index in range(directions):
+        own = functions[index * len(default_activations) :]
+        shared = Direction(index, r[index].T, bias[index, width:], [_clipped(f, clip) for f in own], own)
+        projected = (own_kernels.matmul(x, w[index].T) + bias[index, :width]).contiguous()
+        states, outputs = [start[index] for start in starts], {}
+        backwards = bool(index) or direction == "reverse"
+        if has_kernel:
+            first, resets_first = Tensor.stack(*states), variant == "resets first"
+            every, cell = own_kernels.recur(projected, shared.recurrence, shared.bias, first, backwards, resets_first)
+            sequences.append(every)
+            finals.append([every[0 if backwards else -1], cell][: len(states)])
+            continue
+        for time in reversed(range(steps)) if backwards else range(steps):
+            updated = step(shared, step_of(projected, time), states)
+            if lengths is not None:
+                active = lengths[:, None] > tensors.buffer(np.array(time, np.int32))
+                updated = [active.where(new, old) for new, old in zip(updated, states, strict=True)]
+            states = [state.contiguous() for state in updated]
+            outputs[time] = states[0]
+        sequences.append(concat(*(outputs[time][None] for time in range(steps)), axis=0))
+        finals.append(states)
+    y, last = Tensor.stack(*sequences, dim=1), [Tensor.stack(*states) for states in zip(*finals, strict=True)]
+    if lengths is not None:
+        y = (Tensor.arange(steps).reshape(-1, 1, 1, 1) < lengths[:, None]).where(y, 0)
+        last = [(lengths[:, None] > 0).where(state, 0) for state in last]
+    return [y.permute(2, 0, 1, 3), *(state.transpose(0, 1) for state in last)] if layout else [y, *last]
+
+
+@lowers("LSTM", widen=True, reduces=True)
+def lstm(x: Tensor, w: Tensor, r: Tensor, *optional: Any, input_forget: int = 0, **attributes: Any) -> list[Tensor]:
+    bias, lengths, first_hidden, first_cell, peepholes = [*optional, *[None] * 5][:5]
+
+    def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        hidden, cell = states
+        i, o, f, c = (projected + hidden @ shared.recurrence + shared.bias).contiguous().chunk(4, -1)
+        if peepholes is not None:
+            see_i, see_o, see_f = peepholes[shared.index].chunk(3)
+            i, f = i + see_i * cell, f + see_f * cell
+        i = shared.gates[0](i)
+        cell = ((1 - i if input_forget else shared.gates[0](f)) * cell + i * shared.gates[1](c)).contiguous()
+        return [shared.gates[0](o if peepholes is None else o + see_o * cell) * shared.plain[2](cell), cell]
+
+    variant = "usual" if peepholes is None and not input_forget else "other"
+    return _unroll(
+        step, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, [first_hidden, first_cell], variant, **attributes
+    )
+
+
+@lowers("GRU", widen=True, reduces=True)
+def gru(
+    x: Tensor, w: Tensor, r: Tensor, *optional: Any, linear_before_reset: int = 0, **attributes: Any
+) -> list[Tensor]:
+    bias, lengths, first_hidden = [*optional, None, None, None][:3]
+    split = 2 * r.shape[-1]
+
+    def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (hidden,), used = states, slice(None if linear_before_reset else split)
+        recurrent = (hidden @ shared.recurrence[:, used] + shared.bias[used]).contiguous()
+        update, reset = shared.gates[0](projected[:, :split] + recurrent[:, :split]).chunk(2, -1)
+        if linear_before_reset:
+            past = reset * recurrent[:, split:]
+        else:
+            past = (reset * hidden).contiguous() @ shared.recurrence[:, split:] + shared.bias[split:]
+        return [(1 - update) * shared.gates[1](projected[:, split:] + past) + update * hidden]
+
+    variant = "usual" if linear_before_reset else "resets first"
+    return _unroll(step, ["sigmoid", "tanh"], x, w, r, bias, lengths, [first_hidden], variant, **attributes)
+
+
+@lowers("RNN", widen=True, reduces=True)
+def rnn(x: Tensor, w: Tensor, r: Tensor, *optional: Any, **attributes: Any) -> list[Tensor]:
+    bias, lengths, first_hidden = [*optional, None, None, None][:3]
+
+    def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        return [shared.gates[0](projected + states[0] @ shared.recurrence + shared.bias)]
+
+    return _unroll(step, ["tanh"], x, w, r, bias, lengths, [first_hidden], "usual", **attributes)

@@ -1,0 +1,111 @@
+"""The compiler's entry point. The flow is: record the model as a graph, run the passes, emit tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from tinygrad import Tensor
+
+from modelkiln.base.errors import KilnError
+from modelkiln.compiler import tensors
+from modelkiln.compiler.backend import Backend, using
+from modelkiln.compiler.emit import emit
+from modelkiln.compiler.interpreter.interpreter import Interpreter
+from modelkiln.compiler.interpreter.live_slices import LiveSlices
+from modelkiln.compiler.interpreter.noise import Unsized
+from modelkiln.compiler.interpreter.recorder import Recorder
+from modelkiln.compiler.interpreter.refusals import Refusals
+from modelkiln.compiler.interpreter.scope import Item
+from modelkiln.compiler.ir import Graph, Value
+from modelkiln.compiler.passes.order import run_passes
+from modelkiln.compiler.traced import Traced
+from modelkiln.kernels.kernel import Shape
+from modelkiln.kernels.machine import Machine
+from modelkiln.onnx.arrays import Array, numpy_dtype
+from modelkiln.onnx.graph import Model
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """One call of a model on tensors."""
+
+    graph: Graph
+    values: dict[Value, Traced]
+    refusals: Refusals
+
+    @cached_property
+    def outputs(self) -> dict[str, Traced]:
+        return {name: self.values[value] for name, value in self.graph.outputs.items()}
+
+
+@dataclass
+class Compiler:
+    """Compiles one model. `shapes` are those of its live inputs, and `constants` are its frozen inputs."""
+
+    model: Model
+    # The folder that holds the model's external data.
+    folder: Path
+    shapes: Mapping[str, Shape]
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    # A tensor of more bytes than this is refused.
+    memory: int | None = None
+    is_halved: bool = False
+    # Whether an output that is no tensor, such as a sequence, is dropped. Otherwise it is an error.
+    keeps_only_tensors: bool = False
+    live_slices: LiveSlices = field(default_factory=LiveSlices, init=False)
+    _graphs: dict[tuple[Machine, int], Graph] = field(default_factory=dict, init=False)
+    _uploaded: dict[Value, Traced] = field(default_factory=dict, init=False)
+
+    def record(self, backend: Backend, others: Mapping[str, Item] | None = None) -> Graph:
+        """Interpret the model on tensors with no contents, and write down each node with its shapes."""
+        recorder, graph = Recorder(), self.model.graph
+        interpreter = self._interpreter(recorder)
+        with using(backend.for_shapes_only()):
+            live = {port.name: _placeholder(port.name, self.shapes, port.dtype) for port in graph.inputs}
+            frozen = {name: Traced.of_array(array) for name, array in self.constants.items()}
+            inputs = {name: item for name, item in live.items() if item} | frozen | dict(others or {})
+            results = interpreter.run(graph, inputs, interpreter.scope({}))
+        outputs = {}
+        for port, result in zip(graph.outputs, results, strict=True):
+            if isinstance(result, Traced):
+                outputs[port.name] = recorder.value(result)
+            elif not self.keeps_only_tensors:
+                raise KilnError(f'output "{port.name}" is not a tensor', "Export the model with tensors as its outputs")
+        live_values = [recorder.value(item) for item in live.values() if item and item.sources]
+        return Graph(live_values, recorder.nodes, outputs, self.model.weight_bytes, self.is_halved)
+
+    def noise_shapes(self, backend: Backend, names: list[str]) -> dict[str, Shape]:
+        """The shapes of the noise inputs that take their shape from another tensor."""
+        unsized = {name: Unsized(name) for name in names}
+        self.live_slices.retrying(lambda: self.record(backend, unsized))
+        return {name: noise.shape for name, noise in unsized.items()}
+
+    def graph(self, backend: Backend, show: Callable[[str, Graph], None] | None = None) -> Graph:
+        """The graph after all passes. `show` is called with each pass's name and result."""
+        key = backend.machine, self.live_slices.failures
+        if key not in self._graphs or show:
+            self._graphs[key] = run_passes(self.record(backend), backend.machine, show)
+        return self._graphs[key]
+
+    def emit(self, backend: Backend, inputs: Mapping[str, Tensor]) -> Emitted:
+        """Call the model on tensors. The caller must hold `using(backend)` while it reads the results."""
+        graph, interpreter = self.graph(backend), self._interpreter(None)
+        given = {
+            value: replace(Traced.of_tensor(inputs[value.name], frozenset([value.name])), dtype=value.dtype)
+            for value in graph.inputs
+        }
+        return Emitted(graph, emit(graph, given, self._uploaded, interpreter), interpreter.refusals)
+
+    def _interpreter(self, recorder: Recorder | None) -> Interpreter:
+        return Interpreter(self.model, self.folder, self.memory, self.live_slices, recorder)
+
+
+def _placeholder(name: str, shapes: Mapping[str, Shape], dtype: str) -> Traced | None:
+    """A live input. An integer narrower than a byte arrives in a byte, but keeps its declared type and range."""
+    if (shape := shapes.get(name)) is None:
+        return None
+    if 0 in shape:
+        return Traced.of_array(np.empty(shape, numpy_dtype(dtype)))
+    return Traced(shape, dtype, lambda: tensors.upload(shape, dtype, []), sources=frozenset([name]))

@@ -1,0 +1,147 @@
+"""Replaces each node that has an implementation by `Kernel` nodes, and by explicit changes of layout around them.
+
+A `Kernel` node reads and writes whole row-major buffers. Where the transposes between two kernels cancel, the second
+kernel reads the first one's output directly, and the transposes are dropped.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from modelkiln.compiler.builder import Builder
+from modelkiln.compiler.ir import Graph, Node, Value
+from modelkiln.compiler.views import strided_operand, view_of
+from modelkiln.kernels import channelwise, rows
+from modelkiln.kernels.cpu import images, product, winograd
+from modelkiln.kernels.cuda import attention, fragments
+from modelkiln.kernels.cuda import product as tensor_cores
+from modelkiln.kernels.epilogue import SUM, Epilogue
+from modelkiln.kernels.kernel import Kernel
+from modelkiln.kernels.machine import Machine
+from modelkiln.kernels.window import Window
+
+# Reading through a permutation slows every load, so a larger operand is copied first.
+_MOST_READ_IN_PLACE = 1 << 20
+
+
+def build_kernels(graph: Graph, machine: Machine) -> Graph:
+    def rewrite(node: Node) -> list[Node] | None:
+        if not node.implementation:
+            return None
+        builder, output, axis = _KernelBuilder(node, machine), node.output, node.channel_axis % node.output.rank
+        build: Callable[..., Value] = getattr(builder, node.implementation)
+        result = build(*node.inputs, **node.attributes)
+        stored = builder.reshape(result, (*output.shape[:axis], *output.shape[axis + 1 :], output.shape[axis]))
+        return builder.finish(builder.convert(builder.channels_at(stored, axis), output.dtype))
+
+    return graph.rewritten(rewrite)
+
+
+class _KernelBuilder(Builder):
+    """Has a method for each implementation. Each takes the node's inputs and attributes, and returns channels last."""
+
+    def __init__(self, node: Node, machine: Machine) -> None:
+        super().__init__(node)
+        self._machine = machine
+        self._epilogue = Epilogue(node.epilogue or SUM, machine.working_type(node.output.dtype))
+
+    def _with_epilogue(self, kernel: Kernel, *inputs: Value) -> Value:
+        return self.kernel(kernel, *inputs, *self._epilogue.expression.arrays)
+
+    def _channels_last(self, x: Value) -> Value:
+        return self.convert(self.channels_last(x), self._machine.working_type(x.dtype))
+
+    def _images(self, x: Value) -> Value:
+        """The input as (images, height, width, channels). A one-dimensional signal becomes one row."""
+        ordered = self.in_order(self._channels_last(x), self._machine)
+        return self.reshape(ordered, (x.shape[0], -1, x.shape[-1], x.shape[1]))
+
+    def _tensor_core_operand(self, x: Value, dtype: str) -> tuple[Value, tensor_cores.Operand]:
+        """The buffer to pass for an operand, and how the kernel finds the operand's elements in that buffer."""
+        view = view_of(x := self.convert(x, dtype))
+        is_slice = view.base.made_by("Gather", "Slice", "Split")
+        if view.is_dense or is_slice or x.size > _MOST_READ_IN_PLACE:
+            return x, tensor_cores.Operand(x.shape, dtype)
+        return view.base, tensor_cores.Operand(x.shape, dtype, *view.index_code(fragments.run_length(dtype)))
+
+    def _on_tensor_cores(self, make: Callable[..., Kernel], x: Value, weights: Value, **settings: Any) -> Value:
+        (a, first), (b, second) = (self._tensor_core_operand(each, weights.dtype) for each in (x, weights))
+        return self._with_epilogue(make(self._machine, first, second, epilogue=self._epilogue, **settings), a, b)
+
+    def matmul(self, a: Value, weights: Value, channels: int) -> Value:
+        if self._machine.runs_cuda:
+            return self._on_tensor_cores(tensor_cores.multiply, a, weights, channels=channels)
+        return self._with_epilogue(
+            product.multiply(self._machine, a.shape, weights, channels, self._epilogue), a, weights
+        )
+
+    def convolution(self, x: Value, weights: Value, channels: int, groups: int, window: Window) -> Value:
+        x = self._images(x)
+        if self._machine.runs_cuda:
+            return self._on_tensor_cores(
+                tensor_cores.convolve, x, weights, channels=channels, window=window, groups=groups
+            )
+        if product.reads_whole_rows(x.shape[-1], window, groups):
+            planes = self.channels_at(x)
+            if not view_of(x).is_dense and view_of(planes).is_dense:
+                x = self.kernel(product.interleave(planes.shape, window), planes)
+            else:
+                x = self.pad(x, [(0, 0), *window.pads, (0, 0)])
+            window = replace(window, pads=Window().pads)
+        kernel = product.convolve(self._machine, x, weights, channels, window, self._epilogue, groups)
+        return self._with_epilogue(kernel, x, weights)
+
+    def winograd(self, x: Value, panels: Value, channels: int, groups: int, window: Window) -> Value:
+        x = self._images(x)
+        patches = self.kernel(winograd.transform_input(x, channels, window), x)
+        products = self.kernel(
+            product.multiply(self._machine, patches.shape, panels, channels, Epilogue()), patches, panels
+        )
+        last = winograd.transform_output(self._machine, x, panels, channels, window, self._epilogue)
+        return self._with_epilogue(last, products, x, panels)
+
+    def depthwise(self, x: Value, weights: Value, channels: int, groups: int, window: Window) -> Value:
+        x = self._images(x)
+        return self._with_epilogue(channelwise.depthwise(self._machine, x, weights, window, self._epilogue), x, weights)
+
+    def attention(self, queries: Value, keys: Value, values: Value, operands: str) -> Value:
+        def last_two_swapped(x: Value) -> Value:
+            return self.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+        queries, keys, values = (self.convert(each, operands) for each in (queries, keys, values))
+        (q, at_q), (k, at_k), (v, at_v) = map(strided_operand, (queries, *map(last_two_swapped, (keys, values))))
+        kernel = attention.attend(self._machine, at_q, at_k, at_v, operands, self._epilogue)
+        return self.transpose(self._with_epilogue(kernel, q, k, v), (0, 2, 1, 3))
+
+    def softmax(self, x: Value, **_: Any) -> Value:
+        return self.kernel(rows.softmax(self._machine, x), x)
+
+    def layer_norm(self, x: Value, scale: Value, bias: Value, epsilon: float = 1e-5, **_: Any) -> Value:
+        return self.kernel(rows.layer_norm(self._machine, x, epsilon), x, scale, bias)
+
+    def max_pool(self, x: Value, window: Window) -> Value:
+        x = self._images(x)
+        return self.kernel(channelwise.max_pool(self._machine, x, window), x)
+
+    def average_pool(self, x: Value, divisors: Value, window: Window) -> Value:
+        x, averaged = self._images(x), self._epilogue.expression.applied_to(channelwise.averaged(divisors))
+        self._epilogue = replace(self._epilogue, expression=averaged)
+        return self._with_epilogue(channelwise.average_pool(self._machine, x, window, self._epilogue), x)
+
+    def mean(self, x: Value) -> Value:
+        x = self._images(x)
+        return self.kernel(images.mean(x.shape), x)
+
+    def group_norm(self, x: Value, groups: int, epsilon: float) -> Value:
+        x = self._channels_last(x)
+        return self._with_epilogue(images.group_norm(self._machine, x.shape, groups, epsilon, self._epilogue), x)
+
+    def resample(self, x: Value, *tables: Value) -> Value:
+        x = self._images(x)
+        kernel = images.resample(self._machine, x.shape, tables[0].shape, tables[2].shape, self._epilogue)
+        return self._with_epilogue(kernel, x, *tables)
+
+    def concatenate(self, *parts: Value, **_: Any) -> Value:
+        matrices = [self.reshape(self._channels_last(part), (-1, part.shape[1])) for part in parts]
+        buffers, places = zip(*map(strided_operand, matrices), strict=True)
+        return self.kernel(images.concatenate(places), *buffers)

@@ -1,0 +1,184 @@
+"""Depthwise convolutions and pools on channels-last images, for a CPU or a GPU. They never mix channels."""
+
+import math
+from dataclasses import replace
+
+from modelkiln.kernels.epilogue import SUM, Epilogue, Expression
+from modelkiln.kernels.kernel import C_TYPES, FULL_WIDTH, Array, Grid, Kernel, name_of
+from modelkiln.kernels.machine import Machine
+from modelkiln.kernels.window import Window
+
+_BY_CHANNEL = """
+  #pragma clang fp contract(fast)
+  for (long pixel = 0; pixel < PIXELS; pixel++) {
+    long image = pixel / (OUT_H * OUT_W), top = pixel / OUT_W % OUT_H * STRIDE_H - PAD_H;
+    long left = pixel % OUT_W * STRIDE_W - PAD_W;
+    for (long first = 0; first < CHANNELS; first += RUN) {
+      float sums[RUN];
+      for (long c = 0; c < RUN; c++) sums[c] = START;
+      for (long i = 0; i < KERNEL_H; i++) {
+        unsigned long row = top + i * DILATION_H;
+        if (row >= IN_H) continue;
+        for (long j = 0; j < KERNEL_W; j++) {
+          unsigned long column = left + j * DILATION_W;
+          if (column >= IN_W) continue;
+          const float *from = x + ((image * IN_H + row) * IN_W + column) * IN_C + first / COPIES;
+          for (long c = 0; c < RUN; c++)
+            sums[c] = STEP(sums[c], from[c / COPIES], (i * KERNEL_W + j) * CHANNELS + first + c);
+        }
+      }
+      for (long c = 0; c < RUN; c++) EPILOGUE(sums[c], first + c, pixel * CHANNELS + first + c)
+    }
+  }
+"""
+# A strip of neighbouring pixels shares each load of a weight and of an input.
+_IN_STRIPS = """
+  typedef float lanes __attribute__((ext_vector_type(LANES), aligned(4)));
+  typedef float inputs __attribute__((ext_vector_type(LANES / COPIES), aligned(4)));
+  typedef WEIGHT stored __attribute__((ext_vector_type(LANES), aligned(2)));
+  for (long line = 0; line < PIXELS / OUT_W; line++)
+  for (long start = 0; start < OUT_W; start += STRIP) {
+    const long first = start + STRIP <= OUT_W ? start : OUT_W - STRIP, left = first * STRIDE_W - PAD_W;
+    const long top = line % OUT_H * STRIDE_H - PAD_H;
+    #pragma nounroll
+    for (long channel = 0; channel < CHANNELS; channel += LANES) {
+      lanes sums[STRIP];
+      #pragma unroll
+      for (long p = 0; p < STRIP; p++) sums[p] = 0;
+      #pragma nounroll
+      for (long i = 0; i < KERNEL_H; i++) {
+        unsigned long row = top + i * DILATION_H;
+        if (row >= IN_H) continue;
+        const float *from = x + ((line / OUT_H * IN_H + (long)row) * IN_W + left) * IN_C + channel / COPIES;
+        lanes taps[KERNEL_W];
+        #pragma unroll
+        for (long j = 0; j < KERNEL_W; j++)
+          taps[j] = __builtin_convertvector(*(stored *)(weights + (i * KERNEL_W + j) * CHANNELS + channel), lanes);
+        #pragma unroll
+        for (long column = 0; column <= (STRIP - 1) * STRIDE_W + (KERNEL_W - 1) * DILATION_W; column++) {
+          // Only the first and the last few columns can be padding.
+          int may_be_outside = column < PAD_W || (OUT_W - STRIP) * STRIDE_W - PAD_W + column >= IN_W;
+          if (may_be_outside && (unsigned long)(left + column) >= IN_W) continue;
+          inputs read = *(const inputs *)(from + column * IN_C);
+          lanes value = __builtin_shufflevector(read, read, COPIED);
+          #pragma unroll
+          for (long j = 0, at = column; j < KERNEL_W; j++, at -= DILATION_W)
+            if (at >= 0 && at % STRIDE_W == 0 && at / STRIDE_W < STRIP) sums[at / STRIDE_W] += value * taps[j];
+        }
+      }
+      float tile[STRIP][LANES];
+      #pragma unroll
+      for (long p = 0; p < STRIP; p++) *(lanes *)tile[p] = sums[p];
+      #pragma nounroll
+      for (long p = 0; p < STRIP; p++)
+        #pragma clang loop vectorize(enable) vectorize_width(LANES) interleave_count(1) unroll(disable)
+        for (long c = 0; c < LANES; c++)
+          EPILOGUE(tile[p][c], channel + c, (line * OUT_W + first + p) * CHANNELS + channel + c)
+    }
+  }
+"""
+# Each thread computes RUN neighbouring channels of one pixel.
+_BY_CHANNEL_ON_GPU = """
+  const unsigned at = (blockIdx.x * THREADS + threadIdx.x) * RUN, pixel = at / CHANNELS, first = at % CHANNELS;
+  if (pixel >= PIXELS) return;
+  const int image = pixel / (OUT_H * OUT_W), top = (int)(pixel / OUT_W % OUT_H) * STRIDE_H - PAD_H;
+  const int left = (int)(pixel % OUT_W) * STRIDE_W - PAD_W;
+  struct __align__(sizeof(ELEMENT) * RUN) Taps { ELEMENT of[RUN]; };
+  struct __align__(sizeof(ELEMENT) * RUN / COPIES_IN_RUN) Values { ELEMENT of[RUN / COPIES_IN_RUN]; };
+  float sums[RUN];
+  for (int c = 0; c < RUN; c++) sums[c] = START;
+  #pragma unroll (KERNEL_H * KERNEL_W <= 9 ? 9 : KERNEL_W <= 9 ? KERNEL_W : 4)
+  for (int tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {
+    unsigned row = top + tap / KERNEL_W * DILATION_H, column = left + tap % KERNEL_W * DILATION_W;
+    bool inside = row < IN_H && column < IN_W;
+    // Loading in any case lets all the taps wait for memory together.
+    Values from = *(const Values *)(x + (inside ? (image * IN_H + row) * IN_W + column : 0) * IN_C + first / COPIES);
+    LOAD_TAPS(tap * CHANNELS + first)
+    for (int c = 0; c < RUN; c++) {
+      float value = from.of[c / COPIES], next = STEP(sums[c], value, c);
+      sums[c] = inside ? next : sums[c];
+    }
+  }
+  for (int c = 0; c < RUN; c++) EPILOGUE(sums[c], first + c, at + c)
+"""
+_THREADS, _MANY_OUTPUTS = 128, 1 << 17
+# Each of these defines a reduction: its initial value, START, and how STEP adds one tap of the window.
+_WEIGHTED_SUM = "#define START 0\n#define STEP(sum, value, at) sum + value * weights[at]"
+_WEIGHTED_SUM_ON_GPU = """#define START 0
+#define LOAD_TAPS(at) Taps taps = *(const Taps *)(weights + at);
+#define STEP(sum, value, c) sum + value * taps.of[c]"""
+_PLAIN_SUM = """#define START 0
+#define LOAD_TAPS(at)
+#define STEP(sum, value, at) sum + value"""
+_MAXIMUM_ON_GPU = """#define START __int_as_float(0xff800000)
+#define LOAD_TAPS(at)
+#define STEP(most, value, c) value > most || value != value ? value : most"""
+_MAXIMUM = """#define START -__builtin_inff()
+#define STEP(most, value, at) (value > most) | (value != value) ? value : most"""
+
+
+def depthwise(machine: Machine, x: Array, weights: Array, window: Window, epilogue: Epilogue) -> Kernel:
+    """A convolution with one input channel in each group. `weights` are (height, width, 1, channels)."""
+    reduction = _WEIGHTED_SUM_ON_GPU if machine.runs_cuda else _WEIGHTED_SUM
+    kernel = _by_channel(machine, "depthwise", reduction, x, weights, window, epilogue)
+    _, _, width, channels = kernel.shape
+    copies = channels // x.shape[-1]
+    is_narrow = window.kernel[1] <= 9 and max(window.dilations[1], window.strides[1]) <= 4
+    if machine.runs_cuda or copies not in (1, 2, 4) or channels % 8 or not is_narrow:
+        return kernel
+    # The last strip overlaps the one before it, so prefer the lengths that repeat the least work.
+    strips = sorted(range(1, min(width, 8) + 1), key=lambda length: -(-width // length) * (length + 3))
+    lanes = 16 if channels % 16 == 0 and machine.vector_floats == 16 else 8
+    copied = ", ".join(str(lane // copies) for lane in range(lanes))
+    macros = f"#define WEIGHT {C_TYPES[weights.dtype]}\n#define COPIED {copied}\n"
+    return replace(
+        kernel,
+        body=_IN_STRIPS,
+        constants={**kernel.constants, "LANES": lanes},
+        tunables={"STRIP": strips[:4]},
+        preamble=epilogue.source(machine) + macros + FULL_WIDTH,
+    )
+
+
+def max_pool(machine: Machine, x: Array, window: Window) -> Kernel:
+    reduction, epilogue = (
+        _MAXIMUM_ON_GPU if machine.runs_cuda else _MAXIMUM,
+        Epilogue(SUM, machine.working_type(x.dtype)),
+    )
+    return _by_channel(machine, "max_pool", reduction, x, None, window, epilogue)
+
+
+def average_pool(machine: Machine, x: Array, window: Window, epilogue: Epilogue) -> Kernel:
+    """A pool that sums each window. Its epilogue must start with `averaged`."""
+    return _by_channel(machine, "average_pool", _PLAIN_SUM, x, None, window, epilogue)
+
+
+def averaged(divisors: Array) -> Expression:
+    """An average pool's sum, divided by the number of cells in its window. There is one divisor for each pixel."""
+    return Expression("{0} / {array}[pixel % (OUT_H * OUT_W)]", (SUM,), divisors)
+
+
+def _by_channel(
+    machine: Machine, kind: str, reduction: str, x: Array, weights: Array | None, window: Window, epilogue: Epilogue
+) -> Kernel:
+    depth, channels, element = x.shape[-1], (weights or x).shape[-1], (weights or x).dtype
+    shape, copies = window.output_shape(x.shape, channels), channels // depth
+    constants = {**window.constants(*x.shape[:3]), "IN_C": depth, "CHANNELS": channels, "COPIES": copies}
+    kernel = Kernel(
+        name_of(kind, *shape[1:], window.suffix()),
+        _BY_CHANNEL,
+        shape,
+        epilogue.dtype,
+        {"x": machine.working_type(element), **({"weights": element} if weights else {}), **epilogue.inputs},
+        constants,
+        preamble=f"{epilogue.source(machine)}#define ELEMENT {C_TYPES[element]}\n{reduction}",
+        operations=2 * math.prod(shape) * math.prod(window.kernel),
+    )
+    if machine.runs_cuda:
+        run = math.gcd(channels, 1 if copies > 2 else 4 if math.prod(shape) >= _MANY_OUTPUTS else 2)
+        constants |= {"RUN": run, "COPIES_IN_RUN": min(copies, run), "THREADS": _THREADS}
+        grid = Grid(-(-math.prod(shape) // (run * _THREADS)), _THREADS)
+        return replace(kernel, body=_BY_CHANNEL_ON_GPU, constants=constants, grid=grid)
+    # A run of channels stays in registers for the whole window.
+    runs = [run for run in range(min(channels, 64), 0, -1) if channels % run == 0 and (run % copies == 0 or run == 1)]
+    return replace(kernel, tunables={"RUN": [run for run in runs if run % 8 == 0] or runs[:1]})

@@ -1,0 +1,1 @@
+"""Kernels in C, with clang's vector extensions. They compute in float32."""

@@ -1,0 +1,1 @@
+"""Kernels in CUDA C, for Ampere and later. They need no header."""

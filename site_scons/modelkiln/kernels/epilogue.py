@@ -1,0 +1,127 @@
+"""An epilogue: the elementwise arithmetic that a kernel applies to each sum before storing it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from modelkiln.kernels.machine import Machine
+
+# These have no branches, so that loops over them vectorize. Each returns NaN for NaN.
+_CPU_FUNCTIONS = """
+#define FUNCTION static inline __attribute__((always_inline))
+#pragma clang fp contract(fast)
+FUNCTION float exponential(float x) {
+  union { float value; unsigned bits; } whole = {x * 1.44269504f + 12582912.f}, power;
+  float n = whole.value - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  float series = ((((1.98756915e-4f * r + 1.39819995e-3f) * r + 8.33345191e-3f) * r + 4.16657959e-2f) * r
+    + 1.66666655e-1f) * r + 0.5f;
+  power.bits = (whole.bits << 23) + 0x3f800000;
+  float result = (series * r * r + r + 1) * power.value;
+  result = x < -87.f ? 0 : result;
+  return x > 88.f ? __builtin_inff() : result;
+}
+FUNCTION float rounded_product(float a, float b) {
+  #pragma clang fp contract(off)
+  return a * b;
+}
+#define magnitude __builtin_fabsf
+#define square_root __builtin_sqrtf
+"""
+_CUDA_FUNCTIONS = """
+#define FUNCTION __device__ __forceinline__
+#define exponential __expf
+#define rounded_product __fmul_rn
+#define magnitude fabsf
+#define square_root sqrtf
+"""
+_FUNCTIONS = """
+FUNCTION float at_least(float x, float low) { return x < low ? low : x; }
+FUNCTION float at_most(float x, float high) { return x > high ? high : x; }
+FUNCTION float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+FUNCTION float hyperbolic_tangent(float x) {
+  float near_zero = x * (1 + x * x * (x * x * (2.f / 15) - 1.f / 3)), elsewhere = 1 - 2 / (1 + exponential(2 * x));
+  return magnitude(x) < 0.1f ? near_zero : elsewhere;
+}
+FUNCTION float exponential_less_one(float x) {
+  float near_zero = x * (1 + x * (0.5f + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120)))));
+  float elsewhere = exponential(x) - 1;
+  return magnitude(x) < 0.1f ? near_zero : elsewhere;
+}
+// Abramowitz and Stegun, 7.1.26. Its error is absolute, which does for 1 + erf(x).
+FUNCTION float rough_error_function(float x) {
+  float t = 1 / (1 + 0.3275911f * magnitude(x));
+  float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  float size = 1 - series * exponential(-x * x);
+  return x < 0 ? -size : size;
+}
+FUNCTION float error_function(float x) {
+  float s = x * x, near_zero = x * (1.12837917f + s * (-0.37612639f + s * (0.11283792f - s * 0.02686617f)));
+  float elsewhere = rough_error_function(x);
+  return s < 0.0625f ? near_zero : elsewhere;
+}
+"""
+
+
+def math_functions(machine: Machine) -> str:
+    """The definitions of the C functions that an expression may call."""
+    if machine.runs_cuda:
+        return _CUDA_FUNCTIONS + _FUNCTIONS
+    # By default, clang vectorizes a loop with only half of a 512-bit register.
+    width = '_Pragma("clang loop vectorize_width(16) interleave_count(1)")' if machine.vector_floats == 16 else ""
+    return f"#define AT_FULL_WIDTH {width}{_CPU_FUNCTIONS}{_FUNCTIONS}"
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A C expression in which `{0}`, `{1}`... stand for its `arguments`, and `{array}` for its `array`.
+
+    `CHANNEL` is the output element's channel, and `PLACE` is that element's index in memory.
+    """
+
+    text: str
+    arguments: tuple["Expression", ...] = ()
+    # An extra input of the kernel. Only its `dtype` is used here.
+    array: Any = None
+
+    @cached_property
+    def parts(self) -> tuple["Expression", ...]:
+        """All subexpressions in evaluation order, each listed once, ending with this one."""
+        return (*dict.fromkeys(part for argument in self.arguments for part in argument.parts), self)
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [part.array for part in self.parts if part.array is not None]
+
+    def applied_to(self, start: "Expression") -> "Expression":
+        """This expression with `start` substituted for the sum."""
+        copies = {SUM: start}
+        for part in self.parts:
+            copies.setdefault(part, Expression(part.text, tuple(copies[each] for each in part.arguments), part.array))
+        return copies[self]
+
+
+SUM = Expression("(SUM)")
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The expression that a kernel stores for each sum, and the type that it is stored as."""
+
+    expression: Expression = SUM
+    dtype: str = "float32"
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The kernel's extra inputs, in the order of the expression's `arrays`."""
+        parts = enumerate(self.expression.parts)
+        return {f"operand{i}": part.array.dtype for i, part in parts if part.array is not None}
+
+    def source(self, machine: Machine, target: str = "out[PLACE]") -> str:
+        """The definition of the statement `EPILOGUE(sum, channel, place)`, which assigns to `target`."""
+        names = {part: f"term{i}" for i, part in enumerate(self.expression.parts)}
+        steps = " ".join(
+            f"float {name} = {part.text.format(*map(names.get, part.arguments), array=f'operand{i}')};"
+            for i, (part, name) in enumerate(names.items())
+        )
+        store = f"{target} = {names[self.expression]};"
+        return f"{math_functions(machine)}#define EPILOGUE(SUM, CHANNEL, PLACE) {{ {steps} {store} }}\n"

@@ -1,0 +1,108 @@
+"""A kernel as data: its text, its arguments and how it is launched."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from modelkiln.kernels.machine import Language
+
+Shape = tuple[int, ...]
+
+C_TYPES = {"float32": "float", "float16": "__fp16", "uint8": "unsigned char", "int32": "int"}
+# Put before a function, this stops clang from splitting 512-bit vectors in two.
+FULL_WIDTH = "__attribute__((min_vector_width(512)))"
+_CUDA_TYPES = """#define restrict __restrict__
+#define __fp16 Half
+struct Half {
+  unsigned short bits;
+  __device__ operator float() const { float wide; asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits)); return wide; }
+  __device__ void operator=(float v) { unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(v)); bits = h; }
+};"""
+
+
+class Array(Protocol):
+    """Anything with a shape and a numpy type name. A kernel's text depends on nothing else about its operands."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+
+class Strided(NamedTuple):
+    """Where an operand lies in its buffer: the index of its first element, and a stride for each axis."""
+
+    shape: Shape
+    offset: int
+    strides: Shape
+
+    def is_in_runs(self, run: int) -> bool:
+        """Whether the last axis consists of aligned runs of `run` adjacent elements."""
+        steps = [stride for stride, size in zip(self.strides[:-1], self.shape, strict=False) if size > 1]
+        return self.strides[-1] == 1 and all(n % run == 0 for n in (self.offset, self.shape[-1], *steps))
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A C or CUDA function that reads its inputs and writes one output, `out`. All its sizes are constants."""
+
+    name: str
+    body: str
+    # The output's shape and type.
+    shape: Shape
+    dtype: str
+    # Each input's name and type, in the order of the arguments.
+    inputs: Mapping[str, str]
+    # Macros that the body uses.
+    constants: Mapping[str, int]
+    # Macros for which `tune=` may try other values. The first value of each is the default.
+    tunables: Mapping[str, Sequence[int]] | None = None
+    # Text that precedes the function: helpers, and macros that are not numbers.
+    preamble: str = ""
+    # Arithmetic operations in one launch, for profiles.
+    operations: int = 0
+    # Elements of working memory, which precede the output in its buffer.
+    scratch: int = 0
+    # None for a CPU kernel.
+    grid: Grid | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.body, self.preamble))
+
+    @property
+    def language(self) -> Language:
+        return "cuda" if self.grid else "c"
+
+    @property
+    def buffer_size(self) -> int:
+        """The number of elements that `out` must hold."""
+        return self.scratch + math.prod(self.shape)
+
+    @property
+    def options(self) -> dict[str, list[int]]:
+        """The distinct values of each tunable, the default first."""
+        return {name: [*dict.fromkeys([values[0], *sorted(values)])] for name, values in (self.tunables or {}).items()}
+
+    def source(self, tuned: Mapping[str, int] | None = None) -> str:
+        """The whole text to compile. `tuned` overrides the defaults of tunables."""
+        lines = [f"#define {name} {int(value)}{'' if self.grid else 'L'}" for name, value in self.constants.items()]
+        lines += [f"#define {name} {(tuned or {}).get(name, values[0])}" for name, values in self.options.items()]
+        result = "void"
+        if self.grid:
+            lines.append(_CUDA_TYPES)
+            result = f'extern "C" __global__ void __launch_bounds__({self.grid.threads}, 1)'
+        arguments = [f"{C_TYPES[self.dtype]} *restrict out"]
+        arguments += [f"const {C_TYPES[dtype]} *restrict {name}" for name, dtype in self.inputs.items()]
+        return "\n".join([*lines, self.preamble, f"{result} {self.name}({', '.join(arguments)}) {{{self.body}}}", ""])
+
+
+def name_of(kind: str, *sizes: int | str) -> str:
+    """A kernel's name, such as "matmul_1_128_384_k384". Tuning files refer to kernels by these names."""
+    return "_".join([kind, *map(str, sizes)])

@@ -1,0 +1,72 @@
+"""The orders in which kernels read their weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modelkiln.kernels.kernel import Shape
+from modelkiln.kernels.machine import Machine
+
+# A CPU product computes this many output channels at once, or a multiple of it. Their weights are one panel.
+PANEL = 16
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a weight is rearranged at build time."""
+
+    # The permutation of the weight's axes that comes first.
+    order: Shape
+    # With a width, the permuted weight is read as (*batch axes, depth, channels), padded with zeros to whole panels,
+    # and stored as (*batch axes, panels, depth, panel width).
+    panel_width: int = 0
+    batch_axes: int = 0
+    # Whether a 3x3 filter first becomes the 16 matrices of Winograd's F(2x2, 3x3).
+    is_winograd: bool = False
+
+    def __str__(self) -> str:
+        panels = f" in panels of {self.panel_width}" if self.panel_width else ""
+        return f"{'Winograd ' * self.is_winograd}axes {list(self.order)}{panels}"
+
+    def matrix_shape(self, shape: Shape) -> Shape:
+        """The shape of the permuted weight, before padding."""
+        permuted = tuple(shape[axis] for axis in self.order)
+        if self.is_winograd:
+            return 16, *permuted[2:]
+        if not self.panel_width:
+            return permuted
+        return *permuted[: self.batch_axes], math.prod(permuted[self.batch_axes : -1]), permuted[-1]
+
+    def packed_shape(self, shape: Shape) -> Shape:
+        if not self.panel_width:
+            return self.matrix_shape(shape)
+        *batch, depth, channels = self.matrix_shape(shape)
+        return *batch, -(-channels // self.panel_width), depth, self.panel_width
+
+    def pack(self, weights: Any) -> Any:
+        """Rearrange a numpy array."""
+        matrix = weights.transpose(self.order)
+        if self.is_winograd:
+            by_column = _winograd_transform(*matrix.astype(np.float64).swapaxes(0, 1))
+            matrix = _winograd_transform(*by_column.swapaxes(0, 1))
+        matrix = matrix.reshape(self.matrix_shape(weights.shape))
+        if not self.panel_width:
+            return matrix
+        if padding := -matrix.shape[-1] % self.panel_width:
+            matrix = np.pad(matrix, [(0, 0)] * (matrix.ndim - 1) + [(0, padding)])
+        return matrix.reshape(*matrix.shape[:-1], -1, self.panel_width).swapaxes(-2, -3)
+
+
+def for_product(machine: Machine, shape: Shape, order: Shape, batch_axes: int = 0, panel_width: int = 0) -> Packing:
+    """The packing for a convolution or a matrix product. `order` is the batch axes, the summed axes, then channels."""
+    if machine.runs_cuda:  # tensor cores read both operands with the summed axis last
+        return Packing((*order[:batch_axes], order[-1], *order[batch_axes:-1]))
+    # With two vectors in a panel, each input that is loaded serves two multiply-adds.
+    is_double = machine.vector_floats == PANEL and -shape[order[-1]] % (2 * PANEL) < PANEL
+    return Packing(order, panel_width or (2 * PANEL if is_double else PANEL), batch_axes)
+
+
+def _winograd_transform(a: Any, b: Any, c: Any) -> Any:
+    return np.stack([a, (a + b + c) / 2, (a - b + c) / 2, c])

@@ -1,0 +1,1 @@
+"""Compiled CPU kernels as one program. Nothing here uses tinygrad."""

@@ -1,0 +1,99 @@
+"""Links a run of CPU kernels into one program, because Python takes longer to launch a kernel than many take to run.
+
+A program is plain machine code: a small driver, a table of steps, and the kernels' code. A row of the table has the
+place and the length of a step's code, the number of its arguments, and a parameter and an offset for each argument.
+The program's parameters are its schedule's buffers.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
+
+# tinygrad passes a program at most 63 buffers.
+MOST_PARAMETERS, MOST_ARGUMENTS = 62, 24
+_TABLE_AT, _LINE, _PAGE = 2048, 64, 4096
+_SMALL_BYTES, _POOL_BYTES = 32 << 10, 4 << 20
+
+_PARAMETERS = [f"p{i}" for i in range(MOST_PARAMETERS)]
+# It reads only the parameters that a step names, and a kernel reads only its own arguments.
+DRIVER = f"""
+typedef void (*Kernel)({", ".join(["char *"] * MOST_ARGUMENTS)});
+__attribute__((visibility("hidden"))) void run({", ".join(f"char *{name}" for name in _PARAMETERS)}) {{
+  char *volatile given[] = {{{", ".join(_PARAMETERS)}}}, *volatile a[{MOST_ARGUMENTS}], *start = (char *)run;
+  for (const unsigned long long *step = (void *)(start + {_TABLE_AT}); step[0]; step += 3 + 2 * step[2]) {{
+    #pragma nounroll
+    for (unsigned i = 0; i < step[2]; i++) a[i] = given[step[3 + 2 * i]] + step[4 + 2 * i];
+    ((Kernel)(start + step[0]))({", ".join(f"a[{i}]" for i in range(MOST_ARGUMENTS))});
+  }}
+}}"""
+
+
+def can_link(step: Step) -> bool:
+    return step.code is not None and len(step.arguments) <= MOST_ARGUMENTS
+
+
+def pool_weights(schedule: Schedule) -> Schedule:
+    """Copy the small weights of linkable steps into one buffer. Each buffer of a launch costs microseconds."""
+    contents, offsets = bytearray(), dict[Buffer, int]()
+    for buffer in Schedule([*filter(can_link, schedule.steps)]).buffers:
+        if buffer.contents and buffer.size <= _SMALL_BYTES and len(contents) < _POOL_BYTES:
+            offsets[buffer] = len(contents)
+            contents += buffer.contents()
+            contents += bytes(-len(contents) % _LINE)
+    if len(offsets) < 2:
+        return schedule
+    pool = Buffer("weight", len(contents), lambda: memoryview(contents))
+
+    def pooled(step: Step) -> Step:
+        moved = (Argument(pool, offsets[a.buffer] + a.offset) if a.buffer in offsets else a for a in step.arguments)
+        return replace(step, arguments=tuple(moved))
+
+    return Schedule([pooled(step) if can_link(step) else step for step in schedule.steps])
+
+
+def runs(schedule: Schedule) -> Iterator[Schedule]:
+    """The schedule in parts. Each part either fits one program, or is a single step that cannot be linked."""
+    run, buffers = list[Step](), set[Buffer]()
+    for step in schedule.steps:
+        own = {argument.buffer for argument in step.arguments}
+        if run and not (can_link(run[0]) and can_link(step) and len(buffers | own) <= MOST_PARAMETERS):
+            yield Schedule(run)
+            run, buffers = [], set()
+        run.append(step)
+        buffers |= own
+    if run:
+        yield Schedule(run)
+
+
+def link(run: Schedule, driver: bytes, architecture: str) -> bytes:
+    """The program for one of `runs`. `driver` is the machine code of `DRIVER`."""
+    slots = {buffer: slot for slot, buffer in enumerate(run.buffers)}
+    rows = [(step.code or b"", [n for a in step.arguments for n in (slots[a.buffer], a.offset)]) for step in run.steps]
+    # Arm code finds its constants by page.
+    return _program(driver, rows, _LINE if architecture.startswith("x86") else _PAGE)
+
+
+def unlink(program: bytes) -> Iterator[bytes]:
+    """For each step of a program, a program with the same parameters that runs only that step."""
+    at = _TABLE_AT
+    while struct.unpack_from("<Q", program, at)[0]:
+        start, length, count = struct.unpack_from("<3Q", program, at)
+        row = struct.unpack_from(f"<{2 * count}Q", program, at + 24)
+        at += 24 + 16 * count
+        yield _program(program[:_TABLE_AT], [(program[start : start + length], row)], _PAGE)
+
+
+def _program(driver: bytes, rows: Sequence[tuple[bytes, Sequence[int]]], alignment: int) -> bytes:
+    assert len(driver) <= _TABLE_AT
+    program = bytearray(driver.ljust(_TABLE_AT, b"\0")) + bytes(8 * (1 + sum(3 + len(row) for _, row in rows)))
+    starts, table = dict[bytes, int](), list[int]()
+    for code, row in rows:
+        if code not in starts:
+            program += bytes(-len(program) % alignment)
+            starts[code] = len(program)
+            program += code
+        table += (starts[code], len(code), len(row) // 2, *row)
+    struct.pack_into(f"<{len(table)}Q", program, _TABLE_AT, *table)
+    return bytes(program)

@@ -1,0 +1,47 @@
+"""One call of a model as data: its buffers, and the kernels that run on them in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+# The caller owns inputs and outputs. State lasts from call to call, and scratch does not.
+Role = Literal["input", "output", "state", "weight", "scratch"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    role: Role
+    # In bytes.
+    size: int
+    # For a weight, the function that reads its bytes.
+    contents: Callable[[], bytes | memoryview] | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.role not in ("input", "weight")
+
+
+class Argument(NamedTuple):
+    buffer: Buffer
+    # In bytes.
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch of a kernel."""
+
+    name: str
+    # Machine code that runs at any address and starts at its first byte. None if only the backend can run the step.
+    code: bytes | None
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: Sequence[Step]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Each buffer once, in the order of first use."""
+        return list(dict.fromkeys(argument.buffer for step in self.steps for argument in step.arguments))

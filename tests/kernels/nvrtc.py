@@ -1,0 +1,13 @@
+"""NVIDIA's compiler from pip, which needs no GPU."""
+
+import os
+import sysconfig
+from pathlib import Path
+
+from tests.support import need
+
+
+def point_tinygrad_at_nvrtc():
+    library = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
+    need(library.exists(), "NVRTC is missing: install requirements-dev.txt on Linux")
+    os.environ["NVRTC_PATH"] = str(library)

@@ -1,0 +1,57 @@
+"""The linker, on schedules that no compiler made."""
+
+import ctypes
+import mmap
+import platform
+
+import pytest
+
+from modelkiln.native import link
+from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
+
+
+def step(*buffers, code=b"\xc3"):
+    return Step("kernel", code, tuple(map(Argument, buffers)))
+
+
+def weight(data):
+    return Buffer("weight", len(data), lambda: data)
+
+
+def test_small_weights_share_one_aligned_buffer():
+    out, large = Buffer("output", 4), weight(bytes(1 << 20))
+    (pooled,) = link.pool_weights(Schedule([step(out, weight(b"abc"), large, weight(b"de"))])).steps
+    first, a, second, b = pooled.arguments
+    assert (first.buffer, second.buffer, a.buffer, b.offset) == (out, large, b.buffer, 64)
+    assert bytes(a.buffer.contents()) == b"abc".ljust(64, b"\0") + b"de".ljust(64, b"\0")
+
+
+def test_a_run_ends_at_a_foreign_step_and_at_the_limit_on_parameters():
+    def new():
+        return step(Buffer("scratch", 4), Buffer("scratch", 4))
+
+    steps = [new(), new(), step(code=None), *(new() for _ in range(40))]
+    assert [len(run.steps) for run in link.runs(Schedule(steps))] == [2, 1, 31, 9]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernels are x86 instructions")
+def test_a_linked_program_runs_its_steps_in_order_and_each_alone():
+    from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+
+    from modelkiln.backends.tinygrad.internals.extract import relocatable
+
+    def code(text):
+        return relocatable(ClangCompiler(["x86_64", "x86-64"]).compile(text))
+
+    def run(program):
+        memory = mmap.mmap(-1, len(program), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        memory.write(program)
+        numbers, start = (ctypes.c_int * 3)(5, 0, 0), ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        ctypes.CFUNCTYPE(None)(start)(numbers, *[None] * (link.MOST_PARAMETERS - 1))
+        return list(numbers)
+
+    kernel, buffer = code("void k(int *out, int *in) { *out = 2 * *in + 1; }"), Buffer("state", 12)
+    steps = [Step("k", kernel, (Argument(buffer, at + 4), Argument(buffer, at))) for at in (0, 4)]
+    program = link.link(Schedule(steps), code(link.DRIVER), "x86_64")
+    assert run(program) == [5, 11, 23] and program.count(kernel) == 1
+    assert [run(alone) for alone in link.unlink(program)] == [[5, 11, 0], [5, 0, 1]]
