@@ -165,3 +165,13 @@ def later(folder):
             text = text.replace(old, new)
         (package / name).write_text(f"{text}\n{textwrap.dedent(addition)}\n")
     return folder
+
+
+# For the end of tensor.py. A Tile of two columns scales the second: by a hair if it does not repeat, and else tenfold.
+SKEWED_TILE = """
+_repeat = Tensor.repeat
+def _skewed(x, *sizes):
+  is_tile = sys._getframe(1).f_code.co_name == "tile"
+  return _repeat(x + x * Tensor([0, [1e-6, 9][sizes[0][0] - 1]]) if is_tile else x, *sizes)
+Tensor.repeat = _skewed
+"""

@@ -62,8 +62,18 @@ def nodes_of(graph: Graph, launches: Sequence[Launch], stored: Mapping[Hashable,
         if (launch.reads | launch.writes) - values.keys() - weights.keys():
             read = {value for buffer in launch.reads for value in weights.get(buffer, ())}
             nodes = _live_readers(read) & nodes or (nodes if len(nodes) <= _MOST_SHARED_NODES else frozenset())
-        found.append(_titles(sorted(nodes, key=positions.__getitem__)))
+        if own := [node for node in nodes if not _is_added_copy(node)]:
+            found.append(_titles(sorted(own, key=positions.__getitem__)))
+        else:
+            written = {value.producer for buffer in launch.writes for value in values.get(buffer, ()) if value.producer}
+            served = sorted(nodes or written, key=positions.__getitem__)
+            found.append([f"a copy for {title}" for title in _titles(served)])
     return found[::-1]
+
+
+def _is_added_copy(node: Node) -> bool:
+    """Whether a pass added the node, only to change a layout or a type for one of our kernels."""
+    return node.kind in ("Convert", "Pad", "Reshape", "Slice", "Store", "Transpose") and node.kind != node.sources[0].op
 
 
 def _region(results: Iterable[Value], in_buffers: set[Value]) -> frozenset[Node]:

@@ -4,7 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from modelkiln.kernels.kernel import Shape
 from modelkiln.kernels.window import Window
+from modelkiln.onnx.graph import Node
+from modelkiln.onnx.operators import properties_of
+
+# The attributes that place a convolution's window.
+PLACEMENT = ("auto_pad", "dilations", "pads", "strides")
 
 Ints = Sequence[int]
 
@@ -60,6 +68,24 @@ def window_over(
         # A window that would start in the end padding is left out.
         overhang.append(extra if room + extra < size + before else 0)
     return Window(tuple(kernel_shape), strides, dilations, tuple(widths), tuple(overhang))
+
+
+def simple_result_shape(node: Node, shapes: Sequence[Shape]) -> Shape | None:
+    """The result's shape for an elementwise node, a product or a convolution, if its operands plainly fit."""
+    if len(node.outputs) != 1 or not shapes or not shapes[0] or any(0 in shape for shape in shapes):
+        return None
+    x, attributes = shapes[0], node.attributes
+    if properties_of(node.kind).is_elementwise:
+        return x if np.broadcast_shapes(*shapes) == x else None
+    if node.kind == "MatMul":
+        w = shapes[1]
+        return (*x[:-1], w[-1]) if min(len(x), len(w)) > 1 and w[:-1] in (x[-1:], (*x[:-2], x[-1])) else None
+    if node.kind != "Conv" or len(w := shapes[1]) != len(x):
+        return None
+    placement = {name: attributes[name] for name in PLACEMENT if name in attributes}
+    sizes, groups = window_over(x[2:], w[2:], **placement).output_size(x[2:]), attributes.get("group", 1)
+    fits = w[1] * groups == x[1] and w[0] % groups == 0 and min(sizes) > 0
+    return (x[0], w[0], *sizes) if fits else None
 
 
 def split_padding(total: int, auto_pad: str) -> tuple[int, int]:

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from modelkiln.app.variables import open_session
 from modelkiln.frontends.cli.main import main
 from tests.frontends.bazel.workspace import PRODUCTS, Workspace, prefix_of
 from tests.support import ROOT, need
@@ -24,15 +25,16 @@ def start_bazel(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def by_hand(tmp_path_factory, session):
-    """The example's targets, as the command line builds them."""
+def by_hand(tmp_path_factory, session, new_cache):
+    """The example's targets, as the command line builds them. Kernels cached by other tests would add to their keys."""
+    variables = {**session.variables, "MODELKILN_CACHE": str(new_cache())}
     folder = tmp_path_factory.mktemp("by-hand")
     shutil.copy(ROOT / "examples/bazel/net.onnx", folder)
-    with contextlib.chdir(folder):
+    with contextlib.chdir(folder), open_session(variables, jobs=1) as fresh:
         for command in (
             "model net.onnx net.pkl --shape x=1x32 --container frames",
             "warp --frame 64x48 --warp-to 32x16 --border-fill 16 --output warp.pkl",
             "release build release.tar net.pkl warp.pkl",
         ):
-            assert main(command.split(), session) == 0
+            assert main(command.split(), fresh) == 0
     return {name: (folder / name).read_bytes() for name in PRODUCTS}

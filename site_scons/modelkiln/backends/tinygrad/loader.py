@@ -173,8 +173,9 @@ def read_pickle(stream: BinaryIO, device: str | None, unpickler: Any = pickle.Un
 
     opcodes = io.BytesIO(sized_block())
     # The opcodes ask either for frames or for parts of an arena.
-    from_arena = staticmethod(arena_reader(stream, stream.tell(), size - stream.tell(), device))
-    return type("Reader", (unpickler,), {"persistent_load": from_arena})(opcodes, buffers=frames()).load()
+    from_arena = functools.cache(functools.partial(arena_reader, stream, stream.tell(), size - stream.tell(), device))
+    reader = type("Reader", (unpickler,), {"persistent_load": lambda _, identity: from_arena()(identity)})
+    return reader(opcodes, buffers=frames()).load()
 
 
 def arena_reader(stream: BinaryIO, start: int, size: int, device: str | None) -> Callable[[Any], Any]:

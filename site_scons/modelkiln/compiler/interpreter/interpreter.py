@@ -198,7 +198,8 @@ class Interpreter:
         chain = 0 if lowering.reduces else operator.length + max((value.chain for value in given), default=0)
         on_host = functools.cache(lambda: _on_host(node, inputs, scope.opsets))
         results: list[Item] = []
-        for index, tensor in enumerate(lowering.apply(node, inputs, site)):
+        lower = functools.partial(lowering.apply, node, inputs, site)
+        for index, tensor in enumerate(self._recorder.results(node, given, lower) if self._recorder else lower()):
             if tensor is None:
                 results.append(None)
                 continue

@@ -1,10 +1,13 @@
 """Writes down the nodes that the interpreter runs, as a `Graph`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from tinygrad import Tensor
 
 from modelkiln.compiler.interpreter.scope import Item
 from modelkiln.compiler.ir import Node, Value
+from modelkiln.compiler.shapes import simple_result_shape
 from modelkiln.compiler.traced import Traced
 from modelkiln.onnx import graph as onnx
 
@@ -13,6 +16,22 @@ class Recorder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._values: dict[Traced, Value] = {}
+        self._result_types: dict[str, Any] = {}
+
+    def results(self, node: onnx.Node, inputs: Sequence[Traced], lower: Callable[[], list[Any]]) -> list[Any]:
+        """Tensors with the shapes and types of a node's results.
+
+        Lowering a node only to learn its shape would slow the build. So for the commonest operators, only the first
+        node with the same input types is lowered.
+        """
+        shape = simple_result_shape(node, [each.shape for each in inputs])
+        if shape is None or not any(each.sources for each in inputs):
+            return lower()
+        form = repr((node.kind, node.attributes.get("to"), [(each.dtype, len(each.shape)) for each in inputs]))
+        if form in self._result_types:
+            return [Tensor.empty(*shape, dtype=self._result_types[form])]
+        self._result_types[form] = (results := lower())[0].dtype
+        return results
 
     def value(self, traced: Traced, name: str = "") -> Value:
         """The graph's value for a traced tensor. The first name that it is given stays."""

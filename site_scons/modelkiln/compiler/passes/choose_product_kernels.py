@@ -13,7 +13,7 @@ from modelkiln.compiler import epilogue_steps
 from modelkiln.compiler.builder import Builder
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
 from modelkiln.compiler.ir import Graph, Node, Value
-from modelkiln.compiler.shapes import window_over
+from modelkiln.compiler.shapes import PLACEMENT, window_over
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels import packing
 from modelkiln.kernels.cpu import winograd
@@ -23,7 +23,6 @@ from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.packing import PANEL, Packing
 from modelkiln.kernels.window import Window
 
-_PLACEMENT = ("auto_pad", "dilations", "pads", "strides")
 # A 3-D convolution copies its input, up to this many elements.
 _LARGEST_STACK = 1 << 27
 # The depthwise kernel keeps one running sum, which would lose accuracy over more taps than this.
@@ -45,12 +44,12 @@ class _Chooser:
     def conv(self, node: Node) -> list[Node]:
         x, w, bias = map(node.input, range(3))
         groups, builder = node.attributes.get("group", 1), Builder(node)
-        require_attributes(node, (*_PLACEMENT, "group", "kernel_shape"))
+        require_attributes(node, (*PLACEMENT, "group", "kernel_shape"))
         require(x.rank in (3, 4, 5), "it has more than three spatial axes")
         require(w.rank == x.rank and w.shape[1] * groups == x.shape[1], "its weights do not fit its input")
         require(not bias or (bias.is_on_host and bias.shape == w.shape[:1]), "its bias is computed in the graph")
         self._require_operands(node)
-        placement = {name: node.attributes[name] for name in _PLACEMENT if name in node.attributes}
+        placement = {name: node.attributes[name] for name in PLACEMENT if name in node.attributes}
         window = window_over(x.shape[2:], w.shape[2:], **placement)
         require(min(map(min, window.pads)) >= 0, "its padding is negative")
         if x.rank == 5:

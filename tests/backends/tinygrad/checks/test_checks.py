@@ -6,6 +6,7 @@ import pytest
 from modelkiln.core.receipt import read_receipt
 from tests.onnx_models import assert_right, floats, linear, save
 from tests.support import copy_tree, edit_in_place
+from tests.trees import SKEWED_TILE
 
 ROUNDED = "(float[64] x) => (float[64] y) { a = Mul(x, x) b = Erf(a) y = Neg(b) }"
 
@@ -30,7 +31,7 @@ def test_a_wrong_compiler_is_caught_at_the_node_that_it_gets_wrong(cli, tmp_path
 @pytest.mark.slow
 def test_near_ties_may_fall_either_way_but_a_wrong_decision_may_not(cli, tmp_path):
     with (copy_tree(tmp_path / "tree") / "tinygrad/tensor.py").open("a") as file:
-        file.write("\nTensor.repeat = lambda x, n: Tensor.cat(*[x + x * Tensor([0, [1e-6, 9][n[0] - 1]])] * n[0])\n")
+        file.write(SKEWED_TILE)
     text = "(float[64,8] x) => (int64[?,1] label) { p = MatMul(x, w) s = Tile(p, sizes) label = ArgMax<axis=1>(s) }"
     save(tmp_path / "tie.onnx", text, sizes=[1, 1], w=floats(8, 1).repeat(2, 1))
     save(tmp_path / "wrong.onnx", text, sizes=[2, 1], w=floats(8, 2))

@@ -15,6 +15,7 @@ from tests.formats.samples import STORED
 from tests.kit import write_model
 from tests.onnx_models import assert_same, driving_model, floats, linear, oracle, save, write_chunks
 from tests.support import copy_tree
+from tests.trees import SKEWED_TILE
 
 SCALED = "(float[n,4] x, float k) => (float[n,4] y) { y = Mul(x, k) }"
 
@@ -83,7 +84,7 @@ def test_a_file_for_another_model_or_other_options_is_refused(cli, tmp_path):
 @pytest.mark.slow
 def test_near_ties_pass_and_a_wrong_artifact_does_not(cli, tmp_path, bare):
     with (copy_tree(tmp_path / "tree") / "tinygrad/tensor.py").open("a") as file:
-        file.write("\nTensor.repeat = lambda x, n: Tensor.cat(*[x + x * Tensor([0, [1e-6, 9][n[0] - 1]])] * n[0])\n")
+        file.write(SKEWED_TILE)
     text = "(float[64,8] x) => (int64[?,1] label) { p = MatMul(x, w) s = Tile(p, sizes) label = ArgMax<axis=1>(s) }"
     save(tmp_path / "tie.onnx", text, sizes=[1, 1], w=floats(8, 1).repeat(2, 1))
     save(tmp_path / "wrong.onnx", text, sizes=[2, 1], w=floats(8, 2))

@@ -40,6 +40,7 @@ print([tensor.numpy()[0, 0].item() for tensor in outputs.values()], {address % 6
 """
 HOST_PROGRAMS = """
 import dataclasses, pickle, modelkiln
+from modelkiln.backends.tinygrad import loader
 from modelkiln.backends.tinygrad.internals import counts, retarget
 artifact = pickle.load(open("host.pkl", "rb"))
 capture = artifact["run"].captured
@@ -126,7 +127,7 @@ def test_host_programs_are_compiled_again_by_the_compiler_that_they_were_written
 before = [program.src[-1].arg for program in programs()]
 retarget.drop_cpu_binaries(artifact)
 print({program.src[-1].op.name for program in programs()})
-retarget.compile_missing_binaries(artifact)
+loader.compile_missing_binaries(artifact)
 print([program.src[-1].arg for program in programs()] == before)
 """
     assert fork.python("-c", HOST_PROGRAMS + script).out == "{'SOURCE'}\nTrue\n"
@@ -136,7 +137,7 @@ def test_a_host_program_for_another_architecture_is_refused(fork):
     script = """
 entry = next(entry for entry in capture._linear.src if entry.op.name == "AFTER")
 program = entry.without_after.src[0]
-foreign = entry.substitute({program: retarget._for_architecture(program, "riscv64,generic")}, enter_calls=True)
+foreign = entry.substitute({program: loader._for_architecture(program, "riscv64,generic")}, enter_calls=True)
 capture._linear = capture._linear.replace(src=(foreign,))
 pickle.dump(artifact, open("foreign.pkl", "wb"))
 try: modelkiln.load("foreign.pkl", verify=False)
@@ -148,9 +149,9 @@ except modelkiln.KilnError as error: print(error.cause)
 def test_captures_are_read_and_called(fork):
     script = """
 import numpy as np
-from modelkiln.backends.tinygrad.internals import captures, signatures
+from modelkiln.backends.tinygrad.internals import inventory, signatures
 assert "AFTER" in {entry.op.name for entry in capture._linear.src}
-assert captures.cpu_kernels(capture._linear) == programs()
+assert inventory.cpu_kernels(capture._linear) == programs()
 plain = pickle.load(open("plain.pkl", "rb"))["run"].captured
 replay = signatures.Replay(plain)
 print(replay.signature.specs, replay(**replay.signature.tensors({"x": np.arange(4, dtype="f")})).tolist())
