@@ -1,4 +1,4 @@
-"""Builds the real models of docs/onnx.md, and prints their table.
+"""Builds the real models of docs/benchmarks.md, and prints their table.
 
     python -m tools.real_models [--match REGEX] [--target NAME]
 

@@ -1,4 +1,4 @@
-"""Build and check a small model and a warp on each tinygrad tree in a folder, and print the table of docs/trees.md.
+"""Build and check a small model and a warp on each tinygrad tree in a folder, and print a table.
 
     python -m tools.trees FOLDER [--target cpu --target qcom-cl] [--commits CLONE REVISION...]
 

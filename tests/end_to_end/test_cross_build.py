@@ -1,4 +1,4 @@
-"""Device -> package -> laptop, as docs/cross-builds.md walks it, with real QCOM pickles from the qcom-ir3 target."""
+"""Device -> package -> laptop, as docs/devices.md walks it, with real QCOM pickles from the qcom-ir3 target."""
 
 import shutil
 from pathlib import Path

@@ -188,7 +188,7 @@ def test_the_guide_from_tinygrad_0_13_to_0_14(tmp_path, session):
     (project / "third_party/tinygrad").symlink_to(INSTALLED_TREE)
     (project / "tinygrad-0.13").symlink_to(release("0.13.0"))
 
-    guide = (ROOT / "docs/diff.md").read_text().partition("## From tinygrad 0.13 to 0.14")[2]
+    guide = (ROOT / "docs/speed.md").read_text().partition("## Previewing a new tinygrad")[2]
     _, build, preview, bump = (shlex.split(line) for line in re.findall(r"^    \$ (.*)", guide, re.MULTILINE)[:4])
     assert len(project.scons(*build[2:], env=dict([build[0].split("=")])).compiled) == 2
     files = {path: path.read_bytes() for path in (project / "modeld/models").iterdir()}

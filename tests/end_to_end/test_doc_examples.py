@@ -1,7 +1,8 @@
-"""The SCons examples of README.md and docs/releases.md, built as they stand."""
+"""The examples of the README and the manual, built as they stand."""
 
 import importlib.util
 import re
+import shutil
 
 import pytest
 
@@ -50,3 +51,13 @@ def test_releases(project):
     project.modelkiln(
         "release", "check", "release.tar", "--trusted-keys", "ci-key.pub", "--compiler-tree", INSTALLED_TREE
     )
+
+
+def test_getting_started(project):
+    program, sconstruct = examples("docs/getting-started.md")
+    command = re.search(r"^    \$ modelkiln (model .*)", (ROOT / "docs/getting-started.md").read_text(), re.MULTILINE)
+    shutil.copy(ROOT / "examples/bazel/net.onnx", project.folder)
+    assert project.modelkiln(*command[1].split()).compiled == ["net.pkl"]
+    assert int(project.python("-c", program).out) in range(8)
+    project.write("SConstruct", sconstruct)
+    assert project.scons().cached == ["build/net.pkl"]

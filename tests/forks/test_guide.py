@@ -1,4 +1,4 @@
-"""The SConscripts of docs/migrating.md, built as they stand, and loaded as each generation of forks does."""
+"""The SConscripts of docs/forks.md, built as they stand, and loaded as each generation of forks does."""
 
 import shutil
 from pathlib import Path

@@ -26,7 +26,7 @@ def test_no_operator_is_worse_than_the_manual_says(project, version):
     options = ["--compiler-tree", trees.release(version)] if version else []
     measured, stated = (
         errors_in(tool(project, "errors", *options)),
-        errors_in((ROOT / "docs/arithmetic.md").read_text()),
+        errors_in((ROOT / "docs/checks.md").read_text()),
     )
     assert len(measured) > 40 and measured.keys() == stated.keys()
     assert {op: found for op, found in measured.items() if found[0] > stated[op][0] or found[1] > stated[op][1]} == {}

@@ -1,4 +1,4 @@
-"""Take openpilot checkouts through a build, a cross build and a release, and print the table of docs/migrating.md.
+"""Take openpilot checkouts through a build, a cross build and a release, and print a table.
 
     python -m tools.forks CHECKOUT... [--target cpu] [--python DEVICE_PYTHON] [--keep FOLDER]
 

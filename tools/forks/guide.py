@@ -1,9 +1,9 @@
-"""The SConscripts of docs/migrating.md, so that the examples there are the ones that run."""
+"""The SConscripts of docs/forks.md, so that the examples there are the ones that run."""
 
 import re
 from pathlib import Path
 
-GUIDE = Path(__file__).resolve().parents[2] / "docs/migrating.md"
+GUIDE = Path(__file__).resolve().parents[2] / "docs/forks.md"
 HEADINGS = {"bare": "openpilot, February to April 2026", "fused": "openpilot, May and June 2026"}
 _BUILDER = re.compile(r"\w+\.TinygradScript")
 

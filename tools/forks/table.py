@@ -1,4 +1,4 @@
-"""The table of docs/migrating.md."""
+"""The table of results."""
 
 from collections.abc import Mapping
 

@@ -1,1 +1,1 @@
-"""The default check of the `TinyJit`s that users' scripts capture. docs/scripts.md says what it proves."""
+"""The default check of the `TinyJit`s that users' scripts capture. docs/forks.md says what it proves."""
