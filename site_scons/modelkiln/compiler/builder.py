@@ -36,7 +36,7 @@ class Builder:
         self.nodes.append(output.producer)
         return output
 
-    def finish(self, result: Value) -> list[Node]:
+    def replacement(self, result: Value) -> list[Node]:
         """All the nodes, with the last one writing the original node's output. That output must equal `result`."""
         if not self.nodes or self.nodes[-1].output is not result:
             self.add("Reshape", [result, integers(result.shape)], result.shape)
@@ -89,7 +89,7 @@ class Builder:
         shape = _with_size(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.add("Concat", parts, shape, axis=axis) if parts[1:] else parts[0]
 
-    def in_order(self, x: Value, machine: Machine) -> Value:
+    def contiguous(self, x: Value, machine: Machine) -> Value:
         """`x`, copied by our transposing kernel if `x` is a large stored matrix that is read transposed."""
         if not machine.runs_c or x.dtype != "float32" or not (view := view_of(x)).is_base_in_memory:
             return x

@@ -25,7 +25,7 @@ def require_attributes(node: Node, known: Collection[str]) -> None:
 
 def kernel_types(graph: Graph, machine: Machine) -> tuple[str, ...]:
     """The element types that our kernels take in this graph."""
-    if not machine.language or (graph.is_halved and not machine.has_float16):
+    if not machine.language or (graph.uses_float16 and not machine.has_float16):
         return ()
     return ("float32", "float16") if machine.has_float16 else ("float32",)
 
@@ -51,7 +51,7 @@ def choose_kernels(
 def _require_supported(node: Node, graph: Graph, machine: Machine) -> None:
     x = node.inputs[0]
     require(machine.language, machine.why_no_kernels)
-    is_half = x.dtype == "float16" or graph.is_halved
+    is_half = x.dtype == "float16" or graph.uses_float16
     cause = "this CPU level has no float16 instructions" if is_half else f"our kernels do not take {x.dtype}"
     require(x.dtype in kernel_types(graph, machine), cause)
     require(x.is_live, "its first operand is a constant")

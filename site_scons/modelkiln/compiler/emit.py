@@ -19,7 +19,7 @@ def emit(
 
     def of(value: Value) -> Traced:
         if value not in traced:
-            assert value.is_on_host and value.load, "a value is read before it is made"
+            assert value.is_host_constant and value.load, "a value is read before it is made"
             new = Traced.constant(value.shape, value.dtype, value.load, value.is_weight, value.blocks)
             traced[value] = constants.setdefault(value, new)
         return traced[value]

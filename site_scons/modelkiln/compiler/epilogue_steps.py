@@ -91,30 +91,30 @@ def affine_parts(epilogue: Expression | None) -> tuple[Array | None, Array | Non
 
 def scaled_and_shifted(epilogue: Expression, scale: Array, shift: Array) -> Expression | None:
     if (parts := affine_parts(epilogue)) is None:
-        return _if_small(Expression("{0} * {1} + {2}", (epilogue, _by_channel(scale), _by_channel(shift))))
+        return _within_limits(Expression("{0} * {1} + {2}", (epilogue, _by_channel(scale), _by_channel(shift))))
     own_scale, bias = parts
     return affine(scale if own_scale is None else own_scale * scale, shift if bias is None else bias * scale + shift)
 
 
-def plus(builder: Builder, machine: Machine, kernel: Node, addend: Value) -> Expression | None:
+def with_addend(builder: Builder, machine: Machine, kernel: Node, addend: Value) -> Expression | None:
     """The kernel node's epilogue with a value added. Its first constant by channel becomes the bias."""
     assert kernel.epilogue
     parts, bias = affine_parts(kernel.epilogue), _channel_vector(kernel, addend)
     # A second constant is a step of its own, because adding the two constants first would round differently.
     if parts and parts[1] is None and bias is not None:
         return affine(parts[0], bias)
-    return step(builder, machine, kernel, "{0} + {1}", [kernel.epilogue, addend])
+    return with_step(builder, machine, kernel, "{0} + {1}", [kernel.epilogue, addend])
 
 
-def step(
+def with_step(
     builder: Builder, machine: Machine, kernel: Node, text: str, operands: Sequence[Expression | Value]
 ) -> Expression | None:
     """A formula applied to earlier steps of the kernel node's epilogue, and to other values."""
     arguments = [each if isinstance(each, Expression) else _read(builder, machine, kernel, each) for each in operands]
-    return None if None in arguments else _if_small(Expression(text, tuple(filter(None, arguments))))
+    return None if None in arguments else _within_limits(Expression(text, tuple(filter(None, arguments))))
 
 
-def _if_small(epilogue: Expression) -> Expression | None:
+def _within_limits(epilogue: Expression) -> Expression | None:
     return epilogue if len(epilogue.parts) <= _MOST_PARTS and len(epilogue.arrays) <= _MOST_ARRAYS else None
 
 
@@ -143,7 +143,7 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
 def _channel_vector(kernel: Node, value: Value) -> Array | None:
     """One number for each channel, if the value is a finite constant that varies along no other axis."""
     shape = kernel.output.shape
-    if not value.is_on_host or value.rank > len(shape):
+    if not value.is_host_constant or value.rank > len(shape):
         return None
     aligned, channels = (1,) * (len(shape) - value.rank) + value.shape, shape[kernel.channel_axis]
     if value.size != aligned[kernel.channel_axis] or value.size not in (1, channels):

@@ -10,7 +10,7 @@ from modelkiln.kernels.kernel import Kernel, Shape
 from modelkiln.onnx import graph as onnx
 from modelkiln.onnx.arrays import Array
 
-# Starts the kind of a node that reads or makes a size that depends on values. So no pass matches such a node.
+# A node whose sizes depend on values has this prefix on its kind, so that no pass matches it.
 PADDED = "padded "
 
 
@@ -54,7 +54,7 @@ class Value:
         return len(self.shape)
 
     @property
-    def is_on_host(self) -> bool:
+    def is_host_constant(self) -> bool:
         """Whether it is a constant that only has to be read. Other constants are computed on the device."""
         return self.load is not None and self.producer is None
 
@@ -86,7 +86,7 @@ class Node:
     opset: int = 1
     # The operators that read its first output in the ONNX file. Some lowerings round with more care for some readers.
     read_by: frozenset[str] = frozenset()
-    # For a node that tests its inputs at run time, the conditions under which its branch is taken. Otherwise None.
+    # None, unless the node can refuse a call, as a Gather can. Then, the conditions of the If nodes around it, if any.
     tested_if: Sequence[Value] | None = None
     # The kind of kernel that was chosen, such as "winograd". With none, tinygrad generates the code.
     implementation: str | None = None
@@ -131,7 +131,7 @@ class Graph:
     # The size of the model's weights, which limits how much larger packing may make them.
     weight_bytes: int = 0
     # Whether products read float32 weights as float16, as `precision="fp16"` asks.
-    is_halved: bool = False
+    uses_float16: bool = False
 
     def __post_init__(self) -> None:
         needed, kept = set(self.outputs.values()), []

@@ -51,7 +51,7 @@ class Compiler:
     constants: Mapping[str, Array] = field(default_factory=dict)
     # A tensor of more bytes than this is refused.
     memory: int | None = None
-    is_halved: bool = False
+    uses_float16: bool = False
     # Whether an output that is no tensor, such as a sequence, is dropped. Otherwise it is an error.
     keeps_only_tensors: bool = False
     live_slices: LiveSlices = field(default_factory=LiveSlices, init=False)
@@ -74,7 +74,7 @@ class Compiler:
             elif not self.keeps_only_tensors:
                 raise KilnError(f'output "{port.name}" is not a tensor', "Export the model with tensors as its outputs")
         live_values = [recorder.value(item) for item in live.values() if item and item.sources]
-        return Graph(live_values, recorder.nodes, outputs, self.model.weight_bytes, self.is_halved)
+        return Graph(live_values, recorder.nodes, outputs, self.model.weight_bytes, self.uses_float16)
 
     def noise_shapes(self, backend: Backend, names: list[str]) -> dict[str, Shape]:
         """The shapes of the noise inputs that take their shape from another tensor."""

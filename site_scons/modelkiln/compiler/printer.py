@@ -49,7 +49,7 @@ class Printer:
         return "; ".join(steps)
 
     def _argument(self, value: Value | None) -> str:
-        if not value or not value.is_on_host:
+        if not value or not value.is_host_constant:
             return self._name(value) if value else "none"
         return _short(value.array.tolist()) if value.size <= 8 and "int" in value.dtype else self._declared(value)
 

@@ -1,7 +1,7 @@
 """Relates a compiled graph to the ONNX file: which nodes each kernel computes, and why some got none of our kernels."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from modelkiln.compiler.ir import PADDED, Graph, Node, Value
@@ -20,16 +20,15 @@ class Launch(NamedTuple):
     writes: frozenset[Hashable]
 
 
-def declined(graph: Graph) -> dict[str, list[str]]:
-    """The heavy ONNX nodes that are left to tinygrad, grouped by the reason."""
+def declined(graph: Graph, served: Collection[str] = ()) -> dict[str, list[str]]:
+    """The heavy ONNX nodes that are left to tinygrad, by reason. The `served` ones got a kernel from their lowering."""
     reasons: dict[str, list[Node]] = {}
     for node in graph.nodes:
-        source = node.sources[0]
-        operator = properties_of(source.kind)
-        is_heavy = (operator.is_layer or operator.contains_layer) and node.kind.endswith(source.op)
-        if is_heavy and any(value and value.is_live for value in node.outputs):
+        operator = properties_of(kind := node.kind.removeprefix(PADDED).removeprefix("modelkiln.Half"))
+        is_heavy = (operator.is_layer or operator.contains_layer) and any(v and v.is_live for v in node.outputs)
+        if is_heavy and (node.why_no_kernel or _titles([node])[0] not in served):
             is_padded = node.kind.startswith(PADDED)
-            usual = "its size depends on values" if is_padded else f"no pass chooses a kernel for {source.op}"
+            usual = "its size depends on values" if is_padded else f"no pass chooses a kernel for {kind}"
             reasons.setdefault(node.why_no_kernel or usual, []).append(node)
     return {reason: _titles(nodes) for reason, nodes in reasons.items()}
 
@@ -53,8 +52,8 @@ def nodes_of(graph: Graph, launches: Sequence[Launch], stored: Mapping[Hashable,
     feeds: dict[Hashable, frozenset[Node]] = {}
     positions, found = {node: position for position, node in enumerate(graph.nodes)}, []
     for launch in reversed(launches):
-        if launch.arguments and launch.arguments[0] in makers:
-            found.append(_titles([makers[launch.arguments[0]]]))
+        if launch.arguments and (node := makers.get(launch.arguments[0])):
+            found.append(_copy_for([node]) if _is_added_copy(node) else _titles([node]))
             continue
         nodes = frozenset[Node]().union(*(region(b) if b in values else feeds.get(b, ()) for b in launch.writes))
         for buffer in launch.reads - values.keys():
@@ -66,14 +65,19 @@ def nodes_of(graph: Graph, launches: Sequence[Launch], stored: Mapping[Hashable,
             found.append(_titles(sorted(own, key=positions.__getitem__)))
         else:
             written = {value.producer for buffer in launch.writes for value in values.get(buffer, ()) if value.producer}
-            served = sorted(nodes or written, key=positions.__getitem__)
-            found.append([f"a copy for {title}" for title in _titles(served)])
+            found.append(_copy_for(sorted(nodes or written, key=positions.__getitem__)))
     return found[::-1]
 
 
 def _is_added_copy(node: Node) -> bool:
     """Whether a pass added the node, only to change a layout or a type for one of our kernels."""
+    if node.kernel:
+        return node.kernel.name.startswith(("interleave", "transpose"))
     return node.kind in ("Convert", "Pad", "Reshape", "Slice", "Store", "Transpose") and node.kind != node.sources[0].op
+
+
+def _copy_for(nodes: Sequence[Node]) -> list[str]:
+    return [f"a copy for {title}" for title in _titles(nodes[-1:])[:1]]
 
 
 def _region(results: Iterable[Value], in_buffers: set[Value]) -> frozenset[Node]:

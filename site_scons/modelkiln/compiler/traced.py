@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class Traced:
     # Whether it comes from weights, which must reach kernels as data and never as code.
     is_weight: bool = False
     # Whether it is a constant that only has to be read.
-    is_on_host: bool = False
+    is_host_constant: bool = False
     # For a weight in the ONNX file, the function that reads its bytes.
     blocks: Blocks | None = None
     # For a single integer that is another one plus a constant: that other integer, and the constant.
@@ -42,6 +42,8 @@ class Traced:
     sizes: Array | None = None
     # The labels of the slices with a live start that its extent or its sizes depend on.
     slices: frozenset[str] = frozenset()
+    # For a mask, where it is true and how often. Exporters repeat NonZero, and a shared count proves equal sizes.
+    true_positions: tuple[Tensor, Length] | None = field(default=None, init=False)
 
     @cached_property
     def tensor(self) -> Tensor:
@@ -74,7 +76,7 @@ class Traced:
                 return tensors.weight(shape, dtype, blocks())
             return tensors.buffer(load()) if is_weight else tensors.literal(load())
 
-        return Traced(shape, dtype, place, load, is_weight=is_weight, is_on_host=True, blocks=blocks)
+        return Traced(shape, dtype, place, load, is_weight=is_weight, is_host_constant=True, blocks=blocks)
 
     @staticmethod
     def of_array(array: Array, is_weight: bool = False) -> "Traced":

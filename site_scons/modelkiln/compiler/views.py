@@ -37,7 +37,7 @@ class View:
             return None
         return Strided(array.shape, array.ctypes.data - start.ctypes.data, array.strides)
 
-    def runs(self) -> list[tuple[int, int]] | None:
+    def merged_axes(self) -> list[tuple[int, int]] | None:
         """The size and stride of each axis, with adjacent axes merged where they continue each other in memory."""
         if not (strided := self.strided()):
             return None
@@ -50,11 +50,11 @@ class View:
     @property
     def is_dense(self) -> bool:
         """Whether the value has all the base's elements in the same order."""
-        return all(kind == "reshape" for kind, _ in self.moves) or self.runs() in ([], [(self.base.size, 1)])
+        return all(kind == "reshape" for kind, _ in self.moves) or self.merged_axes() in ([], [(self.base.size, 1)])
 
     def transposed_matrices(self) -> Shape | None:
         """The base's size as (batches, rows, columns), if the value reads the base as (batches, columns, rows)."""
-        runs = self.runs() or []
+        runs = self.merged_axes() or []
         if len(runs) not in (2, 3) or (runs[-2][1], runs[-1][1]) != (1, runs[-2][0]):
             return None
         return runs[0][0] if runs[2:] else 1, runs[-1][0], runs[-2][0]
@@ -110,7 +110,7 @@ def _moves_of(node: Node, result: Value, through_slices: bool) -> list[Move] | N
 def _slice_of(node: Node, result: Value) -> Any:
     """The numpy index by which a node takes a block of adjacent elements, if it does."""
     x = node.inputs[0]
-    if node.kind not in ("Gather", "Slice", "Split") or not all(v.is_on_host for v in node.inputs[1:] if v):
+    if node.kind not in ("Gather", "Slice", "Split") or not all(v.is_host_constant for v in node.inputs[1:] if v):
         return None
     if node.kind == "Slice":
         settings = (node.setting(*place) for place in enumerate(("starts", "ends", "axes", "steps"), 1))

@@ -22,7 +22,7 @@ class WeightLimits:
         self._extra_padding: dict[Value, int] = {}
         # Weights that operators of different kinds read, such as tied embeddings, and constants computed from those.
         self._shared: set[Value] = set()
-        for value in {value for node in graph.nodes for value in node.inputs if value and value.is_on_host}:
+        for value in {value for node in graph.nodes for value in node.inputs if value and value.is_host_constant}:
             if len({reader.sources[0].op for reader in value.readers if value in reader.inputs}) > 1:
                 self._shared.add(value)
         for node in graph.nodes:
@@ -35,7 +35,7 @@ class WeightLimits:
             return ""
         if value in self._shared:
             return "operators of other kinds read its weights too, so packing would store them twice"
-        if not value.is_on_host:
+        if not value.is_host_constant:
             is_small = self._graph.weight_bytes <= _SMALL_MODEL
             return "" if is_small else "its weights are computed in the graph, and the model is over 256 MiB"
         is_small = byte_size(value.dtype, value.shape) <= max(_SMALL_WEIGHT, self._graph.weight_bytes // 10)
@@ -58,4 +58,4 @@ class WeightLimits:
     def allows_winograd(self, value: Value) -> bool:
         """Winograd's transformed weights are larger, and need the digits of float32."""
         is_small = self._graph.weight_bytes <= _SMALL_MODEL and value.size <= _LARGEST_WINOGRAD_FILTER
-        return is_small and value.is_on_host and value.dtype == "float32" and not self._graph.is_halved
+        return is_small and value.is_host_constant and value.dtype == "float32" and not self._graph.uses_float16

@@ -1,4 +1,4 @@
-"""Ranked rows, as a TopK gives them. Rows with nearly equal scores may trade places, but each must be whole."""
+"""Compares ranked results. Those with nearly equal scores may come in any order, but each must keep its own values."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -17,6 +17,8 @@ from modelkiln.toolchain.cpu import choose_cpu
 from modelkiln.toolchain.interpreter import Interpreter
 from modelkiln.toolchain.programs import output_of
 
+ADRENO = "/dev/kgsl-3d0"
+
 CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_PATH")
 _CUDA_PROBE = """
 import ctypes, json, sys
@@ -103,9 +105,9 @@ def find_metal(interpreter: Interpreter, session: Session) -> Gpu:
 
 
 def find_qcom(interpreter: Interpreter, session: Session) -> Gpu:
-    if not os.path.exists("/dev/kgsl-3d0"):
+    if not os.path.exists(ADRENO):
         raise KilnError(
-            "the qcom target needs the Adreno GPU (/dev/kgsl-3d0)",
+            f"the qcom target needs the Adreno GPU ({ADRENO})",
             "Build on the device, or import what it built with COMMA_LAPTOP_CROSS_BUILD=1.",
         )
     model = Path("/sys/class/kgsl/kgsl-3d0/gpu_model")

@@ -73,6 +73,21 @@ def test_the_vendored_module_loads_checks_and_watches_without_modelkiln(cli, tmp
     assert "did not write it" in cli("runtime", "m.onnx", fails=True).err
 
 
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [
+        (None, "m.pkl: no such file"),
+        ("2", "chunk01of02: no such file"),
+        *((text, "no chunk count") for text in ("", "0")),
+    ],
+)
+def test_the_loader_names_what_is_missing(tmp_path, manifest, message):
+    if manifest is not None:
+        (tmp_path / "m.pkl.chunkmanifest").write_text(manifest)
+    with pytest.raises(loader.KilnError, match=message):
+        loader.load(tmp_path / "m.pkl")
+
+
 def test_a_loader_may_compile_a_retargetable_file_or_leave_that_to_its_caller(cli, tmp_path):
     Path("loaders.py").write_text(
         "import pickle, modelkiln_runtime\n"

@@ -17,7 +17,7 @@ CPU, AVX512, GPU = Machine.cpu("x86-64-v3"), Machine.cpu("x86-64-v4"), Machine.c
 OTHER = Machine("QCOM", why_no_kernels="it has none")
 
 
-def graph_of(inputs, body, outputs="y", is_halved=False, **weights):
+def graph_of(inputs, body, outputs="y", uses_float16=False, **weights):
     """`inputs` and `body` are in onnx's text syntax. A weight is an array, or a shape to fill with random numbers."""
     arrays = {name: floats(*each) if isinstance(each, tuple) else np.asarray(each) for name, each in weights.items()}
     proto = model(f"({inputs}) => () {{ {body} }}", **arrays)
@@ -45,7 +45,7 @@ def graph_of(inputs, body, outputs="y", is_halved=False, **weights):
         for source in sources
     ]
     live = [values[port.name] for port in inferred.input]
-    return Graph(live, nodes, {name: values[name] for name in outputs.split()}, is_halved=is_halved)
+    return Graph(live, nodes, {name: values[name] for name in outputs.split()}, uses_float16=uses_float16)
 
 
 def through(last, graph, machine=CPU):

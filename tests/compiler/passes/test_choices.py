@@ -32,6 +32,7 @@ def test_the_kernel_for_a_convolution(attributes, weights, machine, chosen):
         (IMAGE, "Conv<group=2>(x, w)", (6, 32, 1, 1), CPU, "each group's output channels are not a multiple of 4"),
         (IMAGE, "Conv<group=2>(x, w)", (8, 32, 1, 1), GPU, "each group's output channels are not a multiple of 8"),
         (IMAGE, "Conv(x, w)", (8, 64, 1, 1), OTHER, "it has none"),
+        ("float[1,9000,2] x", "ConvTranspose(x, w)", (9000, 1, 1), CPU, "padding its output channels"),
         ("float[4] x", "MatMul(x, w)", (4, 4), CPU, "one of its operands is a vector"),
         ("float[2,4] x", "Gemm<alpha=2.0>(x, w)", (4, 4), CPU, "its alpha or beta is not 1"),
         ("double[2,4] x", "MatMul(x, w)", np.ones((4, 4)), CPU, "our kernels do not take float64"),

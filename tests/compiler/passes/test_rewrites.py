@@ -106,8 +106,10 @@ def test_a_batch_norm_becomes_a_scale_and_a_shift():
     assert [value.array.tolist() for value in node.inputs[1:]] == [[3, 3], [-14, -14]]
 
 
-@pytest.mark.parametrize(("is_halved", "last"), [(True, "modelkiln.HalfMatMul"), (False, "MatMul")])
-def test_fp16_gives_a_generated_product_float16_operands(is_halved, last):
-    graph = order.halve_products(graph_of("float[2,4] x", "y = MatMul(x, w)", is_halved=is_halved, w=(4, 4)), OTHER)
+@pytest.mark.parametrize(("uses_float16", "last"), [(True, "modelkiln.HalfMatMul"), (False, "MatMul")])
+def test_fp16_gives_a_generated_product_float16_operands(uses_float16, last):
+    graph = order.halve_products(
+        graph_of("float[2,4] x", "y = MatMul(x, w)", uses_float16=uses_float16, w=(4, 4)), OTHER
+    )
     assert kinds(graph)[-1] == last and graph.nodes[-1].output.dtype == "float32"
-    assert {value.dtype for value in graph.nodes[-1].inputs} == {"float16" if is_halved else "float32"}
+    assert {value.dtype for value in graph.nodes[-1].inputs} == {"float16" if uses_float16 else "float32"}

@@ -32,6 +32,7 @@ from modelkiln.shipping.packages.opaque import is_opaque
 from modelkiln.shipping.packages.stored_recipes import decode_recipe
 from modelkiln.shipping.release.compatibility import is_capture
 from modelkiln.toolchain.compiler_tree import find_tree
+from modelkiln.toolchain.gpus import ADRENO
 from modelkiln.toolchain.interpreter import find_interpreter
 
 
@@ -135,7 +136,7 @@ def find_runner(side: Side, other: Side, usual: Target, folder: Path, session: S
     target = side.target or (as_its_tool_built(usual) if side.receipt is None else other.target or usual)
     target = replace(target, python=usual.python or target.python, cache_dir=None)
     if target.is_stand_in:
-        if not Path("/dev/kgsl-3d0").exists():
+        if not Path(ADRENO).exists():
             raise KilnError("it needs an Adreno GPU")
     elif (device := side.details.get("device", target.device)) != target.device:
         raise KilnError(f"it needs a {device} device")

@@ -37,7 +37,7 @@ EXIT_DEADLINE, EXIT_CLOCK_FAILED = 73, 74
 _BUILD_AGAIN = "Copy or build it again."
 _COPY_BYTES = 32 << 20
 # More buffers than any compile script makes.
-_SCRIPTS_BUFFERS = 1 << 24
+_FIRST_FREE_BUFFER_NUMBER = 1 << 24
 HIDDEN_CAPTURE = "a capture lies inside an object that is no dict, list or tuple (store it under a key of its own)"
 
 
@@ -106,9 +106,14 @@ class _Chunks(io.RawIOBase):
 
     def __init__(self, name: str) -> None:
         self._files, self._position = [name], 0
-        with contextlib.suppress(FileNotFoundError), open(f"{name}.chunkmanifest", encoding="utf-8-sig") as manifest:
-            count = int(manifest.read(64))
-            self._files = [f"{name}.chunk{number + 1:02d}of{count:02d}" for number in range(min(count, 9999))]
+        if os.path.isfile(manifest := f"{name}.chunkmanifest"):
+            with open(manifest, "rb") as file:
+                text = file.read(64).removeprefix(b"\xef\xbb\xbf").strip()
+            if not text.isdigit() or not 1 <= (count := int(text)) <= 9999:
+                raise KilnError("holds no chunk count from 1 to 9999", _BUILD_AGAIN, manifest)
+            self._files = [f"{name}.chunk{number + 1:02d}of{count:02d}" for number in range(count)]
+        for missing in itertools.filterfalse(os.path.isfile, self._files):
+            raise KilnError("no such file", "Check the path." if missing == name else _BUILD_AGAIN, missing)
         self._starts = [0, *itertools.accumulate(map(os.path.getsize, self._files))]
 
     def readable(self) -> bool:
@@ -252,7 +257,7 @@ def buffer_of(tensor: Any) -> Any:
 
 def skip_scripts_buffer_numbers() -> None:
     """Number new buffers above those in a plain script's pickle, or an input could overwrite one of its weights."""
-    move_counters(lambda now: max(now, _SCRIPTS_BUFFERS))
+    move_counters(lambda now: max(now, _FIRST_FREE_BUFFER_NUMBER))
 
 
 def move_counters(moved: Callable[[int], int]) -> bool:

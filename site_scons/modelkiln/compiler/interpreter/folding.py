@@ -110,7 +110,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
 }
 
 
-def exactly(node: Node, arrays: Sequence[Array | None]) -> Array | None:
+def exact_result(node: Node, arrays: Sequence[Array | None]) -> Array | None:
     """The node's one output, or None if this module does not do that operator."""
     if node.kind not in _EXACT or node.attributes.keys() & {"broadcast", "noop_with_empty_axes", "consumed_inputs"}:
         return None
@@ -122,9 +122,9 @@ def exactly(node: Node, arrays: Sequence[Array | None]) -> Array | None:
 def fold(node: Node, inputs: Sequence[Traced | None]) -> Traced | None:
     """The node's output as a host constant, when that is cheap and makes the artifact no larger."""
     given = [value for value in inputs if value]
-    if not all(value.is_on_host and value.size <= SMALL and value.dtype in NUMPY_TYPES for value in given):
+    if not all(value.is_host_constant and value.size <= SMALL and value.dtype in NUMPY_TYPES for value in given):
         return None
-    result = exactly(node, [value.array if value else None for value in inputs])
+    result = exact_result(node, [value.array if value else None for value in inputs])
     if result is None or result.size > SMALL:
         return None
     if node.op != "Range" and result.nbytes > max(_FREE_BYTES, sum(byte_size(v.dtype, v.shape) for v in given)):

@@ -53,10 +53,10 @@ def _scan_input(value: Traced, *, axis: int, step: int) -> Traced:
     return derived(step_of(value.tensor, step, axis), [value], lambda array: array.take(step, axis))
 
 
-def _repad(result: Traced, label: Traced) -> Traced:
-    """A result that was computed on padded operands, with the true sizes of its leading axes taken from `label`."""
-    extent = extent_of(label)
-    return with_extent(result, [*extent, *result.shape[len(extent) :]], result.sources | label.sources)
+def _repad(result: Traced, true_sizes: Traced) -> Traced:
+    """A result that was computed on padded operands, with its leading axes as long as those of `true_sizes`."""
+    extent = extent_of(true_sizes)
+    return with_extent(result, [*extent, *result.shape[len(extent) :]], result.sources | true_sizes.sources)
 
 
 def _on_tensors(function: Callable[..., Tensor]) -> Callable[..., Traced]:

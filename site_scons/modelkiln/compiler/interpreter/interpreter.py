@@ -154,8 +154,8 @@ class Interpreter:
         opset, given = scope.opsets.get(node.domain, 1), [item for item in inputs if isinstance(item, Traced)]
         if node.kind in UNPADDING and any(value.extent for value in given):
             # Recorded as three nodes, so that the passes can give the middle one a kernel.
-            label, *operands = self.internal("Unpad", node, inputs, opset=opset)
-            return self.internal("Repad", node, [self.apply(node, operands, scope, read_by)[0], label])
+            true_sizes, *operands = self.internal("Unpad", node, inputs, opset=opset)
+            return self.internal("Repad", node, [self.apply(node, operands, scope, read_by)[0], true_sizes])
         if any(value.has_dynamic_size for value in given) or properties_of(node.kind).has_padded_output:
             padded = PaddedNode(node, inputs, opset, lambda node, inputs: self._static(node, inputs, scope, read_by))
             if (results := dispatch.apply_rule(padded)) is not None:
@@ -240,7 +240,7 @@ def _cannot_compile(node: Node, inputs: Sequence[Item], cause: str) -> NodeError
 
 def _on_host(node: Node, inputs: Sequence[Traced | None], opsets: Mapping[str, int]) -> list[Array]:
     arrays = [value.array if value else None for value in inputs]
-    if (result := folding.exactly(node, arrays)) is not None:
+    if (result := folding.exact_result(node, arrays)) is not None:
         return [result]
     from modelkiln.compiler.interpreter import standard
 

@@ -16,7 +16,7 @@ _MOST_FAILURES = 8
 
 
 class LiveSlices:
-    """The state of that decision for one model. A slice is identified by its node's label."""
+    """Which of one model's slices may be cut short, and which must be whole. Each goes by its node's label."""
 
     def __init__(self) -> None:
         self.clamped: set[str] = set()

@@ -66,4 +66,4 @@ class Recorder:
             self.nodes.append(Node(kind, given, outputs, attributes, (source,), tested_if=tested_if, **fields))
 
     def _is_new(self, traced: Traced) -> bool:
-        return not traced.is_on_host and traced not in self._values
+        return not traced.is_host_constant and traced not in self._values

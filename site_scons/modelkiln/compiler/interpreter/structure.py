@@ -90,7 +90,11 @@ def _constant_of_shape(scope: Scope, node: Node, inputs: list[Any]) -> list[Item
     stored = node.attributes.get("value")
     fill = (scope.interpreter.stored(stored, False).array if stored else np.zeros(1, np.float32)).reshape(())
     array = np.broadcast_to(fill, shape)
-    return [Traced(shape, fill.dtype.name, lambda: _spread(fill, shape), lambda: array, is_on_host=array.size <= SMALL)]
+    return [
+        Traced(
+            shape, fill.dtype.name, lambda: _spread(fill, shape), lambda: array, is_host_constant=array.size <= SMALL
+        )
+    ]
 
 
 def _spread(fill: Any, shape: tuple[int, ...]) -> Tensor:

@@ -46,7 +46,7 @@ def conv(
         terms = columns * w.reshape(group, -1, w.shape[1], 1, columns.shape[-1])
         sums = totals.total(terms, [3, 5]).reshape(shape)
         return sums if bias is None else sums + bias.reshape(-1, *[1] * len(taps))
-    with images.on_for(x, w, if_shapes_suit=x.ndim in (3, 4)) as (x, w):
+    with images.enabled_for(x, w, if_shapes_suit=x.ndim in (3, 4)) as (x, w):
         if x.ndim != 3:
             return x.conv2d(w, bias, group, window.strides, window.dilations, _last_axis_first(window.pads))
         # Image kernels know only two dimensions.
@@ -82,7 +82,7 @@ def conv_transpose(
         widths = [
             split_padding(total, auto_pad) if total >= 0 else (0, total if output_shape else 0) for total in totals
         ]
-    with images.on_for(x, w, if_shapes_suit=rank == 2) as (x, w):
+    with images.enabled_for(x, w, if_shapes_suit=rank == 2) as (x, w):
         return x.conv_transpose2d(w, bias, group, window.strides, window.dilations, _last_axis_first(widths), extra)
 
 

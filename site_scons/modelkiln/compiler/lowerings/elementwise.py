@@ -41,7 +41,7 @@ lowers("Round", widen=True)(floats.round_even)
 lowers("Sqrt", widen=True)(floats.square_root)
 
 
-def computed(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def wrapping_if_integer(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     """Sums and products of floats or of integers."""
     return integers.wrapping(operation, *operands) if dtypes.is_int(operands[0].dtype) else operation(*operands)
 
@@ -51,14 +51,14 @@ def _rounded_for(site: Site, result: Tensor) -> Tensor:
     return floats.unfused(result) if result.is_floating_point() and not is_safe else result
 
 
-lowers("Add")(lambda a, b, *, site: _rounded_for(site, computed(operator.add, a, b)))
-lowers("Sub")(lambda a, b, *, site: _rounded_for(site, computed(operator.sub, a, b)))
-lowers("Mul")(lambda a, b, *, site: _rounded_for(site, computed(operator.mul, a, b)))
+lowers("Add")(lambda a, b, *, site: _rounded_for(site, wrapping_if_integer(operator.add, a, b)))
+lowers("Sub")(lambda a, b, *, site: _rounded_for(site, wrapping_if_integer(operator.sub, a, b)))
+lowers("Mul")(lambda a, b, *, site: _rounded_for(site, wrapping_if_integer(operator.mul, a, b)))
 
 
 @lowers("Sum", widen=True)
 def add_all(*xs: Tensor, site: Site) -> Tensor:
-    return _rounded_for(site, functools.reduce(functools.partial(computed, operator.add), xs))
+    return _rounded_for(site, functools.reduce(functools.partial(wrapping_if_integer, operator.add), xs))
 
 
 @lowers("Mean", widen=True)
@@ -121,7 +121,9 @@ def power(x: Tensor, exponent: Any, *, site: Site) -> Tensor:
         number = float(exponent.flat[0]) if exponent.size == 1 else math.nan
         x = x.reshape((1,) * (exponent.ndim - x.ndim) + x.shape)
         if number.is_integer() and 0 < number <= _LARGEST_UNROLLED_POWER:
-            return _rounded_for(site, computed(lambda x: functools.reduce(operator.mul, [x] * int(number)), x))
+            return _rounded_for(
+                site, wrapping_if_integer(lambda x: functools.reduce(operator.mul, [x] * int(number)), x)
+            )
         if x.is_floating_point() and number in (0.5, -0.5, -1, -2):
             # Unlike a root, a power of a half is positive for minus zero and for minus infinity.
             unsigned = (x == -math.inf).where(math.inf, x + 0)

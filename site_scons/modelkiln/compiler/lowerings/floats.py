@@ -99,7 +99,7 @@ def quotient(a: Tensor, divisor: Tensor | float) -> Tensor:
 
 @functools.cache
 def _hidden_false(owner: backend.Backend) -> Tensor:
-    """False in a buffer, so that no compiler can fold it. Each backend has its own, as one of them uploads nothing."""
+    """False in a buffer, so that no compiler can fold it. It is cached by backend: the recorder's is empty."""
     return tensors.buffer(np.array(False))
 
 

@@ -22,7 +22,7 @@ def off() -> Any:
 
 
 @contextlib.contextmanager
-def on_for(*operands: Tensor, if_shapes_suit: bool) -> Iterator[Sequence[Tensor]]:
+def enabled_for(*operands: Tensor, if_shapes_suit: bool) -> Iterator[Sequence[Tensor]]:
     """Turn images on if they suit the product, and yield the operands to use."""
     are_floats = all(operand.dtype in (dtypes.float16, dtypes.float32) and operand.numel() for operand in operands)
     if not (are_on() and are_floats and if_shapes_suit):

@@ -157,7 +157,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         terms = a * b if b.ndim == 1 else (a if a.ndim == 1 else a.unsqueeze(-2)) * _as_columns(b, a.ndim)
         if totals.is_deep(a.shape[-1], math.prod(terms.shape[:-1])):
             return totals.total(terms, [-1]).squeeze(-1)
-    with images.on_for(a, b, if_shapes_suit=min(a.ndim, b.ndim) >= 2 and b.shape[:-2] in ((), a.shape[:-2])) as (a, b):
+    with images.enabled_for(a, b, if_shapes_suit=min(a.ndim, b.ndim) >= 2 and b.shape[:-2] in ((), a.shape[:-2])) as (
+        a,
+        b,
+    ):
         return a @ b
 
 

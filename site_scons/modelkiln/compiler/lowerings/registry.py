@@ -78,7 +78,7 @@ class Lowering:
             return None
         if position in properties_of(node.kind).static_inputs:
             return value.array.tolist()
-        return value.array if position in self.peek and value.is_on_host else value.tensor
+        return value.array if position in self.peek and value.is_host_constant else value.tensor
 
 
 LOWERINGS: dict[str, Lowering] = {}

@@ -11,15 +11,15 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.compiler import tensors
 from modelkiln.compiler.lowerings import ordering, own_kernels, totals
-from modelkiln.compiler.lowerings.elementwise import computed, maximum, minimum
+from modelkiln.compiler.lowerings.elementwise import maximum, minimum, wrapping_if_integer
 from modelkiln.compiler.lowerings.indexing import element_offsets, gather, row_offsets, take
 from modelkiln.compiler.lowerings.registry import lowers
 from modelkiln.onnx.arrays import Array
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "none": lambda old, new: new,
-    "add": functools.partial(computed, operator.add),
-    "mul": functools.partial(computed, operator.mul),
+    "add": functools.partial(wrapping_if_integer, operator.add),
+    "mul": functools.partial(wrapping_if_integer, operator.mul),
     "max": maximum,
     "min": minimum,
 }

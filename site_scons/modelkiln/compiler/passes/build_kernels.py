@@ -32,7 +32,7 @@ def build_kernels(graph: Graph, machine: Machine) -> Graph:
         build: Callable[..., Value] = getattr(builder, node.implementation)
         result = build(*node.inputs, **node.attributes)
         stored = builder.reshape(result, (*output.shape[:axis], *output.shape[axis + 1 :], output.shape[axis]))
-        return builder.finish(builder.convert(builder.channels_at(stored, axis), output.dtype))
+        return builder.replacement(builder.convert(builder.channels_at(stored, axis), output.dtype))
 
     return graph.rewritten(rewrite)
 
@@ -53,7 +53,7 @@ class _KernelBuilder(Builder):
 
     def _images(self, x: Value) -> Value:
         """The input as (images, height, width, channels). A one-dimensional signal becomes one row."""
-        ordered = self.in_order(self._channels_last(x), self._machine)
+        ordered = self.contiguous(self._channels_last(x), self._machine)
         return self.reshape(ordered, (x.shape[0], -1, x.shape[-1], x.shape[1]))
 
     def _tensor_core_operand(self, x: Value, dtype: str) -> tuple[Value, tensor_cores.Operand]:

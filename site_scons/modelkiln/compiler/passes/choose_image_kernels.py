@@ -83,7 +83,7 @@ def _norm(node: Node) -> Node:
     require_attributes(node, ("epsilon", "num_groups", "stash_type"))
     require(channels <= images.MOST_CHANNELS, f"it has more than {images.MOST_CHANNELS} channels")
     require(channels % groups == 0, "its groups do not divide its channels")
-    are_vectors = all(each.is_on_host and each.shape in ((groups,), (channels,)) for each in parameters)
+    are_vectors = all(each.is_host_constant and each.shape in ((groups,), (channels,)) for each in parameters)
     require(are_vectors, "its scale or bias is computed in the graph")
     epilogue = epilogue_steps.affine(*(np.repeat(v.array.astype(np.float64), channels // v.size) for v in parameters))
     settings = {"groups": groups, "epsilon": node.attributes.get("epsilon", 1e-5)}

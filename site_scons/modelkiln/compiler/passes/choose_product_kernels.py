@@ -47,13 +47,13 @@ class _Chooser:
         require_attributes(node, (*PLACEMENT, "group", "kernel_shape"))
         require(x.rank in (3, 4, 5), "it has more than three spatial axes")
         require(w.rank == x.rank and w.shape[1] * groups == x.shape[1], "its weights do not fit its input")
-        require(not bias or (bias.is_on_host and bias.shape == w.shape[:1]), "its bias is computed in the graph")
+        require(not bias or (bias.is_host_constant and bias.shape == w.shape[:1]), "its bias is computed in the graph")
         self._require_operands(node)
         placement = {name: node.attributes[name] for name in PLACEMENT if name in node.attributes}
         window = window_over(x.shape[2:], w.shape[2:], **placement)
         require(min(map(min, window.pads)) >= 0, "its padding is negative")
         if x.rank == 5:
-            require(w.is_on_host, "it has three spatial axes, and its weights are computed in the graph")
+            require(w.is_host_constant, "it has three spatial axes, and its weights are computed in the graph")
             x, w = _stacked_slices(builder, x, window, groups), self._flat_filters(w)
         window = window.in_two_dimensions()
         images = (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1])
@@ -95,14 +95,14 @@ class _Chooser:
         a = builder.transpose(a, (1, 0)) if attributes.get("transA") else a
         chosen = self._product(node, a, (1, 0) if attributes.get("transB") else (0, 1))
         if c:
-            chosen.epilogue = epilogue_steps.plus(builder, self._machine, chosen, c)
+            chosen.epilogue = epilogue_steps.with_addend(builder, self._machine, chosen, c)
             require(chosen.epilogue, "its third input is broadcast along the columns")
         return [*builder.nodes, chosen]
 
     def _product(self, node: Node, a: Value, order: Shape) -> Node:
         b, channels = node.inputs[1], node.output.shape[-1]
         self._require_operands(node)
-        require(a.shape[-1] == b.shape[order[-2]], "its operands differ in depth")
+        require(a.shape[-1] == b.shape[order[-2]], "its operands' inner dimensions differ")
         require(self._has_room_for_panels(b, channels), _TOO_MUCH_PADDING)
         settings = {"channels": channels, "packing": packing.for_product(self._machine, b.shape, order, b.rank - 2)}
         chosen = replace(node, inputs=[a, b], attributes=settings, implementation="matmul")

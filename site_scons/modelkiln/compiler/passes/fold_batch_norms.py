@@ -25,7 +25,9 @@ def scale_and_shift(node: Node) -> tuple[Array, Array] | None:
     if node.kind != "BatchNormalization" or attributes.get("training_mode") or not attributes.get("spatial", 1):
         return None
     x, *parameters = node.inputs
-    if not (x.is_live and x.size and all(value.is_on_host and value.shape == x.shape[1:2] for value in parameters)):
+    if not (
+        x.is_live and x.size and all(value.is_host_constant and value.shape == x.shape[1:2] for value in parameters)
+    ):
         return None
     gamma, beta, mean, variance = (value.array.astype(np.float64) for value in parameters)
     with np.errstate(all="ignore"):

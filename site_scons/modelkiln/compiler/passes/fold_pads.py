@@ -26,7 +26,7 @@ def _spatial_zeros(pad: Node) -> list[int] | None:
     x, widths, fill, axes = map(pad.input, range(4))
     if not x.size or not widths or axes or pad.attributes not in ({}, {"mode": "constant"}):
         return None
-    if fill and (not fill.is_on_host or fill.is_weight or fill.array.any()):
+    if fill and (not fill.is_host_constant or fill.is_weight or fill.array.any()):
         return None
     pads, rank = widths.array.tolist(), x.rank
     if len(pads) != 2 * rank or min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):

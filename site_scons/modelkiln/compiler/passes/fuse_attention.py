@@ -12,7 +12,7 @@ def fuse_attention(graph: Graph, machine: Machine) -> Graph:
     def rewrite(last: Node) -> list[Node] | None:
         if not (scores := scores_of(last, machine)):
             return None
-        operands = {"operands": "float16" if graph.is_halved else last.output.dtype}
+        operands = {"operands": "float16" if graph.uses_float16 else last.output.dtype}
         changes = {"inputs": [*scores.inputs, last.inputs[1]], "outputs": last.outputs, "attributes": operands}
         return [
             scores.absorbing(last.inputs[0].producer, last, kind="Attention", implementation="attention", **changes)
@@ -25,12 +25,12 @@ def scores_of(last: Node, machine: Machine) -> Node | None:
     """The product of queries and keys, if `last` is the product that ends an attention which our kernel can do."""
     if not machine.runs_cuda or last.kind != "MatMul" or not last.implementation:
         return None
-    shares = last.inputs[0]
-    softmax = shares.made_by("Softmax")
-    if not softmax or not softmax.implementation or not shares.uses == softmax.inputs[0].uses == 1:
+    probabilities = last.inputs[0]
+    softmax = probabilities.made_by("Softmax")
+    if not softmax or not softmax.implementation or not probabilities.uses == softmax.inputs[0].uses == 1:
         return None
     scores = softmax.inputs[0].made_by("MatMul")
-    if not scores or not scores.implementation or scores.channel_axis != shares.rank - 1:
+    if not scores or not scores.implementation or scores.channel_axis != probabilities.rank - 1:
         return None
-    have_same_heads = all(value.shape[:-2] == shares.shape[:-2] for value in (*scores.inputs, last.inputs[1]))
-    return scores if have_same_heads and shares.shape[-1] <= attention.MOST_KEYS else None
+    have_same_heads = all(value.shape[:-2] == probabilities.shape[:-2] for value in (*scores.inputs, last.inputs[1]))
+    return scores if have_same_heads and probabilities.shape[-1] <= attention.MOST_KEYS else None

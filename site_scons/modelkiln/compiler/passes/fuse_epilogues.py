@@ -17,7 +17,7 @@ _LONGEST_ACTIVATION = 12
 
 def fuse_epilogues(graph: Graph, machine: Machine) -> Graph:
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    needs_no_buffer = functools.cache(lambda value: value.uses == 1 or _readers_meet(value, positions))
+    needs_no_buffer = functools.cache(lambda value: value.uses == 1 or _feeds_one_activation(value, positions))
 
     def rewrite(node: Node) -> list[Node] | None:
         for value in () if node.implementation else node.inputs[:2]:
@@ -43,9 +43,9 @@ def _fused(kernel: Node, node: Node, machine: Machine) -> list[Node] | None:
         operands = [_step_of(kernel, value) or value for value in given]
         others = [operand for operand in operands if isinstance(operand, Value)]
         if node.kind == "Add" and kernel.output.uses == 1 and others:
-            epilogue = epilogue_steps.plus(builder, machine, kernel, others[0])
+            epilogue = epilogue_steps.with_addend(builder, machine, kernel, others[0])
         else:
-            epilogue = epilogue_steps.step(builder, machine, kernel, text, operands)
+            epilogue = epilogue_steps.with_step(builder, machine, kernel, text, operands)
     if not epilogue:
         return None
     steps = [value.producer for value in given if value.producer and _step_of(kernel, value)]
@@ -70,7 +70,7 @@ def _transposed(kernel: Node, node: Node) -> list[Node] | None:
     return [kernel.absorbing(node, outputs=node.outputs, channel_axis=axis)] if axis in (1, rank - 1) else None
 
 
-def _readers_meet(value: Value, positions: Mapping[Node, int]) -> bool:
+def _feeds_one_activation(value: Value, positions: Mapping[Node, int]) -> bool:
     """Whether a value's readers are all elementwise and lead to one later value, as in a written-out SiLU or GELU."""
     inside: set[Value] = set()
     waiting: set[Node] = set()

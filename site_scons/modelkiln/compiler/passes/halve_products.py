@@ -12,7 +12,7 @@ from modelkiln.kernels.packing import Packing
 
 
 def halve_products(graph: Graph, machine: Machine) -> Graph:
-    if not graph.is_halved:
+    if not graph.uses_float16:
         return graph
     limits = WeightLimits(graph)
     halved_constant = functools.cache(
@@ -20,7 +20,7 @@ def halve_products(graph: Graph, machine: Machine) -> Graph:
     )
 
     def halved(builder: Builder, value: Value) -> Value:
-        if value.is_on_host and not limits.obstacle(value):
+        if value.is_host_constant and not limits.obstacle(value):
             return halved_constant(value)
         converted = builder.convert(value, "float16")
         return builder.store(converted) if value.is_live else converted

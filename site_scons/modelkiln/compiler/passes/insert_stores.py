@@ -19,7 +19,7 @@ def insert_stores(graph: Graph, machine: Machine) -> Graph:
             # tinygrad stores a value with several readers in the order of its axes, which each reader must then undo.
             unstored = Value(output.shape, output.dtype, is_live=True)
             stored = builder.channels_at(builder.store(builder.channels_last(unstored)))
-            return [replace(node, outputs=[unstored, *node.outputs[1:]]), *builder.finish(stored)]
+            return [replace(node, outputs=[unstored, *node.outputs[1:]]), *builder.replacement(stored)]
         if node.kind == "GlobalAveragePool" and machine.device == "CUDA" and not machine.language:
             # If the convolution before the pool were fused with it, only one thread would run for each channel.
             (x,) = node.inputs

@@ -40,7 +40,7 @@ def _projection(value: Value) -> Node | None:
     if not product or value.uses != 1 or product.channel_axis != value.rank - 1:
         return None
     parts, weights = epilogue_steps.affine_parts(product.epilogue), product.inputs[1]
-    return product if parts and parts[0] is None and weights.is_on_host and weights.rank == 2 else None
+    return product if parts and parts[0] is None and weights.is_host_constant and weights.rank == 2 else None
 
 
 def _merged(products: list[Node], side_by_side: Callable[..., Value]) -> tuple[Node, dict[Node, list[Node]]]:
@@ -55,7 +55,7 @@ def _merged(products: list[Node], side_by_side: Callable[..., Value]) -> tuple[N
     slices = {}
     for product, start, width in zip(products, np.cumsum([0, *widths]).tolist(), widths, strict=False):
         builder = Builder(product)
-        slices[product] = builder.finish(builder.slice(whole, whole.rank - 1, range(start, start + width)))
+        slices[product] = builder.replacement(builder.slice(whole, whole.rank - 1, range(start, start + width)))
     return replace(merged, attributes={**first.attributes, "channels": sum(widths)}), slices
 
 

@@ -33,5 +33,5 @@ def _scaling(operand: Value) -> Node | None:
     if factor.is_live or factor.size != 1:
         return None
     # An extreme factor may be there to keep the product within its type's range.
-    is_moderate = not factor.is_on_host or 2**-16 <= abs(factor.array.item()) <= 2**16
+    is_moderate = not factor.is_host_constant or 2**-16 <= abs(factor.array.item()) <= 2**16
     return node if is_moderate and x.shape == operand.shape and x.uses == operand.uses == 1 else None

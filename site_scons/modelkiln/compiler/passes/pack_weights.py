@@ -22,8 +22,8 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
             return None
         (x, weights), builder = node.inputs, Builder(node)
         if (weights, packing) not in packed:
-            dtype = "float16" if graph.is_halved else weights.dtype
-            if weights.is_on_host:
+            dtype = "float16" if graph.uses_float16 else weights.dtype
+            if weights.is_host_constant:
                 packed[weights, packing] = packed_constant(weights, packing, dtype)
             else:
                 dtype = machine.working_type(dtype) if weights.is_live else dtype

@@ -35,7 +35,7 @@ def _split(node: Node, limits: WeightLimits, filters: Callable[..., Value]) -> l
     require(rank in (1, 2), "our kernels do not take a transposed convolution in three dimensions")
     is_plain = attributes.get("group", 1) == 1 and set(attributes.get("dilations", ())) <= {1}
     require(is_plain, "our kernels do not take a transposed convolution with groups or dilations")
-    require(w.is_on_host and (not bias or bias.is_on_host), "its weights are computed in the graph")
+    require(w.is_host_constant and (not bias or bias.is_host_constant), "its weights are computed in the graph")
     limits.require_rearrangeable(w)
     strides = tuple(attributes.get("strides") or [1] * rank)
     crops = _crops(node, strides)
@@ -70,7 +70,7 @@ def _split(node: Node, limits: WeightLimits, filters: Callable[..., Value]) -> l
     pixels = builder.reshape(pixels, (images, *np.multiply(sizes, strides).tolist(), channels))
     for axis, crop in enumerate(crops, 1):
         pixels = builder.slice(pixels, axis, crop)
-    return builder.finish(builder.channels_at(builder.store(pixels)))
+    return builder.replacement(builder.channels_at(builder.store(pixels)))
 
 
 def _crops(node: Node, strides: Shape) -> list[range]:

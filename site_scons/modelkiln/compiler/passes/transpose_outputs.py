@@ -12,6 +12,6 @@ def transpose_outputs(graph: Graph, machine: Machine) -> Graph:
     for name, value in graph.outputs.items():
         if value.producer and value.is_live:
             builder = Builder(value.producer)
-            outputs[name] = builder.in_order(value, machine)
+            outputs[name] = builder.contiguous(value, machine)
             nodes += builder.nodes
     return replace(graph, nodes=nodes, outputs=outputs)

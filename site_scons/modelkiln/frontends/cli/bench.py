@@ -54,4 +54,4 @@ def _lines(report: Json, verbose: bool) -> list[str]:
         lines += [f"  {each['ms']:9.3f} ms {describe_kernel(each, verbose)}" for each in kernels[:shown]]
         if rest := kernels[shown:]:
             lines.append(f"  {sum(each['ms'] for each in rest):9.3f} ms in {len(rest)} other kernels")
-    return lines + [f"left to tinygrad: {describe_declined(each, verbose)}" for each in report.get("declined", ())]
+    return lines + [describe_declined(each, verbose) for each in report.get("declined", ())]

@@ -71,7 +71,7 @@ def _rows(receipt: Receipt) -> Iterator[tuple[str, str]]:
 def _kernel_rows(receipt: Receipt, verbose: bool) -> Iterator[tuple[str, str]]:
     with contextlib.suppress(LookupError, TypeError):  # a receipt's details may hold anything
         yield from (("kernel", describe_kernel(kernel, verbose)) for kernel in receipt.details["kernels"])
-        yield from (("tinygrad's", describe_declined(each, verbose)) for each in receipt.details["declined"])
+        yield from (("note", describe_declined(each, verbose)) for each in receipt.details["declined"])
 
 
 def describe_kernel(kernel: Json, verbose: bool) -> str:
@@ -81,7 +81,7 @@ def describe_kernel(kernel: Json, verbose: bool) -> str:
 
 def describe_declined(declined: Json, verbose: bool) -> str:
     """Heavy nodes that got none of our kernels, and the reason."""
-    return f"{_listed(declined['nodes'], verbose)}, because {declined['reason']}"
+    return f"left to tinygrad: {_listed(declined['nodes'], verbose)}, because {declined['reason']}"
 
 
 def _listed(nodes: list[str], verbose: bool) -> str:

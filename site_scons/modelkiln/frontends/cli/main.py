@@ -27,7 +27,7 @@ COMMANDS = {
     "warp": ("compile a camera warp into a tinygrad pickle", "--frame 1928x1208 --warp-to 512x256 --output warp.pkl"),
     "capture": ("compile the captures that a script describes", "fused.py fused.pkl --file policy=policy.onnx"),
     "script": ("run any compile script, cached and atomic", "--output net.pkl compile3.py ./net.onnx net.pkl"),
-    "runtime": ("write one module that loads artifacts with only tinygrad and numpy", "modeld/modelkiln_runtime.py"),
+    "runtime": ("write one module that loads artifacts with only tinygrad", "modeld/modelkiln_runtime.py"),
     "plan": ("build a TensorRT plan", "net.onnx net.plan --fp16 --profile x=1x8:1x64:4x128"),
     "plan-report": ("write one report on a batch of plans", "report.json a.plan b.plan"),
     "hub": ("fetch and pin files from the Hugging Face Hub", "OWNER/NAME 'onnx/*.onnx' --folder models"),

@@ -104,7 +104,7 @@ def require_match(name: str, receipt: Receipt, wanted: Wanted, attested: Edits, 
     if (order := f"option {ARGUMENT_ORDER}") in ours:
         theirs.setdefault(order, ours[order])  # the first release did not record it
     if BOUNDED_WAIT in ours:
-        theirs[BOUNDED_WAIT] = ours[BOUNDED_WAIT]  # the import sees to it
+        theirs[BOUNDED_WAIT] = ours[BOUNDED_WAIT]  # ignore this option here: the import adds the wait afterwards
     if (built_for := theirs.get("target name")) != ours["target name"]:
         raise Refused(
             f"{name} was built for the {built_for} target, and this build is for {ours['target name']} "

@@ -8,10 +8,11 @@ from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Receipt
 from modelkiln.shipping.release import provenance
 from modelkiln.toolchain.cpu import X86_LEVELS, choose_cpu, this_machine
+from modelkiln.toolchain.gpus import ADRENO
 
 _NVIDIA = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # a PC, a Jetson, WSL
 # A machine has the device if it has one of these. A USB GPU or an OpenCL runtime leaves no such trace.
-_DEVICE_FILES = {"QCOM": ("/dev/kgsl-3d0",), "CUDA": _NVIDIA, "NV": _NVIDIA}
+_DEVICE_FILES = {"QCOM": (ADRENO,), "CUDA": _NVIDIA, "NV": _NVIDIA}
 
 
 def misfits(name: str, receipt: Receipt, targets: Collection[str], cpu: str | None) -> Iterator[KilnError]:

@@ -89,11 +89,14 @@ def test_a_stopped_search_goes_on_and_replays_to_the_same_bytes(project, new_cac
 
 def test_a_line_of_an_earlier_release_applies_by_its_kernels_name(cli, tmp_path):
     cli("model", source := product(tmp_path / "m.onnx"), "default.pkl", "--cpu=x86-64-v2")
-    line = "ab481d083c3b ROWS=2 UNROLL=8  # matmul_1_12_32_k32: 2 us, from 3"
+    line = "00481d083c3b default  # matmul_1_12_32_k32\nab481d083c3b ROWS=2 UNROLL=8  # matmul_1_12_32_k32: 2 us"
     (tmp_path / "m.tuning").write_text(f"modelkiln tuning 1\n\n[cpu x86-64-v2] searched 1 s\n{line}\n")
     assert "no longer apply" not in cli("model", source, "m.pkl", "--cpu=x86-64-v2", "--tuning=m.tuning").out
     assert (tmp_path / "m.pkl").read_bytes() != (tmp_path / "default.pkl").read_bytes()
     assert_right("m.pkl", source, INPUTS)
+    # A further search moves the choices to today's hashes.
+    assert "no longer apply" not in cli("model", source, "m.pkl", "--cpu=x86-64-v2", "--tune=2").out
+    assert "481d083c3b" not in (tmp_path / "m.tuning").read_text()
 
 
 def test_a_file_for_another_device_is_reported(cli, tmp_path):

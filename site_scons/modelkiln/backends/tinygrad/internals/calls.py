@@ -130,7 +130,7 @@ def repeatable(function: Any, keywords: Mapping[str, Any]) -> Callable[[], Any]:
 
 
 class DirectCall:
-    """A model's joined programs, called with addresses that are found once. tinygrad finds them at each call."""
+    """A model's linked programs, called with addresses that are found once. tinygrad finds them at each call."""
 
     def __init__(self, result: Any) -> None:
         self.pointers: list[ctypes.c_uint64] = []

@@ -81,10 +81,9 @@ class KernelCache:
     def replay_outcome(self) -> dict[str, Any]:
         live = {identity(kernel) for kernel in self._captured}
         unlisted = sorted({identity(kernel) for kernel in self._captured if not self._lines(kernel)})
-        fitting = {
-            line for kernel in self._captured if identity(kernel) not in self.unfit for line in self._lines(kernel)
-        }
-        tuned, stale = sum(self._choices[name] != DEFAULT for name in fitting), sorted(self._choices.keys() - fitting)
+        fit = [kernel for kernel in dict.fromkeys(self._captured) if identity(kernel) not in self.unfit]
+        stale = sorted(self._choices.keys() - {line for kernel in fit for line in self._lines(kernel)})
+        tuned = len({identity(kernel) for kernel in fit if self.choice(kernel) != DEFAULT})
         return {"kernels": len(live), "tuned": tuned, "stale": stale, "unlisted": unlisted}
 
     def name_of(self, ast: Any) -> str | None:
@@ -92,7 +91,11 @@ class KernelCache:
         return str(ansistrip(self._programs[ast].arg.name)) if ast in self._programs else None
 
     def choice(self, kernel: Pending) -> str:
-        return next((self._choices[line] for line in self._lines(kernel)), DEFAULT)
+        """Kernels of one name have the same sizes, so of several lines that match by name, a tuned one serves all."""
+        return next((self._choices[line] for line in self._lines(kernel) if self._choices[line] != DEFAULT), DEFAULT)
+
+    def lines_in_use(self) -> set[str]:
+        return {line for kernel in self._captured for line in self._lines(kernel)}
 
     def _lines(self, kernel: Pending) -> list[str]:
         """The hashes under which a kernel's choice stands. The name of one of ours outlasts a change of its text."""

@@ -80,7 +80,7 @@ def compiled(pending: Any, renderer: Any, tuned: Mapping[str, int]) -> Any:
     sink, parameters, source = pending.src
     kernel: Kernel = source.arg
     text, (blocks, threads) = kernel.source(tuned), kernel.grid or (1, 1)
-    binary = renderer.compiler.compile(text) if kernel.grid else _clang(text, renderer.target.arch)
+    binary = renderer.compiler.compile(text) if kernel.language == "cuda" else _clang(text, renderer.target.arch)
     slots = tuple(range(len(parameters.src)))
     info = ProgramInfo(kernel.name, (blocks, 1, 1), (threads, 1, 1), (), slots, slots[:1], slots[1:], renderer.target)
     return UOp(Ops.PROGRAM, src=(sink, parameters, source.replace(arg=text), UOp(Ops.BINARY, arg=binary)), arg=info)

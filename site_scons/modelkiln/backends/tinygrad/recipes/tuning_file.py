@@ -1,6 +1,7 @@
 """The tuning file: for each device, one line for each kernel."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,12 +79,13 @@ def _own_comments(path: Path) -> list[str]:
     return [line for line in lines if line.startswith("#")]
 
 
-def save_section(path: Path, device: str, section: Section) -> None:
-    """Merge a section into the file. Other devices and kernels are kept."""
+def save_section(path: Path, device: str, section: Section, replaced: Collection[str] = ()) -> None:
+    """Merge a section into the file, in place of the `replaced` lines. Other devices and kernels are kept."""
     with locked(path.parent, folder=True):
         sections = read_tuning(path) if path.exists() else {}
         old = sections.get(device, Section())
-        sections[device] = Section(section.searched, old.choices | section.choices, old.comments | section.comments)
+        kept = {kernel: choice for kernel, choice in old.choices.items() if kernel not in replaced}
+        sections[device] = Section(section.searched, kept | section.choices, old.comments | section.comments)
         lines = [HEADER, *(_own_comments(path) if path.exists() else ())]
         for name, each in sorted(sections.items()):
             lines += ["", f"[{name}] searched {int(each.searched)} s"]

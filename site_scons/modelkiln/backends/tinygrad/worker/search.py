@@ -101,7 +101,7 @@ def search(task: jobs.Search) -> str:
         if not cache.replay_outcome()["unlisted"]:
             return ""
         searched = 0  # the model has new kernels, which get the whole budget
-    deadline = started + budget - searched
+    deadline, replaced = started + budget - searched, cache.lines_in_use()
     draw, count = random.Random(searched), min(max(4 * usable_cores(), 8), 64)
     tolerance = 1e-3 if task.model.precision == "float32" else 2e-2
     with compile.device_settings(task.model.arithmetic):
@@ -112,12 +112,12 @@ def search(task: jobs.Search) -> str:
             for kernel, program, calls in cache.live()
         ]
         while (now := time.monotonic()) < deadline and any(each.promise for each in searches):
-            _save(tuning, searched + now - started, searches)
+            _save(tuning, searched + now - started, searches, replaced)
             context.progress(f"{_total(searches)}, {deadline - now:.0f} s left")
             max(searches, key=lambda each: each.promise).try_more(count, draw, deadline)
         for each in searches:
             each.confirm()
-    _save(tuning, budget, searches)
+    _save(tuning, budget, searches, replaced)
     return _total(searches)
 
 
@@ -126,13 +126,13 @@ def _total(searches: list[KernelSearch]) -> str:
     return f"kernels take {now * 1e3:.3g} ms, from {before * 1e3:.3g} ms"
 
 
-def _save(tuning: Tuning, searched: float, searches: list[KernelSearch]) -> None:
+def _save(tuning: Tuning, searched: float, searches: list[KernelSearch], replaced: set[str]) -> None:
     section = Section(searched)
     for each in searches:
         section.choices[name := identity(each.kernel)] = each.choice
         gain = "" if each.choice == DEFAULT else f", from {each.untuned * 1e6:.0f}"
         section.comments[name] = f"{each.name}: {each.seconds * 1e6:.0f} us{gain}"
-    save_section(tuning.file, tuning.device, section)
+    save_section(tuning.file, tuning.device, section, replaced)
 
 
 def _compile(kernel: Pending, choice: str, deadline: float) -> bytes:

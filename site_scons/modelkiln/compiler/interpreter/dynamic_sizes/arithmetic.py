@@ -64,7 +64,7 @@ def _is_listed(value: Traced) -> bool:
 
 
 def _either(padded: PaddedNode) -> Traced | None:
-    """Where on a live condition. Exporters write `min(k, n)` so."""
+    """A Where node that chooses between two sizes at run time, which is how exporters write `min(k, n)`."""
     condition, *branches = padded.inputs
     if condition.size != 1 or not all(_is_listed(value) and value.dtype in _INTEGERS for value in branches):
         return None
@@ -102,7 +102,7 @@ def on_sizes(padded: PaddedNode) -> Traced | None:
     result: Any = None
     is_moved = node.kind not in ("Add", "Concat", "Mul", "Sub", "Where")
     if node.kind in _GENERIC and not (is_moved and any(value.sizes is not None for value in given[1:])):
-        result = folding.exactly(node, arrays)
+        result = folding.exact_result(node, arrays)
     elif node.kind in _BINARY:
         result = functools.reduce(np.frompyfunc(_BINARY[node.kind], 2, 1), [array.astype(object) for array in arrays])
         dtype = "bool" if node.kind in ("Equal", "Greater", "Less") else dtype

@@ -1,7 +1,6 @@
 """The operators whose results have a size that depends on values."""
 
 import math
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from tinygrad import Tensor, dtypes
@@ -11,8 +10,8 @@ from modelkiln.compiler.interpreter.dynamic_sizes.padding import (
     PaddedNode,
     extent_of,
     fitted,
+    gather_stored,
     masked,
-    picked,
     present,
     require_static,
     rule_for,
@@ -21,17 +20,14 @@ from modelkiln.compiler.lowerings import ordering, selection
 from modelkiln.compiler.sizes import Length, Size, counted, high, tensor_of
 from modelkiln.compiler.traced import Traced
 
-# Exporters repeat NonZero for each use of a mask. Sharing the count shows that the results have one size.
-_FOUND: WeakKeyDictionary[Traced, tuple[Tensor, Length]] = WeakKeyDictionary()
-
 
 def _chosen_by(mask: Traced) -> tuple[Tensor, Length]:
     if not mask.size:
         return Tensor.arange(1), 0
-    if mask not in _FOUND:
+    if not mask.true_positions:
         places, count = ordering.positions((masked(mask, 0) != 0).flatten())
-        _FOUND[mask] = places, counted(count, 0, mask.size)
-    return _FOUND[mask]
+        mask.true_positions = places, counted(count, 0, mask.size)
+    return mask.true_positions
 
 
 def _along_axis(padded: PaddedNode) -> tuple[Traced, int]:
@@ -55,7 +51,7 @@ def _compress(padded: PaddedNode) -> list[Traced]:
     (x, axis), (places, count) = _along_axis(padded), _chosen_by(padded.inputs[1])
     extent = extent_of(x)
     extent[axis] = count
-    return [padded.result(picked(x.tensor, places, axis=axis), extent)]
+    return [padded.result(gather_stored(x.tensor, places, axis=axis), extent)]
 
 
 @rule_for("Unique")
@@ -69,7 +65,7 @@ def _unique(padded: PaddedNode) -> list[Traced]:
     firsts, groups, counts, count = selection.distinct(rows, tensor_of(size), padded.node.attributes.get("sorted", 1))
     extent[axis] = counted(count, 0, high(size))
     numbers = zip((firsts, groups, counts), (extent[axis], size, extent[axis]), strict=True)
-    values = padded.result(picked(x.tensor, firsts, axis=axis), extent)
+    values = padded.result(gather_stored(x.tensor, firsts, axis=axis), extent)
     return [values, *(padded.result(tensor.cast(dtypes.int64), [length]) for tensor, length in numbers)]
 
 
@@ -89,5 +85,5 @@ def _non_max_suppression(padded: PaddedNode) -> list[Traced]:
         kept = (Tensor.arange(most) < wanted.tensor).where(kept, -1)
     kept = kept.flatten().contiguous()
     places, count = ordering.positions(kept >= 0)
-    rows = Tensor.stack(places // (classes * most), places // most % classes, picked(kept, places), dim=1)
+    rows = Tensor.stack(places // (classes * most), places // most % classes, gather_stored(kept, places), dim=1)
     return [padded.result(rows.cast(dtypes.int64), [counted(count, 0, kept.shape[0]), 3])]

@@ -34,9 +34,9 @@ def apply_rule(padded: PaddedNode) -> Sequence[Any] | None:
 
 
 def unpadded(padded: PaddedNode) -> list[Traced]:
-    """A label that carries only the extent of the node's result, followed by the node's operands with static shapes."""
+    """A placeholder with the true sizes of the node's result, followed by the node's operands with static shapes."""
     operands, extent = UNPADDING[padded.node.kind](padded)
     shape = tuple(max(high(size), 0) for size in extent)
-    label = Traced(shape, "bool", lambda: tensors.filled(shape, False, "bool"), sources=padded.sources)
-    label.extent = tuple(extent)
-    return [label, *operands]
+    true_sizes = Traced(shape, "bool", lambda: tensors.filled(shape, False, "bool"), sources=padded.sources)
+    true_sizes.extent = tuple(extent)
+    return [true_sizes, *operands]

@@ -13,8 +13,8 @@ from modelkiln.compiler.interpreter.dynamic_sizes.padding import (
     PaddedNode,
     extent_of,
     fitted,
+    gather_stored,
     live_axes,
-    picked,
     present,
     require_static,
     rule_for,
@@ -50,7 +50,7 @@ def reshaped(padded: PaddedNode, value: Traced, new: Extent) -> Traced:
     for axis in reversed(range(len(old))):
         length = tensor_of(old[axis]).maximum(1)
         place, offset = place // length, offset + place % length * math.prod(value.shape[axis + 1 :])
-    return padded.result(picked(value.tensor.flatten(), offset), new)
+    return padded.result(gather_stored(value.tensor.flatten(), offset), new)
 
 
 @rule_for("Reshape")
@@ -134,7 +134,9 @@ def _tile(padded: PaddedNode) -> list[Traced]:
     x, extent = padded.inputs[0].tensor, extent_of(padded.inputs[0])
     for axis, repeats in enumerate(padded.numbers(1)):
         if repeats != 1:
-            x = picked(x, Tensor.arange(high(extent[axis] * repeats)) % tensor_of(extent[axis]).maximum(1), axis=axis)
+            x = gather_stored(
+                x, Tensor.arange(high(extent[axis] * repeats)) % tensor_of(extent[axis]).maximum(1), axis=axis
+            )
             extent[axis] *= repeats
     return [padded.result(x, extent)]
 
@@ -144,7 +146,7 @@ def _window(x: Tensor, axis: int, start: Length, length: int, stride: int = 1) -
     if not length or not x.numel() or (not isinstance(start, Size) and start >= 0 and stride > 0):
         cut = x if isinstance(start, Size) else x[(slice(None),) * axis + (slice(start, None, stride),)]
         return fitted(cut, [length if other == axis else size for other, size in enumerate(x.shape)])
-    return picked(x, Tensor.arange(length) * stride + tensor_of(start), axis=axis)
+    return gather_stored(x, Tensor.arange(length) * stride + tensor_of(start), axis=axis)
 
 
 def _clamped(place: Length, size: Length, least: int) -> Length:
@@ -195,7 +197,7 @@ def _concat(padded: PaddedNode) -> list[Traced]:
         index = Tensor.arange(high(extent[axis]))
         ends = zip(itertools.accumulate(lengths), lengths[:-1], strict=False)
         skipped = sum((index >= tensor_of(end)).where(tensor_of(high(length) - length), 0) for end, length in ends)
-        x = picked(x, index + skipped, axis=axis)
+        x = gather_stored(x, index + skipped, axis=axis)
     return [padded.result(x, extent)]
 
 

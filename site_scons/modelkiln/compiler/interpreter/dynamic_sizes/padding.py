@@ -110,7 +110,7 @@ def fitted(x: Tensor, extent: Extent) -> Tensor:
     return x.pad([(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
 
 
-def picked(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather_stored(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     """Gather from a stored copy of `x`, as tinygrad cannot fuse every expression into a lookup."""
     return gather(x.contiguous(), indices, axis=axis)
 

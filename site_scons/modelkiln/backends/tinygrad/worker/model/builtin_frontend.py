@@ -46,7 +46,9 @@ class BuiltinFrontend:
         compiler = replace(self.compiler, model=replace(self._model, graph=graph), keeps_only_tensors=True)
         with using(backend := tinygrad_backend()):
             emitted = compiler.live_slices.retrying(lambda: compiler.emit(backend, inputs))
-            return {name: item.tensor for name, item in emitted.outputs.items() if item.size and not item.is_on_host}
+            return {
+                name: item.tensor for name, item in emitted.outputs.items() if item.size and not item.is_host_constant
+            }
 
     def _results(self, emitted: Emitted, inputs: Mapping[str, Tensor]) -> Results:
         outputs = {port.name: _output(port, emitted.outputs[port.name]) for port in self._model.graph.outputs}

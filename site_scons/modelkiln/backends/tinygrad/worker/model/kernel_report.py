@@ -55,7 +55,9 @@ class KernelReport:
                     entry = kernels.setdefault(name, {"name": name, "launches": 0, "nodes": {}})
                     entry["launches"] += 1
                     entry["nodes"] |= dict.fromkeys(nodes)
-        declined = report.declined(emitted.graph)
+        declined = report.declined(
+            emitted.graph, {node for ast, nodes in self._launches if kernel_in(ast) for node in nodes}
+        )
         most = max(_MOST_NODES // max(len(kernels) + len(declined), 1), 1)
         return {
             "kernels": [{**entry, "nodes": [*entry["nodes"]][:most]} for entry in kernels.values()],
