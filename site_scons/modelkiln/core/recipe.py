@@ -81,7 +81,7 @@ class Recipe(ABC, Generic[R]):
         """Gather the key's facts. Every build calls this, so slow answers come through `session.remember`."""
 
     def update_sources(self, resolved: R, work: "Workspace") -> bool:
-        """Before a stale artifact's key is fixed, write any source that the recipe makes. Returns whether it tried."""
+        """Write any source that the recipe makes, such as a tuning file. True if the key may have changed."""
         return False
 
     def before_obtaining(self, resolved: R, work: "Workspace") -> None:

@@ -8,6 +8,7 @@ import pytest
 
 import modelkiln
 from modelkiln.compiler.interpreter import control, structure
+from modelkiln.compiler.interpreter.dynamic_sizes.dispatch import RULES
 from modelkiln.compiler.lowerings import LOWERINGS
 from modelkiln.onnx import operators
 from modelkiln.onnx.preflight import scan
@@ -195,14 +196,7 @@ def test_it_agrees_with_onnxruntime(name, cli, tmp_path):
 
 
 def test_the_preflight_knows_every_operator_that_the_trace_does():
-    have_code = {
-        *LOWERINGS,
-        *structure.HANDLERS,
-        *control.HANDLERS,
-        "CastLike",
-        "NonMaxSuppression",
-        "NonZero",
-        "Unique",
-    }
+    padded = (kind for kind in RULES if operators.properties_of(kind).has_padded_output)
+    have_code = {*LOWERINGS, *structure.HANDLERS, *control.HANDLERS, *padded, "CastLike"}
     listed = {kind for kind, operator in operators.OPERATORS.items() if operator.support == "lowered"}
     assert {kind for kind in have_code if not kind.startswith("modelkiln.")} == listed

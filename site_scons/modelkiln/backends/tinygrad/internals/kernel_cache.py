@@ -91,14 +91,15 @@ class KernelCache:
         return str(ansistrip(self._programs[ast].arg.name)) if ast in self._programs else None
 
     def choice(self, kernel: Pending) -> str:
-        """Kernels of one name have the same sizes, so of several lines that match by name, a tuned one serves all."""
+        """The tuning file's choice for a kernel. If several lines match by name, the first tuned one is taken."""
         return next((self._choices[line] for line in self._lines(kernel) if self._choices[line] != DEFAULT), DEFAULT)
 
     def lines_in_use(self) -> set[str]:
+        """The hashes of the tuning file's lines that match a kernel of the last capture."""
         return {line for kernel in self._captured for line in self._lines(kernel)}
 
     def _lines(self, kernel: Pending) -> list[str]:
-        """The hashes under which a kernel's choice stands. The name of one of ours outlasts a change of its text."""
+        """The hashes of the lines that match a kernel. Our kernels also match by name, which outlasts a new hash."""
         if identity(kernel) in self._choices:
             return [identity(kernel)]
         ours = launch.kernel_in(kernel[0])

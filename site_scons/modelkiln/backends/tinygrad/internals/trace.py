@@ -20,7 +20,7 @@ from modelkiln.backends.tinygrad.internals.constant_folding import TracedCall, n
 from modelkiln.backends.tinygrad.internals.graphs import without_views_of
 from modelkiln.base.errors import KilnError
 
-# Is shown the calls that run once, at build time, and those that the capture keeps.
+# A callback that gets two lists: the calls that run once at build time, and the calls that the capture keeps.
 Observer = Callable[[list[TracedCall], list[TracedCall]], None]
 
 

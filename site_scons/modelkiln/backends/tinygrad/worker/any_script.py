@@ -123,7 +123,8 @@ def run_as_main(script: Path | str, arguments: Sequence[str]) -> None:
     try:
         if isinstance(script, Path):
             main.__file__ = str(script)
-            sys.path[:0] = [] if str(script.parent) in sys.path else [str(script.parent)]
+            if str(script.parent) not in sys.path:  # a script in the compiler tree has no import root of its own
+                sys.path.insert(0, str(script.parent))
             exec(context.tracer.load_code(str(script)), vars(main))
         else:
             runpy._run_module_as_main(script)  # type: ignore[attr-defined]  # it is what `python -m` calls
