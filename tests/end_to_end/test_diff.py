@@ -228,5 +228,6 @@ def test_a_terminal_gets_a_progress_bar(cli, built, monkeypatch):
         patch.setattr(sys, "stderr", terminal)
         patch.setattr(progress, "BAR_DELAY_SECONDS", 0)
         cli("diff", built / "old", built / "new", "--seconds", 1, "--steps", 1)
-        shown = screen.read(1 << 16).decode(errors="replace")
+        # One read gives at most 4 KiB, which a wait for another test can fill.
+        shown = screen.readall().decode(errors="replace")
     assert "m.pkl: running" in shown and " of 7 |" in shown
