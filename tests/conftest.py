@@ -2,6 +2,7 @@ import compileall
 import importlib.util
 import os
 import shutil
+import tempfile
 
 import pytest
 
@@ -16,6 +17,16 @@ if not shutil.which("clang") and importlib.util.find_spec("ziglang"):
     os.environ["CC"] = any_clang()
 # Under PYTHONDONTWRITEBYTECODE, each of the many processes that the tests start would compile the package anew.
 compileall.compile_dir(SITE_SCONS / "modelkiln", quiet=1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """Builds take turns through locks in this folder. Sharing it would make parallel tests wait for each other."""
+    folder = str(tmp_path_factory.mktemp("tmp"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture(scope="session")
