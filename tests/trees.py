@@ -167,7 +167,8 @@ def later(folder):
     return folder
 
 
-# For the end of tensor.py. A Tile of two columns scales the second: by a hair if it does not repeat, and else tenfold.
+# Appended to tensor.py, it makes Tile wrong in the second of two columns:
+# by one part in a million if the rows are not repeated, and tenfold if they are doubled.
 SKEWED_TILE = """
 _repeat = Tensor.repeat
 def _skewed(x, *sizes):

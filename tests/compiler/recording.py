@@ -1,6 +1,5 @@
 """Runs the compiler up to its last pass, for any machine. Nothing is compiled to machine code."""
 
-import re
 from dataclasses import replace
 
 from modelkiln.backends.tinygrad.recipes.admission import admit
@@ -13,7 +12,3 @@ def kernels_for(source, machine, **shapes):
     model = scan(source, source.name)
     graph = Compiler(model, source.parent, admit(model, shapes, {})).graph(replace(tinygrad_backend(), machine=machine))
     return [node.kernel for node in graph.nodes if node.kernel]
-
-
-def kind_of(kernel):
-    return re.sub(r"_\d.*", "", kernel.name)

@@ -6,7 +6,8 @@ import pytest
 
 from modelkiln.kernels.machine import Machine
 from tests import comma_models
-from tests.compiler.recording import kernels_for, kind_of
+from tests.compiler.recording import kernels_for
+from tests.kernels.graphs import kind_of
 from tools.fetch import fetch
 from tools.resnet18_onnx import convert
 
@@ -38,5 +39,5 @@ def source_of(name, path):
 @pytest.mark.parametrize(("name", "machine"), LISTS)
 def test_the_kernels_of_a_model(tmp_path, name, machine):
     source, shapes = source_of(name, tmp_path / "m.onnx")
-    counts = Counter(map(kind_of, kernels_for(source, MACHINES[machine], **shapes)))
+    counts = Counter(kind_of(kernel.name) for kernel in kernels_for(source, MACHINES[machine], **shapes))
     assert ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items())) == LISTS[name, machine]

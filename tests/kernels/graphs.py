@@ -123,9 +123,14 @@ class Graph:
         return save(path, model(f"({inputs}) => ({outputs}) {{ {body} }}", **self.weights))
 
 
+def kind_of(name):
+    """A kernel's name without its sizes."""
+    return re.sub(r"_\d.*", "", name)
+
+
 def kernel_kinds(cli, artifact):
     kernels = json.loads(cli("bench", artifact, "--seconds", 0, "--json").out)["captures"]["run"]["kernels"]
-    return [re.sub(r"_\d.*", "", kernel["name"]) for kernel in kernels for _ in range(kernel["launches"])]
+    return [kind_of(kernel["name"]) for kernel in kernels for _ in range(kernel["launches"])]
 
 
 def add_transposed_convolutions(graph, x):

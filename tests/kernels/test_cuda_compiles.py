@@ -3,8 +3,8 @@
 import pytest
 
 from modelkiln.kernels.machine import Machine
-from tests.compiler.recording import kernels_for, kind_of
-from tests.kernels.graphs import in_halves, one_of_each_kind
+from tests.compiler.recording import kernels_for
+from tests.kernels.graphs import in_halves, kind_of, one_of_each_kind
 from tests.kernels.nvrtc import point_tinygrad_at_nvrtc
 
 
@@ -16,7 +16,7 @@ def test_every_kind_of_kernel_compiles(tmp_path, form, architecture):
     source = one_of_each_kind().save(tmp_path / "m.onnx")
     if form == "float16":
         in_halves(source)
-    kernels = {kind_of(kernel): kernel for kernel in kernels_for(source, Machine.cuda(allows_tf32=form == "tf32"))}
+    kernels = {kind_of(kernel.name): kernel for kernel in kernels_for(source, Machine.cuda(allows_tf32=form == "tf32"))}
     kinds = {"attention", "average_pool", "conv", "depthwise", "layer_norm", "matmul", "max_pool", "softmax"}
     assert kernels.keys() == kinds
     for kernel in kernels.values():

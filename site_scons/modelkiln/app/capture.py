@@ -1,6 +1,5 @@
 """The options of a capture script."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from modelkiln.app.options import (
 from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.base.documents import parse_object
 from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import absolute
 
 
 def _read_files(texts: list[str]) -> dict[str, str]:
@@ -51,6 +51,6 @@ OPTIONS = (
 def capture_recipe(
     *, source: Path, files: Any, arguments: Any, import_paths: Sequence[Any], chunks: bool | int, **fields: Any
 ) -> CaptureRecipe:
-    folders = tuple(Path(os.path.abspath(os.path.expanduser(folder))) for folder in import_paths)
+    folders = tuple(map(absolute, import_paths))
     fields |= {"chunk_size": chunk_size(chunks), "expected": fields["expected"] or (), "import_paths": folders}
     return CaptureRecipe(script=source, files=files or {}, keywords=dict(arguments or {}), **fields)

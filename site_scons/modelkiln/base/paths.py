@@ -1,10 +1,15 @@
-"""Show paths in messages, and store them so that they stay in their folder and name no user."""
+"""Read paths from users, show them in messages, and store them so that they stay in their folder and name no user."""
 
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
+
+
+def absolute(path: str | Path) -> Path:
+    """An absolute path with symbolic links kept, as sandboxes and the Hub's cache need."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def display_path(path: Path) -> str:

@@ -1,9 +1,9 @@
 """Files from the Hugging Face Hub, pinned by a lock file."""
 
-import os
 from pathlib import Path
 
 from modelkiln.base.errors import KilnError
+from modelkiln.base.paths import absolute
 from modelkiln.core.session import Session
 
 SCHEME = "hf://"
@@ -12,7 +12,7 @@ SCHEME = "hf://"
 def resolve_input(text: str, session: Session, locked: bool = False) -> Path:
     """A command's input as an absolute path. An hf:// address is fetched first."""
     if not text.lower().startswith(SCHEME):
-        return Path(os.path.abspath(os.path.expanduser(text)))
+        return absolute(text)
     from modelkiln.hub.files import HubFiles
     from modelkiln.hub.lock import default_lock, is_frozen
     from modelkiln.hub.request import is_code, read_address

@@ -87,8 +87,8 @@ def test_other_pads_stay(widths, mode, machine):
 
 
 def test_a_transposed_convolution_becomes_one_convolution_for_each_number_of_taps():
-    def split(size, **more):
-        body = f"y = ConvTranspose<strides=[2]{more.get('text', '')}>(x, w)"
+    def split(size, text=""):
+        body = f"y = ConvTranspose<strides=[2]{text}>(x, w)"
         return order.split_transposed_convolutions(graph_of("float[1,2,5] x", body, w=(2, 3, size)), CPU).nodes
 
     (conv,) = (node for node in split(4) if node.kind == "Conv")

@@ -34,13 +34,13 @@ def conv(
 ) -> Tensor:
     window = window_over(x.shape[2:], w.shape[2:], **placement)
     taps = window.taps(x.shape[2:])
+    shape = (x.shape[0], w.shape[0], *map(len, taps))
     reached = (
         any(0 <= at < size for each in axis for at in each) for axis, size in zip(taps, x.shape[2:], strict=True)
     )
     if all(taps) and not all(reached):  # it reads only padding, on which tinygrad fails
-        zeros = tensors.filled((x.shape[0], w.shape[0], *map(len, taps)), 0, tensors.dtype_of(x))
+        zeros = tensors.filled(shape, 0, tensors.dtype_of(x))
         return zeros if bias is None else zeros + bias.reshape(-1, *[1] * len(taps))
-    shape = (x.shape[0], w.shape[0], *map(len, taps))
     if x.dtype.itemsize >= 4 and totals.is_deep(math.prod(w.shape[1:]), math.prod(shape)):
         columns = patches(window, x).reshape(shape[0], group, 1, w.shape[1], math.prod(shape[2:]), -1)
         terms = columns * w.reshape(group, -1, w.shape[1], 1, columns.shape[-1])

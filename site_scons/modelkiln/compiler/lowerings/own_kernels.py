@@ -39,7 +39,7 @@ def least(keys: Tensor, count: int) -> Tensor:
 
 
 def suppress(corners: Tensor, keys: Tensor, limit: Tensor, most: int) -> Tensor:
-    """Greedy non-maximum suppression. `selection.suppress` in this folder describes the arguments."""
+    """Greedy non-maximum suppression. `suppress` in lowerings/selection.py describes the arguments."""
     kernel = selection.suppress(corners.shape[0], keys.shape[0], corners.shape[1], most)
     return _launch(kernel, corners, keys, limit.reshape(1))
 

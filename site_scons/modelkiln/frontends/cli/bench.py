@@ -6,6 +6,7 @@ import json
 from modelkiln.app.bench import bench
 from modelkiln.app.plan_tools import bench_plan
 from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
+from modelkiln.base.paths import absolute
 from modelkiln.core.job import MEGABYTE, Json
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import read_receipt, receipt_path
@@ -18,7 +19,7 @@ SHOWN_KERNELS = 10
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", type=common.artifact_path, metavar="ARTIFACT")
     parser.add_argument("--seconds", type=float, default=2, help="how long to keep calling it; 2 by default")
-    parser.add_argument("--sample", type=common.absolute, metavar="INPUTS.npz", help="real inputs, by name")
+    parser.add_argument("--sample", type=absolute, metavar="INPUTS.npz", help="real inputs, by name")
     parser.add_argument("--json", action="store_true", help="every figure and every kernel, as JSON")
     parser.add_argument("--target", help="for an artifact with no receipt; by default, by platform")
     common.add_tool_arguments(parser)

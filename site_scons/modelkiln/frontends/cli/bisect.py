@@ -8,6 +8,7 @@ from modelkiln.app.bisect import bisect
 from modelkiln.app.diff.side import open_side
 from modelkiln.app.options import BUDGET
 from modelkiln.base.errors import KilnError, printable
+from modelkiln.base.paths import absolute
 from modelkiln.core.budget import checked_budget
 from modelkiln.frontends.cli import common
 
@@ -17,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("artifact", type=common.artifact_path, metavar="ARTIFACT", help="its receipt gives the recipe and the budget")
     add("--good", required=True, metavar="COMMIT", help="an older tinygrad commit on which it is fine")
     add("--bad", required=True, metavar="COMMIT", help="a newer one on which it fails")
-    add("--repository", type=common.absolute, metavar="DIR", help="tinygrad's clone; by default the artifact's tree")
+    add("--repository", type=absolute, metavar="DIR", help="tinygrad's clone; by default the artifact's tree")
     add("--budget", metavar=BUDGET.metavar, help="a limit, over the artifact's own; repeat for each", **BUDGET.parser)
     add("--python", metavar="PATH", help="this interpreter, in place of the build's")
     add("--json", action="store_true", help="print the result and each step as JSON")

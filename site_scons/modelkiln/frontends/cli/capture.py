@@ -3,12 +3,13 @@
 import argparse
 
 from modelkiln.app.capture import OPTIONS, capture_recipe
+from modelkiln.base.paths import absolute
 from modelkiln.frontends.cli import common
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SCRIPT.py")
-    parser.add_argument("output", type=common.absolute, metavar="OUT.pkl")
+    parser.add_argument("output", type=absolute, metavar="OUT.pkl")
     common.add_options(parser, OPTIONS)
     common.add_environment_argument(parser)
     common.add_target_arguments(parser)

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,7 +13,7 @@ from modelkiln.app.variables import choose_python, choose_target, obtained_here,
 from modelkiln.backends.tinygrad.recipes.target import DRIVERS, SETTINGS, Target
 from modelkiln.base.chunks import CHUNK_SIZE
 from modelkiln.base.errors import KilnError
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.base.quantities import parse_size
 from modelkiln.core.hidden import for_scripts
 from modelkiln.core.job import Json
@@ -27,11 +26,6 @@ from modelkiln.hub import resolve_input
 R = TypeVar("R")
 JSON_VERSION = 1
 _TARGET_FLAGS = ("target", "compiler_tree", "python", "cpu", "driver", "flags", "bounded_wait")
-
-
-def absolute(path: str | Path) -> Path:
-    """An absolute path with symbolic links kept, as sandboxes and the Hub's cache need."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def artifact_path(text: str) -> Path:

@@ -12,7 +12,7 @@ from modelkiln.app.diff.preview import preview, without_building
 from modelkiln.app.diff.runs import Settings, samples_at
 from modelkiln.app.variables import choose_target
 from modelkiln.base.errors import KilnError
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.base.seal import SEAL, is_sealed
 from modelkiln.base.signing import TRUSTED_KEYS_VARIABLE
 from modelkiln.core.job import Json
@@ -29,13 +29,13 @@ NOT_COMPARED_STATUS = 3
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", type=common.artifact_path, metavar="PATH", help="two artifacts, folders or releases")
-    add("--compiler-tree", type=common.absolute, metavar="NEXT", help="compare each PATH with its build on this tree")
+    add("--compiler-tree", type=absolute, metavar="NEXT", help="compare each PATH with its build on this tree")
     for side in "ab":
-        add(f"--tree-{side}", type=common.absolute, metavar="DIR", help=f"the tinygrad tree that runs {side.upper()}")
+        add(f"--tree-{side}", type=absolute, metavar="DIR", help=f"the tinygrad tree that runs {side.upper()}")
     add("--python", metavar="PATH", help="this interpreter, in place of the builds'")
     add("--target", help="for a pickle with no receipt; by default, by platform")
     add("--trusted-keys", metavar="FILE", help=f"refuse a release of other signers (default: {TRUSTED_KEYS_VARIABLE})")
-    add("--sample", type=common.absolute, metavar="PATH", help="real inputs: an .npz file, or a folder with one a step")
+    add("--sample", type=absolute, metavar="PATH", help="real inputs: an .npz file, or a folder with one a step")
     add(
         "--steps",
         type=int,
@@ -52,14 +52,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--atol", type=float, metavar="X", help="the absolute tolerance; integers must be equal without it")
     add("--exit-code", action="store_true", help="exit with 1 if outputs differ, or 3 if some could not be compared")
     add("--json", action="store_true", help="print every figure as JSON")
-    add("--markdown", type=common.absolute, metavar="FILE", help="also write the report for a pull request")
-    add("--html", type=common.absolute, metavar="FILE", help="also write it as one page with charts")
+    add("--markdown", type=absolute, metavar="FILE", help="also write the report for a pull request")
+    add("--html", type=absolute, metavar="FILE", help="also write it as one page with charts")
     common.add_force_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     given = {"MODELKILN_TARGET": args.target, "MODELKILN_PYTHON": args.python}
-    target = choose_target(lambda name: given.get(name) or args.session.variables.get(name), common.absolute)
+    target = choose_target(lambda name: given.get(name) or args.session.variables.get(name), absolute)
     settings = Settings(target, samples_at(args.sample), args.steps, args.seconds, args.rtol, args.atol)
     pages = [(file, render) for file, render in ((args.markdown, markdown.render), (args.html, html.render)) if file]
     for file, _ in pages:

@@ -7,7 +7,7 @@ from modelkiln.backends.tinygrad.constants import DEFAULT_SECONDS
 from modelkiln.backends.tinygrad.recipes.bounded_wait import summary
 from modelkiln.backends.tinygrad.recipes.harden import HardenRecipe
 from modelkiln.base.errors import KilnError
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.core.pipeline import build, naming
 from modelkiln.core.receipt import read_receipt
 from modelkiln.frontends.cli import common
@@ -16,7 +16,7 @@ from modelkiln.shipping.packages.stored_recipes import decode_recipe
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=common.artifact_path, metavar="IN", help="a pickle that you trust: it is loaded")
-    parser.add_argument("output", type=common.absolute, metavar="OUT")
+    parser.add_argument("output", type=absolute, metavar="OUT")
     parser.add_argument(
         "--timeout", type=float, default=DEFAULT_SECONDS, metavar="SECONDS", help="of each wait (default: %(default)g)"
     )
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
             timeout=args.timeout,
             expected_device=args.device,
             expected_captures=args.captures,
-            compiler_tree=common.absolute(tree) if tree else None,
+            compiler_tree=absolute(tree) if tree else None,
             python=tools.python,
             chunk_size=args.chunks,
         )

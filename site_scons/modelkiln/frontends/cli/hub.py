@@ -2,7 +2,7 @@
 
 import argparse
 
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.frontends.cli import common
 from modelkiln.hub.files import HubFiles
 from modelkiln.hub.lock import LOCK_NAME, default_lock, is_frozen
@@ -14,9 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("patterns", nargs="+", metavar="PATTERN", help="a file, or a pattern such as 'onnx/*.onnx'")
     parser.add_argument("--revision", default="main", help="a branch, a tag or a commit")
     parser.add_argument("--sha256", action="append", default=[], metavar="FILE=HEX", help="a pin; code needs one")
-    parser.add_argument("--lock", type=common.absolute, metavar="FILE", help=f"by default, {LOCK_NAME}")
+    parser.add_argument("--lock", type=absolute, metavar="FILE", help=f"by default, {LOCK_NAME}")
     parser.add_argument("--locked", action="store_true", help="fail rather than add to the lock file")
-    parser.add_argument("--folder", type=common.absolute, metavar="DIR", help="copy the files out of the Hub's cache")
+    parser.add_argument("--folder", type=absolute, metavar="DIR", help="copy the files out of the Hub's cache")
     common.add_force_argument(parser)
     common.add_json_argument(parser)
 

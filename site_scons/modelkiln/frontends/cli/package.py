@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
 from modelkiln.core import requirements
 from modelkiln.frontends.cli import common
@@ -22,16 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     verifier = actions.add_parser("verify", help="check a package, loading nothing")
     attester = actions.add_parser("attest", help="on the device: show that a runtime edit changes no output")
     for each, action in ((recorder, _record), (verifier, _verify), (attester, _attest)):
-        each.add_argument("package", type=common.absolute, metavar="PACKAGE", help="a folder, .zip, .tar or .tar.gz")
+        each.add_argument("package", type=absolute, metavar="PACKAGE", help="a folder, .zip, .tar or .tar.gz")
         each.set_defaults(action=action)
     recorder.add_argument("artifacts", nargs="+", type=common.artifact_path, metavar="ARTIFACT")
     recorder.add_argument("--version", type=int, choices=(STARPILOT, OWN), default=OWN, help="1 is StarPilot's format")
-    recorder.add_argument(
-        "--checkout", type=common.absolute, default=".", metavar="DIR", help="the project's top folder"
-    )
-    verifier.add_argument("--checkout", type=common.absolute, metavar="DIR", help="also compare with its sources")
+    recorder.add_argument("--checkout", type=absolute, default=".", metavar="DIR", help="the project's top folder")
+    verifier.add_argument("--checkout", type=absolute, metavar="DIR", help="also compare with its sources")
     attester.add_argument(
-        "--before", required=True, type=common.absolute, metavar="DIR", help="the compiler tree that built the package"
+        "--before", required=True, type=absolute, metavar="DIR", help="the compiler tree that built the package"
     )
     common.add_force_argument(recorder)
     common.add_share_argument(recorder)

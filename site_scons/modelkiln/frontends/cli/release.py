@@ -9,7 +9,7 @@ from pathlib import Path
 from modelkiln.app.variables import as_built_with
 from modelkiln.base.chunks import CHUNK_SUFFIX
 from modelkiln.base.errors import KilnError, printable
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.base.signing import SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE
 from modelkiln.core.job import Json
 from modelkiln.core.requirements import required_by
@@ -29,25 +29,25 @@ JSON_VERSION = 1
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     builder = actions.add_parser("build", help="bundle artifacts that are up to date and passed their checks")
-    builder.add_argument("bundle", type=common.absolute, metavar="OUT.tar")
+    builder.add_argument("bundle", type=absolute, metavar="OUT.tar")
     builder.add_argument("artifacts", nargs="+", type=common.artifact_path, metavar="ARTIFACT", help="or a folder")
     more = "another file, or a whole folder; repeat for each"
-    builder.add_argument("--file", action="append", default=[], type=common.absolute, metavar="PATH", help=more)
+    builder.add_argument("--file", action="append", default=[], type=absolute, metavar="PATH", help=more)
     builder.add_argument("--sign", metavar="KEY", help=f"a private key (default: {SIGNING_KEY_VARIABLE})")
-    builder.add_argument("--hub-folder", type=common.absolute, metavar="DIR", help="also write a Hub repository")
+    builder.add_argument("--hub-folder", type=absolute, metavar="DIR", help="also write a Hub repository")
     builder.add_argument("--assume-fresh", action="store_true", help="do not compare them with their sources")
     common.add_chunk_argument(builder)
     common.add_share_argument(builder)
 
     installer = actions.add_parser("install", help="replace a folder with a bundle's contents, in one step")
-    installer.add_argument("bundle", type=common.absolute, metavar="BUNDLE.tar")
-    installer.add_argument("folder", type=common.absolute, metavar="DIR")
+    installer.add_argument("bundle", type=absolute, metavar="BUNDLE.tar")
+    installer.add_argument("folder", type=absolute, metavar="DIR")
     installer.add_argument("--cpu", help="the CPU to install for, such as arm64 (default: MODELKILN_CPU, or this one)")
     for each in (builder, installer):
         common.add_force_argument(each)
 
     checker = actions.add_parser("check", help="check a shipped tree or a bundle, loading nothing")
-    checker.add_argument("tree", type=common.absolute, metavar="TREE")
+    checker.add_argument("tree", type=absolute, metavar="TREE")
 
     for each, action in ((builder, _build), (installer, _install), (checker, _check)):
         each.set_defaults(action=action)
@@ -64,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             "--require-files-from",
             action="append",
             default=[],
-            type=common.absolute,
+            type=absolute,
             metavar="LIST",
             help="the same for each line of this file",
         )
@@ -189,7 +189,7 @@ def _trees(args: argparse.Namespace) -> dict[str, Path]:
     for text in args.compiler_tree:
         name, sign, folder = text.partition("=")
         target, folder = (checked_target(name), folder) if sign and not Path(text).is_dir() else (ANY_TARGET, text)
-        if trees.setdefault(target, common.absolute(folder)) != common.absolute(folder):
+        if trees.setdefault(target, absolute(folder)) != absolute(folder):
             raise KilnError("--compiler-tree names two trees for one target", "Give each as TARGET=DIR.")
     return trees
 

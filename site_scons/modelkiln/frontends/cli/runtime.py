@@ -2,7 +2,7 @@
 
 import argparse
 
-from modelkiln.base.paths import display_path
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.base.seal import SEAL
 from modelkiln.core.job import OWN_CODE
 from modelkiln.core.overwriting import write_generated
@@ -13,7 +13,7 @@ _HEADER = f"# Written by `modelkiln runtime`, format 1. Run that again rather th
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "output", nargs="?", default="modelkiln_runtime.py", type=common.absolute, metavar="OUT.py", help="the module"
+        "output", nargs="?", default="modelkiln_runtime.py", type=absolute, metavar="OUT.py", help="the module"
     )
     common.add_force_argument(parser)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from modelkiln.app.script import OPTIONS, script_recipe
 from modelkiln.backends.tinygrad.recipes.script import ScriptRecipe
+from modelkiln.base.paths import absolute
 from modelkiln.frontends.cli import common
 
 
@@ -32,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     def make(output: Path, **values: Any) -> ScriptRecipe:
-        values |= {"module": args.script} if args.module else {"module": None, "script": common.absolute(args.script)}
+        values |= {"module": args.script} if args.module else {"module": None, "script": absolute(args.script)}
         values |= {"files": tuple(args.files), "arguments": tuple(args.words)}
         return script_recipe(outputs=args.outputs, folder=Path.cwd(), **values)
 

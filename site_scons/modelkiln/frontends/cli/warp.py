@@ -3,11 +3,12 @@
 import argparse
 
 from modelkiln.app.warp import OPTIONS, warp_recipe
+from modelkiln.base.paths import absolute
 from modelkiln.frontends.cli import common
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", required=True, type=common.absolute, metavar="OUT.pkl")
+    parser.add_argument("--output", required=True, type=absolute, metavar="OUT.pkl")
     common.add_options(parser, OPTIONS)
     common.add_target_arguments(parser)
 

@@ -1,1 +1,1 @@
-"""Sizes that depend on values. Such a value is padded to a static bound, and rule_for its live size as `extent`."""
+"""Sizes that depend on values. Such a value is padded to a static bound, and carries its live size as `extent`."""
