@@ -25,9 +25,9 @@ FAKE_GPU = """
 FAULTY = False
 class QCOMDevice:
   def __new__(cls, device):
-    from modelkiln.backends.tinygrad.internals import kernel_cache
+    from modelkiln.backends.tinygrad.internals import tuned_kernels
     from modelkiln.backends.tinygrad.worker.adreno import stand_in
-    kernel_cache.stripped = lambda program: program
+    tuned_kernels.stripped = lambda program: program
     sys.modules["onnx"] = sys.modules["onnxruntime"] = None
     stand_in.install()
     run = stand_in.HostReplay.__call__

@@ -7,7 +7,7 @@ import pytest
 from onnx import parser
 
 from modelkiln.backends.tinygrad.internals.contract import COSTS
-from modelkiln.backends.tinygrad.recipes import probes
+from modelkiln.backends.tinygrad.recipes import probes, tested_tree
 from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.backends.tinygrad.recipes.host import find_host, settings_for
 from modelkiln.backends.tinygrad.recipes.older_trees import adapt_settings
@@ -93,10 +93,12 @@ def test_the_portable_path_rebuilds_exactly(session, tmp_path):
 
 def test_the_tree_that_is_never_probed_passes_every_probe(session):
     host = find_host(Target("cpu"), session)
-    files = probes.source_files(host.tree)
-    assert probes.bytes_digest(files, session) == probes.TESTED_TREE[0]
-    assert probes.code_only_digest(files, session) == probes.TESTED_TREE[1]
-    assert probes.Prober(host.runtime, None, session).failures() == {}
+    for kind, digests in tested_tree.DIGESTS.items():
+        files = probes.files_named(tested_tree.names(host.tree, kind), host.tree)
+        assert [probes.bytes_digest(files, session), probes.code_only_digest(files, session)] == digests
+    assert (prober := probes.Prober(host.runtime, None, session)).failures() == {}
+    read = {name for name in prober.reads if name.startswith("compiler ") and "/autogen/" not in name}
+    assert read == set(tested_tree.names(host.tree, "CPU"))
 
 
 @pytest.mark.slow

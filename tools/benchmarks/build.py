@@ -1,13 +1,15 @@
 """The cost of `scons -j8` with modelkiln beside plain scripts, on four warps and ResNet-18.
 
-    python -m tools.benchmarks.build [--runs N] [--report FILE]
+    python -m tools.benchmarks.build [--compiler-tree FOLDER] [--target NAME] [--runs N] [--report FILE] [--short]
 
 Plain scripts are one command an artifact, which depends on every file of the compiler tree, with a CacheDir and with
 tinygrad's own kernel cache. Its commands use relative paths. Ours includes verification. Both sides go through the same
-edits, one after the other, and each row is the run with the median ratio of CPU time.
+edits, one after the other, and each row is the run with the median ratio of CPU time. In the row for "its own script",
+modelkiln runs the plain script for the model, and checks its pickle.
 """
 
 import argparse
+import itertools
 import json
 import shutil
 import sys
@@ -38,21 +40,26 @@ _OURS = """\
 import modelkiln
 from modelkiln import Nv12
 env = Environment(tools=[modelkiln.generate], MODELKILN_COMPILER_TREE=Dir("tinygrad_repo"))
-env.TinygradModel("resnet18.pkl", "resnet18.onnx", container="frames", tuning=ARGUMENTS.get("tuning"))
+env.TinygradModel("resnet18.pkl", "resnet18.onnx", container="frames")
+"""
+_OWN_SCRIPT = """\
+env.TinygradScript("scripted.pkl", "scripts/compile_onnx.py", args=["--out-of-band", "resnet18.onnx", "$TARGET"])
 """
 # Within a run, the build with nothing to do is timed this often, and the median counts.
 REPEATS = 5
+SHORT = 4
 
 
 class Side:
-    def __init__(self, folder: Path, is_ours: bool, model: Path) -> None:
-        self.folder, self.checkout = folder, folder / "first"
-        subjects.copy_compiler_tree(self.checkout)
+    def __init__(self, folder: Path, is_ours: bool, model: Path, args: argparse.Namespace) -> None:
+        self.folder, self.checkout, self._is_ours = folder, folder / "first", is_ours
+        subjects.copy_compiler_tree(self.checkout, args.compiler_tree)
         shutil.copytree(subjects.PLAIN, self.checkout / "scripts", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(model, self.checkout)
         body = _OURS + subjects.warp_declarations() if is_ours else _PLAIN + _plain_warps()
         (self.checkout / "SConstruct").write_text(_START + body)
-        settings = {} if is_ours else subjects.plain_settings("cpu")
+        settings = {"MODELKILN_TARGET": args.target}
+        settings = settings if is_ours else subjects.plain_settings(args.target, args.compiler_tree)
         self._environment = {**subjects.clean_environment(), **settings, "XDG_CACHE_HOME": str(folder / "cache")}
 
     def scons(self, *arguments: str) -> Sampled:
@@ -66,12 +73,16 @@ class Side:
             file.write(text)
 
     def scenarios(self) -> Iterator[tuple[str, Sampled]]:
+        """Those that differ most between trees come first."""
         yield "cold, all caches empty", self.scons()
+        self.append("tinygrad/runtime/ops_amd.py", "UNREAD = 1\n")
+        yield "an edit to a file never read", self.scons()
+        _scale_weights(self.checkout / "resnet18.onnx")
+        yield "new weights, same graph", self.scons()
+        yield from self._with_its_own_script()
         yield "nothing changed", _median(self.scons)
         self.append("tinygrad/tensor.py", "# a comment\n")
         yield "a comment in tensor.py", self.scons()
-        self.append("tinygrad/runtime/ops_amd.py", "UNREAD = 1\n")
-        yield "an edit to a file never read", self.scons()
         self.append("docs/index.md", "More.\n")
         self.append("test/test_new.py", "def test(): pass\n")
         yield "docs and tests in the tree", self.scons()
@@ -83,14 +94,16 @@ class Side:
         yield "a branch with other compiler code", self.scons()
         tensor.write_bytes(earlier)
         yield "back to the earlier branch", self.scons()
-        _scale_weights(self.checkout / "resnet18.onnx")
-        yield "new weights, same graph", self.scons()
 
-    def model_alone(self, *arguments: str) -> Sampled:
-        shutil.rmtree(self.folder / "cache", ignore_errors=True)
-        for path in self.checkout.glob("*.pkl*"):
-            path.unlink()
-        return self.scons("resnet18.pkl", *arguments)
+    def _with_its_own_script(self) -> Iterator[tuple[str, Sampled]]:
+        before = (sconstruct := self.checkout / "SConstruct").read_text()
+        if self._is_ours:
+            sconstruct.write_text(before + _OWN_SCRIPT)
+            self.scons("scripted.pkl")
+        _scale_weights(self.checkout / "resnet18.onnx")
+        yield "new weights, its own script", self.scons("scripted.pkl" if self._is_ours else "resnet18.pkl")
+        sconstruct.write_text(before)
+        self.scons()
 
 
 def _plain_warps() -> str:
@@ -128,23 +141,25 @@ def compare(name: str, peer: Sampled, ours: Sampled) -> Json:
     return row
 
 
-def one_run() -> dict[str, tuple[Sampled, Sampled]]:
+def one_run(args: argparse.Namespace) -> dict[str, tuple[Sampled, Sampled]]:
     """The peer's build and ours, for each scenario."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as name:
         subjects.write_resnet18(model := Path(name, "resnet18.onnx"))
-        plain, ours = Side(Path(name, "plain"), False, model), Side(Path(name, "ours"), True, model)
+        plain, ours = Side(Path(name, "plain"), False, model, args), Side(Path(name, "ours"), True, model, args)
         pairs = zip(plain.scenarios(), ours.scenarios(), strict=True)
-        found = {scenario: (peer, own) for (scenario, peer), (_, own) in pairs}
-        replayed = ours.model_alone(), ours.model_alone(f"tuning={subjects.TUNING / 'resnet18.tuning'}")
-    return {**found, "ResNet-18 cold from a tuning file, against ours untuned": replayed}
+        wanted = itertools.islice(pairs, SHORT if args.short else None)
+        return {scenario: (peer, own) for (scenario, peer), (_, own) in wanted}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--report", type=Path, help="also write the figures here, as JSON")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--compiler-tree", type=Path, help="a folder that holds tinygrad/; 0.14.0 by default")
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--short", action="store_true", help=f"only the first {SHORT} scenarios")
     args = parser.parse_args()
-    runs, rows = [one_run() for _ in range(args.runs)], {}
+    runs, rows = [one_run(args) for _ in range(args.runs)], {}
     print("| scenario | plain CPU s | our CPU s | CPU ratio | wall ratio | memory ratio | compiles: plain, ours |")
     print("|---" * 7 + "|")
     for scenario in runs[0]:

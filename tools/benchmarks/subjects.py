@@ -50,8 +50,9 @@ def warp_declarations() -> str:
     return "".join(f"env.TinygradWarp('{name}.pkl', **{vars(warp)!r})\n" for name, warp in warps().items())
 
 
-def copy_compiler_tree(checkout: Path) -> None:
-    shutil.copytree(fetch.fetch("tinygrad"), checkout / "tinygrad_repo", ignore=shutil.ignore_patterns("__pycache__"))
+def copy_compiler_tree(checkout: Path, tree: Path | None = None) -> None:
+    ignored = shutil.ignore_patterns("__pycache__", ".git")
+    shutil.copytree(tree or fetch.fetch("tinygrad"), checkout / "tinygrad_repo", ignore=ignored)
 
 
 def resnet18_weights() -> Path:
@@ -95,18 +96,27 @@ def clean_environment() -> dict[str, str]:
     return {**inherited, "PYTHONPATH": os.pathsep.join([str(ROOT / "site_scons"), *filter(None, sys.path)])}
 
 
-def plain_settings(target: str) -> dict[str, str]:
-    """What today's SConscripts set, with the compilers that modelkiln finds."""
+def plain_settings(target_name: str, tree: Path | None = None) -> dict[str, str]:
+    """What today's SConscripts set, with the compilers that modelkiln finds. With a tree, as that tree spells it."""
     from modelkiln.app.variables import open_session
+    from modelkiln.backends.tinygrad.recipes.older_trees import adapt_settings
+    from modelkiln.backends.tinygrad.recipes.target import Target
+    from modelkiln.toolchain.compiler_tree import find_tree
     from modelkiln.toolchain.compilers import find_clang, find_llvm
     from modelkiln.toolchain.interpreter import find_interpreter
 
-    if target == "cuda":
-        return {"DEV": "CUDA"}
+    target = Target(target_name)
+    settings = dict(target.all_settings)
     with open_session({**clean_environment(), "MODELKILN_CACHE": "off"}, jobs=1) as session:
-        clang, llvm = (find(find_interpreter(None, session), session) for find in (find_clang, find_llvm))
-    assert clang is not None
-    return clang.environment | ({"DEV": "CPU:LLVM", **llvm.environment} if llvm else {"DEV": "CPU"})
+        interpreter = find_interpreter(None, session)
+        if target.device == "CPU":
+            llvm = find_llvm(interpreter, session)
+            settings |= find_clang(interpreter, session).environment
+            settings |= {"DEV": "CPU:LLVM", **llvm.environment} if llvm else {"DEV": "CPU"}
+        if tree:
+            adapt_settings(find_tree(tree.absolute(), interpreter, session), settings, {}, target, session)
+            settings["PYTHONPATH"] = os.pathsep.join([str(tree.absolute()), clean_environment()["PYTHONPATH"]])
+    return settings
 
 
 def provenance() -> Json:

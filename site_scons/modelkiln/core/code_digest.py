@@ -16,6 +16,11 @@ VERSION = 3
 _parser = threading.Lock()
 
 
+def counts_by_code(name: str) -> bool:
+    """Whether a file's comments are left out of keys. Generated bindings are most of a tree, and nobody edits those."""
+    return name.endswith(".py") and "tinygrad/runtime/autogen/" not in name
+
+
 def code_digest(source: bytes, blob_cache: BlobCache) -> str:
     raw = sha256_bytes(source)
     with _parser:

@@ -13,7 +13,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.base.files import LFS_POINTER
 from modelkiln.base.paths import display_path, stored_start
 from modelkiln.core import hidden, probes
-from modelkiln.core.code_digest import code_digest
+from modelkiln.core.code_digest import code_digest, counts_by_code
 from modelkiln.core.job import OWN_CODE
 from modelkiln.core.key import ABSENT, UNREAD, Key
 from modelkiln.core.receipt import Receipt, read_receipt
@@ -126,7 +126,7 @@ def full_key(
         elif known is not None and now == then:
             facts[name] = known.key.facts.get(name, now)  # spares parsing the file
         else:
-            facts[name] = code_digest(Path(path).read_bytes(), session.blob_cache) if name.endswith(".py") else now
+            facts[name] = code_digest(Path(path).read_bytes(), session.blob_cache) if counts_by_code(name) else now
     return Key(facts)
 
 

@@ -1,1 +1,1 @@
-"""Compiled CPU kernels as one program. Nothing here uses tinygrad."""
+"""Compiles our kernels, and links those of a CPU into one program. Nothing here uses tinygrad."""

@@ -1,14 +1,16 @@
 """Latency over families of models, as ratios to a peer in the same run, with their geometric mean and the worst.
 
-    python -m tools.benchmarks.families [--target cpu|cuda] [--before CHECKOUT] [MODEL ...]
+    python -m tools.benchmarks.families [--target cpu|cuda] [--before CHECKOUT] [--tree FOLDER]... [MODEL ...]
 
 A model is an ONNX file (CPU only; open sizes become 1), `bert`, `minilm`, `policy`, or a name in timm. The peer is
 onnxruntime on one CPU thread in float32, and PyTorch's CUDA graph on a GPU, in float16 and in float32 with no TF32.
-It needs torch and timm.
+It needs torch and timm. Each `--tree` is another tinygrad to build with. On a GPU its time is also given with the cost
+of its own TinyJit call exchanged for the installed tinygrad's.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -77,24 +79,31 @@ def exported(model: str, dtype: str, args: argparse.Namespace) -> Path:
 
 def prepare(model: str, dtype: str, args: argparse.Namespace) -> Case:
     on_gpu, source = args.target == "cuda", exported(model, dtype, args)
-    settings = {**subjects.plain_settings(args.target), "NUM_CPU_THREADS": "1"}
     entrants = {}
-    for name, checkout in {"modelkiln": subjects.ROOT, "before": args.before}.items():
+    builds = {"modelkiln": (subjects.ROOT, None), "before": (args.before, None)}
+    for name, (checkout, tree) in (builds | {tree.name: (subjects.ROOT, tree) for tree in args.tree}).items():
         if checkout:
             artifact, code = source.with_name(f"{source.stem}_{name}.pkl"), checkout.absolute() / "site_scons"
             start = (
                 f"import runpy, sys; sys.path.insert(0, {str(code)!r}); runpy.run_module('modelkiln', None, '__main__')"
             )
+            command = ["model", "--target", args.target, source, artifact, *(["--compiler-tree", tree] if tree else [])]
             # The GPU's lock lies in the temporary folder. These builds time nothing, so they may share the card.
             with tempfile.TemporaryDirectory() as own:
-                run_python("-c", start, "model", "--target", args.target, source, artifact, TMPDIR=own)
+                run_python("-c", start, *command, TMPDIR=own)
+            settings = {**subjects.plain_settings(args.target, tree), "NUM_CPU_THREADS": "1"}
             entrants[name] = Entrant("pickle" if on_gpu else "session", artifact, settings)
+            if on_gpu and args.tree:
+                entrants[f"{name} call"] = Entrant("one-kernel", artifact, settings)
     entrants["peer"] = Entrant("family-graph", model) if on_gpu else Entrant("onnxruntime", source)
     return Case(random_inputs(source), entrants, tolerance=2e-2 if dtype == "float16" else 1e-3)
 
 
-def ratio(figures: Json) -> float:
-    return float(figures["modelkiln"]["median_ms"] / figures["peer"]["median_ms"])
+def ratio(figures: Json, who: str = "modelkiln", to: str = "peer") -> float:
+    """Between two trees on a GPU, each one's cost of a TinyJit call is left out."""
+    times = {name: float(each["median_ms"]) for name, each in figures.items()}
+    calls = times[f"{who} call"] - times[f"{to} call"] if f"{to} call" in times else 0
+    return (times[who] - calls) / times[to]
 
 
 def one_run(cases: dict[str, Case], args: argparse.Namespace, report: Json) -> None:
@@ -116,11 +125,11 @@ def one_run(cases: dict[str, Case], args: argparse.Namespace, report: Json) -> N
             args.report.write_text(json.dumps(report, indent=1) + "\n")
 
 
-def summarize(cases: Json, dtype: str) -> None:
-    ratios = {name: statistics.median(map(ratio, runs)) for name, runs in cases.items() if name.endswith(dtype)}
-    if ratios:
+def summarize(cases: Json, dtype: str, who: str, to: str) -> None:
+    runs = {name: each for name, each in cases.items() if name.endswith(dtype)}
+    if ratios := {name: statistics.median(ratio(run, who, to) for run in each) for name, each in runs.items()}:
         mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
-        print(f"geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})")
+        print(f"{who} over {to}: geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})")
 
 
 def main() -> None:
@@ -128,6 +137,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument("--target", choices=MODELS, default="cpu")
     parser.add_argument("--before", type=Path, help="another checkout of modelkiln, to time as well")
+    parser.add_argument("--tree", type=Path, action="append", default=[], help="another tinygrad, to time as well")
     parser.add_argument("--folder", type=Path, help="where to keep the models and artifacts")
     parser.add_argument("--report", type=Path, default=Path("families.json"))
     parser.add_argument("--rounds", type=int, default=20, help="turns for each contender")
@@ -148,7 +158,9 @@ def main() -> None:
     for name, failure in report["failed"].items():
         print(f"{name} failed: {failure}")
     for dtype in DTYPES[args.target]:
-        summarize(report["cases"], dtype)
+        summarize(report["cases"], dtype, "modelkiln", "peer")
+        for tree, to in itertools.product(args.tree, ("peer", "modelkiln")):
+            summarize(report["cases"], dtype, tree.name, to)
     sys.exit(bool(report["failed"]))
 
 

@@ -69,6 +69,7 @@ def _watching_users_code(request: Json) -> Iterator[None]:
     probing.install(tracer)
     given = request["variables"]
     variables = None if given is None else Variables(tracer, given, request["variables_are_settings"])
+    context.variables = variables
     yield
     activity.settle()
     if variables and activity.has_started_a_process:

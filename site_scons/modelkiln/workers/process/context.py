@@ -13,6 +13,7 @@ from modelkiln.workers.process.tracer import Tracer
 
 if TYPE_CHECKING:
     from modelkiln.workers.process.activity import Activity
+    from modelkiln.workers.process.variables import Variables
 
 # The server sets these. Outside a worker the calls below do nothing.
 blob_cache = BlobCache(None)
@@ -20,6 +21,7 @@ tracer: Tracer | None = None
 channel: socket.socket | None = None
 # Set in a job that runs the user's code.
 activity: "Activity | None" = None
+variables: "Variables | None" = None
 # A folder that the jobs of one artifact share.
 scratch = Path()
 # False in a spawned job.

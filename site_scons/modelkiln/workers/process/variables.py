@@ -37,7 +37,11 @@ class Variables:
         os.environ.__class__ = os.environb.__class__ = Watched
 
     def note(self, name: str) -> None:
-        self._tracer.reads.setdefault(f"{VARIABLE} {name}", variable_sha256(name, self._given, self._top))
+        self._tracer.reads.setdefault(f"{VARIABLE} {name}", self.digest(name))
+
+    def digest(self, name: str) -> str | None:
+        """What the key would hold for a variable."""
+        return variable_sha256(name, self._given, self._top)
 
     def values_read(self) -> list[str]:
         return [value for name, value in self._given.items() if f"{VARIABLE} {name}" in self._tracer.reads]

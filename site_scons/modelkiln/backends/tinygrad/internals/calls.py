@@ -122,10 +122,15 @@ def repeatable(function: Any, keywords: Mapping[str, Any]) -> Callable[[], Any]:
     with contextlib.suppress(ImportError, AttributeError):
         from tinygrad.engine.jit import _prepare_jit_inputs
 
-        is_jit = type(function).__name__ in ("TinyJit", "_TinyJit")
-        if is_jit and list(inspect.signature(function.captured).parameters) == ["input_uops", "var_vals"]:
-            inputs, variables = _prepare_jit_inputs((), keywords)[:2]
-            return _direct(function.captured, inputs) or functools.partial(function.captured, inputs, variables)
+        jit, given = function, keywords
+        if isinstance(function, functools.partial) and function.func.__name__ == "<lambda>":  # it only renames them
+            jit, given = function.args[0], function.func(lambda **renamed: renamed, **keywords)
+        if type(jit).__name__ in ("TinyJit", "_TinyJit"):
+            inputs, variables = _prepare_jit_inputs((), given)[:2]
+            if direct := _direct(jit.captured, inputs):
+                return direct
+            if list(inspect.signature(jit.captured).parameters) == ["input_uops", "var_vals"]:
+                return functools.partial(jit.captured, inputs, variables)
     return functools.partial(function, **keywords)
 
 
@@ -150,18 +155,40 @@ class DirectCall:
 
 
 def _direct(capture: Any, inputs: list[Any]) -> DirectCall | None:
+    if helpers.DEBUG or helpers.PROFILE or uses_hcq2():
+        return None
     with contextlib.suppress(ImportError, AttributeError, TypeError):
-        from tinygrad.engine.realize import get_runtime, resolve_params
-
-        calls = capture.linear.src
-        if helpers.DEBUG or helpers.PROFILE or any(call.src[0].arg.name != JOINED for call in calls):
-            return None
+        launches = (
+            _linked_items(capture, inputs) if hasattr(capture, "input_replace") else _linked_calls(capture, inputs)
+        )
         direct = DirectCall(capture.ret)
-        for call in calls:
-            buffers = [uop.buffer.ensure_allocated() for uop in resolve_params(call, tuple(inputs))]
-            direct.add(get_runtime("CPU", call.src[0]), buffers)
-        return direct if is_synchronous("CPU") and calls else None
+        for runtime, buffers in launches:
+            direct.add(runtime, [buffer.ensure_allocated() for buffer in buffers])
+        return direct if launches else None
     return None
+
+
+def _linked_calls(capture: Any, inputs: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """The runtime and the buffers of each launch, if all of them are linked programs."""
+    from tinygrad.engine.realize import get_runtime, resolve_params
+
+    if any(call.src[0].arg.name != JOINED for call in capture.linear.src):
+        return []
+    return [
+        (get_runtime("CPU", call.src[0]), [uop.buffer for uop in resolve_params(call, tuple(inputs))])
+        for call in capture.linear.src
+    ]
+
+
+def _linked_items(capture: Any, inputs: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """The same until April 2026."""
+    if capture.extra_view_inputs or any(item.prg.p.name != JOINED for item in capture.jit_cache):
+        return []
+    given = {place: inputs[slot] for place, slot in capture.input_replace.items()}
+    return [
+        (item.prg._prg, [given.get((number, at), buffer) for at, buffer in enumerate(item.bufs)])
+        for number, item in enumerate(capture.jit_cache)
+    ]
 
 
 def is_synchronous(device: str) -> bool:

@@ -9,18 +9,15 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from tinygrad import codegen
 from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
 from tinygrad.helpers import IMAGE, Context
-from tinygrad.uop.ops import Ops
+from tinygrad.uop.ops import KernelInfo, Ops
 
 from modelkiln.backends.tinygrad.internals import launch, nvrtc, patches
+from modelkiln.backends.tinygrad.internals.generation import Pending, generate
 from modelkiln.backends.tinygrad.internals.occupancy import spread
 from modelkiln.backends.tinygrad.internals.scheduling import unoptimised
 from modelkiln.base.files import sha256_bytes
-
-# A kernel before it is compiled: its AST, and the renderer for its device.
-Pending = tuple[Any, Any]
 
 DEFAULT, NONE = "default", "none"
 
@@ -45,26 +42,26 @@ def _program(ast: Any, renderer: Any, choice: str) -> Any:
     nvrtc.make_repeatable(renderer)
     try:
         if (opts := _our_default(ast, renderer) if choice == DEFAULT else opts_in(choice)) is not None:
-            return codegen.do_to_program(ast.replace(arg=replace(ast.arg, opts_to_apply=opts)), renderer)
-    except (KernelOptError, KeyError, IndexError, ValueError, TypeError, AssertionError, RuntimeError) as error:
+            return generate(ast.replace(arg=replace(ast.arg or KernelInfo(), opts_to_apply=opts)), renderer)
+    except (KernelOptError, LookupError, ValueError, TypeError, AttributeError, AssertionError, RuntimeError) as error:
         if choice != DEFAULT:
             raise ChoiceDoesNotFit from error
     try:
-        return codegen.do_to_program(ast, renderer)
+        return generate(ast, renderer)
     except RuntimeError:
         if not IMAGE:
             raise
     # tinygrad mistypes some padded reads of a float16 image. The same memory can be read as a plain buffer.
     with Context(IMAGE=0):
-        return codegen.do_to_program(ast, renderer)
+        return generate(ast, renderer)
 
 
 def _our_default(ast: Any, renderer: Any) -> tuple[Any, ...] | None:
     """Our default optimizations for a kernel, or None to use tinygrad's."""
-    if ast.op is not Ops.SINK or ast.arg.opts_to_apply is not None or os.environ.get("NATIVE") == "0":
+    if ast.op is not Ops.SINK or getattr(ast.arg, "opts_to_apply", None) is not None or os.environ.get("NATIVE") == "0":
         return None
     if any(uop.op is Ops.REDUCE for uop in ast.toposort()):
-        return spread(unoptimised((ast, renderer))) if renderer.target.device == "CUDA" else None
+        return spread(unoptimised((ast, renderer))) if type(renderer).__name__ == "CUDARenderer" else None
     # LLVM vectorises a plain elementwise loop at the CPU's full width. tinygrad would unroll it by four first.
     return () if launch.machine().runs_c else None
 

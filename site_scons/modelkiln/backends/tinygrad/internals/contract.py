@@ -8,15 +8,18 @@ from collections.abc import Collection, Mapping
 
 VARIABLE = "MODELKILN_OPTIMIZATIONS_OFF"
 
-STORAGE, CAPTURE, KERNELS, WARM_DEVICE = "storage", "capture", "kernels", "warm device"
+STORAGE, KERNEL_CACHE, CAPTURE = "storage", "kernel cache", "capture"
+KERNELS, LINKING, WARM_DEVICE = "kernels", "linking", "warm device"
 # What the user loses while each is off, in the order in which they are tested.
 COSTS = {
     STORAGE: "the file is larger, a load holds each weight twice, and two loads of one file share their buffers",
-    CAPTURE: "each build runs the model twice and compiles all its kernels on one core, and tuning has no effect",
-    KERNELS: "products, convolutions and warps run at tinygrad's own speed, and Python launches each CPU kernel",
+    KERNEL_CACHE: "each build compiles all its kernels, on one core",
+    CAPTURE: "each build runs the model, tuning has no effect, and a receipt does not list the kernels",
+    KERNELS: "products, convolutions and warps run at tinygrad's own speed",
+    LINKING: "Python launches each CPU kernel, and a build that runs the model does so twice",
     WARM_DEVICE: "each job opens the CPU device again",
 }
-NEEDS = {CAPTURE: STORAGE, KERNELS: CAPTURE}
+NEEDS = {CAPTURE: (STORAGE, KERNEL_CACHE), LINKING: (KERNELS,)}
 
 
 def turned_off() -> list[str]:
@@ -29,7 +32,7 @@ def uses(optimization: str) -> bool:
 
 def searches_group_sizes(settings: Mapping[str, str], off: Collection[str]) -> bool:
     """Whether tinygrad's own search runs in place of ours. It needs tinygrad's cache of compiled kernels."""
-    return settings.get("NOLOCALS", "0") != "0" and CAPTURE in off
+    return settings.get("NOLOCALS", "0") != "0" and KERNEL_CACHE in off
 
 
 def is_probed() -> bool:

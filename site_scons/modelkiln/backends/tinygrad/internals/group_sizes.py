@@ -1,7 +1,7 @@
 """Choose the work-group size of each kernel that leaves it open, as all do under NOLOCALS=1.
 
-tinygrad's own search needs the kernel's UOps, which we do not store, and starts again in every build. This one
-tries the same sizes, and its result is cached so that a rebuild gives the same bytes.
+tinygrad's own search starts again in every build. Here its results are cached, so that a rebuild gives the same bytes.
+That search needs the kernel's UOps. Where we do not store them, ours tries the same sizes.
 """
 
 import itertools
@@ -10,12 +10,10 @@ import math
 import time
 from typing import Any
 
-from tinygrad import Device
-from tinygrad.device import Buffer
-from tinygrad.engine import realize
-from tinygrad.uop.ops import Ops
-
+from modelkiln.backends.tinygrad.internals import generation, patches
+from modelkiln.backends.tinygrad.internals.traced_cache import TracedCache
 from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_bytes
 from modelkiln.workers.process import context
 
 LARGEST_GROUP = 1024
@@ -25,18 +23,54 @@ SECONDS_ELSEWHERE = 0.03
 Size = tuple[int, ...]
 
 
-def choose(program: Any, scope: str) -> None:
-    """Put the best size where tinygrad looks before it searches. `scope` stands for the device and its compiler."""
+class _RememberedSizes(dict[bytes, Size]):
+    """Takes the place of tinygrad's own table of sizes, which it has by a program's key from late April 2026 on."""
+
+    def __init__(self, entries: TracedCache) -> None:
+        self._entries = entries
+
+    def get(self, key: bytes, default: Any = None) -> Any:
+        if key not in self and (size := _stored(f"{self._entries.state()} {key.hex()}")):
+            super().__setitem__(key, size)
+        return super().get(key, default)
+
+    def __setitem__(self, key: bytes, size: Size) -> None:
+        super().__setitem__(key, _store(f"{self._entries.state()} {key.hex()}", size))
+
+
+def remember(entries: TracedCache) -> None:
+    """Have tinygrad take the sizes that it has found before from the cache."""
+    from tinygrad.engine import realize
+
+    def search(loaded: Any, extent: Size, buffers: Any) -> list[int]:
+        name = f"{entries.state()} {loaded.name} {sha256_bytes(getattr(loaded, 'lib', b''))} {extent}"
+        return list(_stored(name) or _store(name, plain(loaded, extent, buffers)))
+
+    if hasattr(realize, "local_size_cache"):
+        patches.install("tinygrad.engine.realize:local_size_cache", _RememberedSizes(entries))
+    elif generation.has_records():
+        plain = patches.install("tinygrad.engine.realize:optimize_local_size", search)
+
+
+def choose(program: Any) -> None:
+    """Put the best size where tinygrad looks before it searches."""
+    from tinygrad import Device
+    from tinygrad.engine import realize
+
     device, extent = program.arg.target.device, program.arg.global_size
-    if program.arg.local_size is not None or program.key in realize.local_size_cache:
+    if program.arg.local_size is not None or not Device[device].renderer.has_local:
         return
-    if not Device[device].renderer.has_local or not all(isinstance(length, int) for length in extent):
-        return
-    name = f"group size {scope} {program.key.hex()}"
-    if (stored := context.blob_cache.get("kernels", name)) is None:
-        stored = json.dumps(_fastest(program, device)).encode()
-        context.blob_cache.put("kernels", name, stored)
-    realize.local_size_cache[program.key] = tuple(json.loads(stored))
+    if all(isinstance(length, int) for length in extent) and not realize.local_size_cache.get(program.key):
+        realize.local_size_cache[program.key] = _fastest(program, device)
+
+
+def _stored(name: str) -> Size:
+    return tuple(json.loads(context.blob_cache.get("kernels", f"group size {name}") or "[]"))
+
+
+def _store(name: str, size: Size) -> Size:
+    context.blob_cache.put("kernels", f"group size {name}", json.dumps(size).encode())
+    return tuple(size)
 
 
 def candidates(extent: Size) -> list[Size]:
@@ -52,7 +86,10 @@ def candidates(extent: Size) -> list[Size]:
 
 
 def _fastest(program: Any, device: str) -> Size:
-    parameters = {uop.arg.slot: uop for uop in program.src[1].src if uop.op is Ops.PARAM}
+    from tinygrad.device import Buffer
+    from tinygrad.engine import realize
+
+    parameters = {uop.arg.slot: uop for uop in program.src[1].src if uop.op.name == "PARAM"}
     buffers = [
         Buffer(device, parameters[slot].max_numel(), parameters[slot].dtype).allocate() for slot in program.arg.globals
     ]

@@ -1,188 +1,151 @@
-"""Generate each kernel once, keep it for later builds, and use idle cores for the rest."""
+"""Generate each kernel once, keep it for later builds, and use idle cores for the rest.
 
+It works on any tree from January 2026 on, and in a user's script. So it imports tinygrad only once the script has.
+"""
+
+import contextlib
 import ctypes
 import functools
-import io
-import os
 import pickle
-from collections import Counter
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tinygrad import Context, Device, codegen
-from tinygrad.engine import realize
-from tinygrad.helpers import ansistrip
-from tinygrad.uop.ops import Ops
-
-from modelkiln.backends.tinygrad.constants import HOST_DEVICES, uses_hcq2
-from modelkiln.backends.tinygrad.internals import group_sizes, launch, patches
-from modelkiln.backends.tinygrad.internals.choices import DEFAULT, ChoiceDoesNotFit, Pending, identity, program_for
-from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
-from modelkiln.backends.tinygrad.loader import open_devices
-from modelkiln.base.files import sha256_bytes
-from modelkiln.core.code_digest import code_digest, known_digest
-from modelkiln.core.job import OWN_CODE
+from modelkiln.backends.tinygrad.constants import HOST_DEVICES
+from modelkiln.backends.tinygrad.internals import generation, group_sizes, patches
+from modelkiln.backends.tinygrad.internals.generation import Pending
+from modelkiln.backends.tinygrad.internals.traced_cache import TracedCache
 from modelkiln.workers.process import context, forks
 
 
 class KernelCache:
-    """The cache of compiled kernels. Each entry lists the compiler files that had been read when it was made.
+    """Gives tinygrad the programs that it would generate. `arguments` are those of the user's script."""
 
-    It is used only while their code is the same, and then counts as having read them: a build that generates no
-    kernel still depends on the code generator.
-    """
-
-    def __init__(self, scope: str, choices: Mapping[str, str], names: Mapping[str, str]) -> None:
-        self._scope, self._choices, self._names = scope, choices, names
-        self._captured: list[Pending] = []
-        self._programs: dict[Any, Any] = {}
-        # The identities of kernels that could not take their choice.
-        self.unfit: set[str] = set()
-        # A kernel's UOps are most of its pickle, and running it needs none but its parameters.
-        self.keep_uops = False
+    def __init__(self, scope: str, arguments: Sequence[str] = ()) -> None:
         self.generated = self.reused = 0
-        self._unchanged: dict[tuple[str, str | None], bool] = {}
+        self._entries = TracedCache(scope, arguments)
+        # By kernel and settings.
+        self._programs: dict[tuple[Pending, str], Any] = {}
+        self._binaries: dict[str, bytes] = {}
+        self._is_generating = False
 
-    def provide(self, linear: Any) -> None:
-        """Put the kernels of a schedule in tinygrad's in-memory cache, where its own lowering then finds them."""
-        wanted: dict[Any, Pending] = {}
-        scheduled: list[Pending] = []
-        for call in linear.src:
-            # A beam search times candidates on the device, which is tinygrad's business.
-            body = call.src[0] if call.op is Ops.CALL else call
-            if launch.kernel_in(body) or (body.op is Ops.SINK and not getattr(body.arg, "beam", 0)):
-                scheduled.append(kernel := realize._get_call_to_compile(call))
-                if (key := codegen.to_program_key(*kernel)) not in codegen.to_program_cache:
-                    wanted[key] = kernel
-        self._captured = scheduled  # a capture is lowered last, after the constants that it needs
-        missing = [
-            key
-            for key in wanted
-            if not self._adopt(wanted[key], context.blob_cache.get("kernels", self._name(wanted[key])))
-        ]
-        self.reused += len(wanted) - len(missing)
-        if missing:
-            _release_free_memory()
-        entries = forks.map_in_forks(
-            _generate_with_installed, [wanted[key] for key in missing], _progress(len(missing))
+    def install(self) -> None:
+        global installed
+        installed, forks.gpu_is_open = self, generation.gpu_is_open
+        patches.wrap(
+            {
+                "compile_linear": self._before_schedule,
+                "jit_lower": self._before_schedule,
+                "do_to_program": self._program,
+                "Compiler.compile_cached": self._binary,
+                "_Device.__getitem__": self._open_device,
+            }
         )
-        for key, entry in zip(missing, entries, strict=True):
-            context.blob_cache.put("kernels", self._name(wanted[key]), entry)
-            self._adopt(wanted[key], entry, trusted=True)
-            self.generated += 1
-        for kernel in dict.fromkeys(scheduled):
-            group_sizes.choose(codegen.to_program_cache[codegen.to_program_key(*kernel)], self._scope)
 
-    def live(self) -> list[tuple[Pending, Any, int]]:
-        """Each kernel that a call of the last capture launches, with its program and how often."""
-        return [(kernel, self._programs[kernel[0]], calls) for kernel, calls in Counter(self._captured).items()]
+    def provide(self, kernels: Sequence[Pending]) -> None:
+        """Get the programs of a schedule's kernels ready."""
+        settings = repr(generation.settings())
+        if not (wanted := [each for each in dict.fromkeys(kernels) if (each, settings) not in self._programs]):
+            return
+        if not self._programs:
+            group_sizes.remember(self._entries)
+        state, missing = f"{self._entries.state()} {settings}", list[Pending]()
+        for kernel in wanted:
+            if (program := self._load(kernel, state)) is None:
+                missing.append(kernel)
+            else:
+                self._programs[kernel, settings] = program
+        self.reused += len(wanted) - len(missing)
+        if not missing:
+            return
+        _release_free_memory()
+        if self._entries.users_patches():
+            forks.forker = None  # it is a copy from before the GPU opened, and may lack them
+        with self._generating():
+            entries = forks.map_in_forks(_make_entry, missing, generation.progress(len(missing)))
+        for kernel, entry in zip(missing, entries, strict=True):
+            self._programs[kernel, settings] = self._store(kernel, state, entry)
+        self.generated += len(missing)
 
-    def replay_outcome(self) -> dict[str, Any]:
-        live = {identity(kernel) for kernel in self._captured}
-        unlisted = sorted({identity(kernel) for kernel in self._captured if not self._lines(kernel)})
-        fit = [kernel for kernel in dict.fromkeys(self._captured) if identity(kernel) not in self.unfit]
-        stale = sorted(self._choices.keys() - {line for kernel in fit for line in self._lines(kernel)})
-        tuned = len({identity(kernel) for kernel in fit if self.choice(kernel) != DEFAULT})
-        return {"kernels": len(live), "tuned": tuned, "stale": stale, "unlisted": unlisted}
+    def program_of(self, kernel: Pending) -> Any:
+        """The kernel's program under the present settings, or None if it has not been provided."""
+        return self._programs.get((kernel, repr(generation.settings())))
 
-    def name_of(self, ast: Any) -> str | None:
-        """The name of the program that was compiled from an AST, if this cache compiled it."""
-        return str(ansistrip(self._programs[ast].arg.name)) if ast in self._programs else None
+    def _name(self, kernel: Pending, state: str) -> str:
+        return f"program {state} {generation.describe(kernel[1])} {kernel[0].key.hex()}"
 
-    def choice(self, kernel: Pending) -> str:
-        """The tuning file's choice for a kernel. If several lines match by name, the first tuned one is taken."""
-        return next((self._choices[line] for line in self._lines(kernel) if self._choices[line] != DEFAULT), DEFAULT)
+    def _load(self, kernel: Pending, state: str) -> Any:
+        pickled = self._entries.get(self._name(kernel, state))
+        return None if pickled is None else pickle.loads(pickled)
 
-    def lines_in_use(self) -> set[str]:
-        """The hashes of the tuning file's lines that match a kernel of the last capture."""
-        return {line for kernel in self._captured for line in self._lines(kernel)}
+    def _make(self, kernel: Pending) -> bytes:
+        """The entry for a kernel. This may run in a helper process."""
+        return self._entries.entry(pickle.dumps(generation.with_binary(generation.generate(*kernel))))
 
-    def _lines(self, kernel: Pending) -> list[str]:
-        """The hashes of the lines that match a kernel. Our kernels also match by name, which outlasts a new hash."""
-        if identity(kernel) in self._choices:
-            return [identity(kernel)]
-        ours = launch.kernel_in(kernel[0])
-        return [line for line, name in self._names.items() if ours and name == ours.name]
+    def _store(self, kernel: Pending, state: str, entry: bytes) -> Any:
+        # The program comes from the entry even now, so that a pickle's bytes do not show whether it was cached.
+        return pickle.loads(self._entries.put(self._name(kernel, state), entry))
 
-    def _name(self, kernel: Pending) -> str:
-        return f"3 {self._scope} {self.keep_uops} {self.choice(kernel)} {codegen.to_program_key(*kernel)!r}"
-
-    def _generate(self, kernel: Pending) -> bytes:
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        limit, self._is_generating = sys.getrecursionlimit(), True
+        sys.setrecursionlimit(max(limit, 20_000))  # the pickler recurses through a kernel's UOps
         try:
-            program, fits = program_for(kernel, self.choice(kernel)), True
-        except ChoiceDoesNotFit:
-            program, fits = program_for(kernel, DEFAULT), False
-        CanonicalPickler(pickled := io.BytesIO()).dump(program if self.keep_uops else stripped(program))
-        assert context.tracer is not None
-        prefixes = _kernel_code()
-        reads = {name: seen for name, seen in context.tracer.reads.items() if name.startswith(prefixes)}
-        return pickle.dumps((reads, pickled.getvalue(), fits))
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+            self._is_generating = False
 
-    def _adopt(self, kernel: Pending, entry: bytes | None, trusted: bool = False) -> bool:
-        if entry is None:
-            return False
-        reads, pickled, fits = pickle.loads(entry)
-        if not trusted and not all(self._is_unchanged(name, then) for name, then in reads.items()):
-            return False
-        assert context.tracer is not None
-        for name in reads.keys() - context.tracer.reads.keys():
-            context.tracer.note(context.tracer.path_of(name))
-        codegen.to_program_cache[codegen.to_program_key(*kernel)] = self._programs[kernel[0]] = pickle.loads(pickled)
-        if not fits:
-            self.unfit.add(identity(kernel))
-        return True
+    def _before_schedule(self, plain: Callable[..., Any], schedule: Any, /, *rest: Any, **keywords: Any) -> Any:
+        if generation.generator() and not self._is_generating:
+            self._prepare(schedule)
+        return plain(schedule, *rest, **keywords)
 
-    def _is_unchanged(self, name: str, then: str | None) -> bool:
-        """Whether this process runs the code that a file held when its hash was `then`."""
-        assert context.tracer is not None
-        if context.tracer.reads.get(name, "") == then:
-            return True
-        if (name, then) not in self._unchanged:
-            source = context.tracer.peek(name)
-            now = None if source is None else sha256_bytes(source)
-            is_same = now == then
-            if not is_same and source is not None and then is not None and name.endswith(".py"):
-                is_same = known_digest(then, context.blob_cache) == code_digest(source, context.blob_cache)
-            # If it differs from what was read, this process runs older code.
-            self._unchanged[name, then] = is_same and context.tracer.reads.get(name, now) == now
-        return self._unchanged[name, then]
+    def _prepare(self, schedule: Any) -> None:
+        # A script's tree is not probed. After any failure tinygrad does the work itself, and reports a real fault.
+        with contextlib.suppress(Exception):
+            self.provide([each for each in generation.kernels_in(schedule) if not generation.is_searched(each[0])])
 
+    def _program(self, plain: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        is_plain_call = len(arguments) == 2 and not keywords and self._programs
+        program = self.program_of((arguments[0], arguments[1])) if is_plain_call else None
+        return plain(*arguments, **keywords) if program is None else program
 
-def install(
-    scope: str, choices: Mapping[str, str] | None = None, names: Mapping[str, str] | None = None
-) -> KernelCache:
-    """Make tinygrad use a kernel cache. `scope` is a digest of the settings, toolchain and hardware."""
-    global installed
-    installed = cache = KernelCache(scope, choices or {}, names or {})
-    launch.compile_later = True
-    lower_and_compile = realize.lower_and_compile
+    def _binary(self, plain: Callable[..., Any], compiler: Any, source: Any) -> Any:
+        """Some compilers run only when a kernel is loaded: OpenCL's, and until March 2026 most others."""
+        if self._is_generating or not self._programs or not isinstance(source, str):
+            return plain(compiler, source)
+        options = {name: value for name, value in vars(compiler).items() if isinstance(value, str | int | list)}
+        name = f"binary {self._entries.state()} {type(compiler).__qualname__} {options} {source}"
+        if name not in self._binaries:
+            binary = self._entries.get(name) or self._entries.put(name, self._entries.entry(plain(compiler, source)))
+            self._binaries[name] = binary
+        return self._binaries[name]
 
-    def cached(linear: Any) -> Any:
-        cache.provide(linear)
-        return lower_and_compile(linear)
-
-    patches.install("tinygrad.engine.realize:lower_and_compile", cached)
-    forks.gpu_is_open = _gpu_is_open
-    if context.may_fork and Device.DEFAULT not in HOST_DEVICES and not _gpu_is_open():
-        forks.forker = forks.Forker(_with_present_settings)
-    return cache
+    def _open_device(self, plain: Callable[..., Any], devices: Any, name: Any) -> Any:
+        if isinstance(name, str):
+            start_forker_before(name)
+        return plain(devices, name)
 
 
 installed: KernelCache | None = None
+_has_started_forker = False
 
 
-def _generate_with_installed(kernel: Pending) -> bytes:
-    """Generate a kernel. As a module-level function, it can be pickled for a helper process."""
+def start_forker_before(device: str) -> None:
+    """Start the process that forks helpers, if `device` is the first GPU that this process will open."""
+    global _has_started_forker
+    if not _has_started_forker and device.upper().partition(":")[0] not in HOST_DEVICES:
+        _has_started_forker = True
+        if context.may_fork and not generation.gpu_is_open():
+            forks.forker = forks.Forker(_with_present_settings)
+
+
+def _make_entry(kernel: Pending) -> bytes:
+    """As a module-level function, it can be pickled for a helper process."""
     assert installed is not None
-    return installed._generate(kernel)
-
-
-def _kernel_code() -> tuple[str, ...]:
-    """Prefixes of the reads that can change a kernel: tinygrad, the folders that patch it, and `Kernel.source`."""
-    folders = {Path(__file__).absolute().parent, *patches.patching_folders}
-    patching = (f"modelkiln {os.path.relpath(folder, OWN_CODE)}/" for folder in folders)
-    return "compiler ", "modelkiln kernels/kernel.py", *patching
+    with installed._generating():
+        return installed._make(kernel)
 
 
 def _release_free_memory() -> None:
@@ -191,30 +154,17 @@ def _release_free_memory() -> None:
         trim(0)
 
 
-def _gpu_is_open() -> bool:
-    """Whether a real GPU is open. The Adreno stand-in does not count."""
-    names = [name for name in open_devices() if name.partition(":")[0] not in HOST_DEVICES]
-    return any(not type(Device[name]).__module__.startswith("modelkiln.") for name in names)
-
-
 def _with_present_settings(function: forks.Work) -> forks.Work:
-    settings = {variable.key: variable.value for variable in codegen.to_program_context}
-    return functools.partial(_call_without_devices, settings, function)
+    assert installed is not None
+    return functools.partial(_call_without_devices, installed._entries.state(), generation.settings(), function)
 
 
-def _call_without_devices(settings: Mapping[str, Any], function: forks.Work, item: Any) -> bytes:
-    with Context(**settings, ALLOW_DEVICE_USAGE=0):
+def _call_without_devices(state: str, settings: Mapping[str, Any], function: forks.Work, item: Any) -> bytes:
+    from tinygrad import Context
+
+    # The job does whatever a helper fails at.
+    assert installed is not None and installed._entries.state() == state, "the job has changed since the helper forked"
+    own = generation.settings()
+    changed = {name: value for name, value in settings.items() if own.get(name, value) != value}
+    with Context(**changed, ALLOW_DEVICE_USAGE=0):
         return function(item)
-
-
-def stripped(program: Any) -> Any:
-    sink, linear, source, *binary = program.src
-    parameters = tuple(uop for uop in linear.src if uop.op is Ops.PARAM)
-    # LLVM's text is many times the size of its binary. Other devices may load from source.
-    if binary and program.arg.target.device == "CPU" and not uses_hcq2():
-        source = source.replace(arg="")
-    return program.replace(src=(sink.replace(src=()), linear.replace(src=parameters), source, *binary))
-
-
-def _progress(total: int) -> Callable[[int], None]:
-    return lambda done: context.progress(f"kernel {done} of {total}")

@@ -1,24 +1,32 @@
-"""Puts our kernels and our linked programs into tinygrad's graph. In the pickle each is a program like any other.
+"""Puts our kernels into tinygrad's graph, as finished machine code. In the pickle each is a program like any other.
 
-tinygrad's internals are imported where they are used, so that this module loads on a tree that has moved them.
+This needs `Tensor.custom_kernel`, which trees have had since January 2026. tinygrad's internals are imported where they
+are used, so that this module loads on a tree that has moved them.
 """
 
+import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tinygrad import Device, Tensor, dtypes, helpers
+from tinygrad import Device, Tensor, helpers
 
-from modelkiln.backends.tinygrad.constants import JOINED, uses_hcq2
-from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype, upload
+from modelkiln.backends.tinygrad.constants import uses_hcq2
+from modelkiln.backends.tinygrad.internals import generation
+from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.contract import KERNELS, uses
-from modelkiln.kernels.kernel import Kernel
+from modelkiln.kernels.kernel import Grid, Kernel
 from modelkiln.kernels.machine import Machine
-from modelkiln.native import link
+from modelkiln.native import compilers
+from modelkiln.toolchain.cpu import choose_cpu
+from modelkiln.workers.process import forks
 
-# Set by the kernel cache, which then compiles all of a schedule's programs at once.
+# Set where kernels can be tuned. A program then holds its `Kernel` until the kernel cache sees the whole schedule.
 compile_later = False
+# Otherwise: the binaries by their text, and how many of them were not in the cache.
+binaries: dict[str, bytes] = {}
+newly_compiled = 0
 
 
 def machine() -> Machine:
@@ -32,27 +40,48 @@ def machine() -> Machine:
         return Machine(device, None, "our kernels are off on this tinygrad tree; `modelkiln doctor` says why")
     renderer = Device[device].renderer
     if device == "CPU":
-        return Machine.cpu(renderer.target.arch.split(",")[1])
-    if type(renderer).__name__ != "CUDARenderer" or int("".join(filter(str.isdigit, renderer.target.arch))) < 80:
+        return Machine.cpu(architecture_of(renderer).split(",")[1])
+    if type(renderer).__name__ != "CUDARenderer" or int("".join(filter(str.isdigit, architecture_of(renderer)))) < 80:
         return Machine(device, None, "our CUDA kernels need NVRTC, and an Ampere or later GPU")
-    return Machine.cuda(bool(helpers.ALLOW_TF32))
+    return Machine.cuda(bool(getattr(helpers, "ALLOW_TF32", False)))
+
+
+def architecture_of(renderer: Any) -> str:
+    """Such as "sm_90" or "x86_64,x86-64-v3". Where a tree names no CPU, ours is the default, as on any other tree."""
+    named = getattr(getattr(renderer, "target", renderer), "arch", None)
+    return str(named or choose_cpu(None).architecture)
+
+
+def prepare(kernels: Sequence[Kernel]) -> None:
+    """Compile kernels that will be launched, on all idle cores."""
+    global newly_compiled
+    if compile_later or not (texts := {kernel.source() for kernel in kernels} - binaries.keys()):
+        return
+    architecture = architecture_of(Device[Device.DEFAULT].renderer)
+    binaries.update({text: binary for text in texts if (binary := compilers.cached(text, architecture))})
+    missing, compile_one = (
+        sorted(texts - binaries.keys()),
+        functools.partial(compilers.compiled, architecture=architecture),
+    )
+    forks.gpu_is_open = generation.gpu_is_open
+    binaries.update(
+        zip(missing, forks.map_in_forks(compile_one, missing, generation.progress(len(missing))), strict=True)
+    )
+    newly_compiled += len(missing)
 
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
-    from tinygrad.renderer import Estimates
-    from tinygrad.uop.ops import KernelInfo, Ops, UOp
-
     memory = Tensor.empty(
         *([kernel.buffer_size] if kernel.scratch else kernel.shape), dtype=tinygrad_dtype(kernel.dtype)
     )
-    estimates = Estimates(ops=kernel.operations, mem=sum(tensor.nbytes() for tensor in (memory, *inputs)))
+    prepare([kernel])
+    traffic = sum(tensor.nbytes() for tensor in (memory, *inputs))
 
     def program(*parameters: Any) -> Any:
-        flat = tuple(parameter.base for parameter in parameters)
-        sink = UOp.sink(*flat, arg=KernelInfo(kernel.name, estimates=estimates))
-        pending = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR, src=flat), UOp(Ops.SOURCE, arg=kernel)))
-        return pending if compile_later else compiled(pending, Device[Device.DEFAULT].renderer, {})
+        flat = [parameter.base for parameter in parameters]
+        pending = _program(_sink(kernel.name, kernel.operations, traffic), flat, kernel)
+        return pending if compile_later else _with_code(pending, text := kernel.source(), binaries[text])
 
     written = memory.custom_kernel(*map(_in_a_buffer, inputs), fxn=program)[0]
     return written[kernel.scratch :].reshape(kernel.shape) if kernel.scratch else written
@@ -70,70 +99,84 @@ def _in_a_buffer(x: Tensor) -> Tensor:
 
 def kernel_in(program: Any) -> Kernel | None:
     """Our kernel, if the program is one that is not compiled yet."""
-    source = program.src[2].arg if program.op.name == "PROGRAM" and len(program.src) == 3 else None
+    source = program.src[-1].arg if program.op.name == "PROGRAM" else None
     return source if isinstance(source, Kernel) else None
 
 
 def compiled(pending: Any, renderer: Any, tuned: Mapping[str, int]) -> Any:
-    from tinygrad.uop.ops import Ops, ProgramInfo, UOp
-
-    sink, parameters, source = pending.src
-    kernel: Kernel = source.arg
-    text, (blocks, threads) = kernel.source(tuned), kernel.grid or (1, 1)
-    binary = renderer.compiler.compile(text) if kernel.language == "cuda" else _clang(text, renderer.target.arch)
-    slots = tuple(range(len(parameters.src)))
-    info = ProgramInfo(kernel.name, (blocks, 1, 1), (threads, 1, 1), (), slots, slots[:1], slots[1:], renderer.target)
-    return UOp(Ops.PROGRAM, src=(sink, parameters, source.replace(arg=text), UOp(Ops.BINARY, arg=binary)), arg=info)
+    text = pending.src[-1].arg.source(tuned)
+    return lowered(pending, renderer, text, compilers.compiled(text, architecture_of(renderer)))
 
 
-def _clang(text: str, architecture: str) -> bytes:
-    from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+def lowered(pending: Any, renderer: Any, text: str, binary: bytes) -> Any:
+    """The program for one of our kernels, as tinygrad's generator returns it."""
+    return generation.generator()(_with_code(pending, text, binary), renderer)
 
-    return bytes(ClangCompiler(architecture.split(",")).compile(text))
+
+def _with_code(pending: Any, text: str, binary: bytes) -> Any:
+    sink, parameters, kernel = pending.src[0], pending.src[-2].src, pending.src[-1].arg
+    code = binary if kernel.grid else relocatable(binary)
+    assert code, f"{kernel.name} calls a library"
+    return _machine_program(sink, parameters, {0}, text, code, kernel.grid)
 
 
-def link_kernels(capture: Any) -> None:
-    """Replace each run of a model's CPU kernels by one linked program. Nothing else may hold the model's weights."""
+def linked_program(name: str, parameters: Sequence[Any], written: Collection[int], text: str, code: bytes) -> Any:
+    """A CPU's program, lowered. `parameters` has the length and the type of each buffer."""
+    from tinygrad.uop.ops import UOp
+
+    placeholders = [UOp.placeholder((length,), dtype, slot) for slot, (length, dtype) in enumerate(parameters)]
+    program = _machine_program(_sink(name, 0, 0), placeholders, written, text, code, None)
+    return generation.generator()(program, Device["CPU"].renderer)
+
+
+def _machine_program(
+    sink: Any, parameters: Sequence[Any], written: Collection[int], text: str, code: bytes, grid: Grid | None
+) -> Any:
+    """A program of finished code. tinygrad reads its grid, and what it reads and writes, from UOps that never run.
+
+    Without the stores, a TinyJit of early 2026 would prune the program, and a GPU's graph would start readers too soon.
+    """
+    from tinygrad.uop.ops import Ops, UOp
+
+    uses = [each[0].store(0) if slot in written else each[0].load() for slot, each in enumerate(parameters)]
+    extents = [UOp.special(grid.blocks, "gidx0"), UOp.special(grid.threads, "lidx0")] if grid else []
+    declared = sink.replace(src=(*uses, *extents))
+    return _program(declared, [*dict.fromkeys([*parameters, *declared.toposort()])], text, UOp(Ops.BINARY, arg=code))
+
+
+def _sink(name: str, operations: int, traffic: int) -> Any:
     from tinygrad.renderer import Estimates
     from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
-    from modelkiln.backends.tinygrad.internals.extract import extract, relocatable
-
-    if not machine().runs_c or len(capture._linear.src) < 2:
-        return
-    schedule, uops = extract(capture)
-    for pool in (schedule := link.pool_weights(schedule)).buffers:
-        if pool not in uops and pool.contents:
-            uops[pool] = upload((pool.size,), dtypes.uint8, [pool.contents()]).uop.base
-    architecture = Device["CPU"].renderer.target.arch
-    driver, originals, calls = relocatable(_clang(link.DRIVER, architecture)), iter(capture._linear.src), []
-    assert driver
-    for run in link.runs(schedule):
-        first, *others = [next(originals) for _ in run.steps]
-        if not link.can_link(run.steps[0]):
-            calls.append(first)
-            continue
-        estimates = sum((call.src[0].src[0].arg.estimates or Estimates() for call in (first, *others)), Estimates())
-        slots = dict(enumerate(run.buffers))
-        parts = (
-            UOp(Ops.SINK, arg=KernelInfo(JOINED, estimates=estimates)),
-            UOp(Ops.LINEAR, src=tuple(UOp.param(slot, uops[b].dtype, uops[b].shape) for slot, b in slots.items())),
-            UOp(Ops.SOURCE, arg="\n".join(step.name for step in run.steps)),
-            UOp(Ops.BINARY, arg=link.link(run, driver, architecture)),
-        )
-        outs, ins = (tuple(slot for slot, b in slots.items() if b.is_written == wanted) for wanted in (True, False))
-        info = replace(first.src[0].arg, name=JOINED, globals=tuple(slots), outs=outs, ins=ins)
-        calls.append(first.replace(src=(UOp(Ops.PROGRAM, src=parts, arg=info), *map(uops.get, slots.values()))))
-    capture._linear = capture._linear.replace(src=tuple(calls))
+    has_estimates = any(field.name == "estimates" for field in dataclasses.fields(KernelInfo))
+    estimates = {"estimates": Estimates(ops=operations, mem=traffic)} if has_estimates else {}
+    return UOp(Ops.SINK, arg=KernelInfo(name, **estimates))
 
 
-def unlinked(call: Any) -> Iterator[Any]:
-    """A call for each kernel of a linked program, under that kernel's name. Any other call is given as it is."""
-    program = call.src[0]
-    if getattr(program.arg, "name", None) != JOINED:
-        yield call
-        return
-    *parts, binary = program.src
-    for name, alone in zip(parts[2].arg.split("\n"), link.unlink(binary.arg), strict=True):
-        single = program.replace(src=(*parts, binary.replace(arg=alone)), arg=replace(program.arg, name=name))
-        yield call.replace(src=(single, *call.src[1:]))
+def _program(sink: Any, lines: Sequence[Any], source: str | Kernel, *binary: Any) -> Any:
+    from tinygrad.uop.ops import Ops, UOp
+
+    device = [UOp(Ops.DEVICE, arg=Device.DEFAULT)] if _programs_name_their_device() else []
+    parts = (sink, *device, UOp(Ops.LINEAR, src=tuple(lines)), UOp(Ops.SOURCE, arg=source), *binary)
+    return UOp(Ops.PROGRAM, src=parts)
+
+
+@functools.cache
+def _programs_name_their_device() -> bool:
+    """Whether a program's second part is its device, as until June 2026. The rules that finish a program show it."""
+    from tinygrad import codegen
+    from tinygrad.uop.ops import Ops
+
+    if not hasattr(Ops, "DEVICE"):
+        return False
+    return any(part.op == (Ops.DEVICE,) for rule, _ in codegen.pm_to_program.patterns for part in rule.src[0])
+
+
+def relocatable(binary: bytes) -> bytes | None:
+    """Code that runs at any address, from an object file or from such code. None if it calls a library."""
+    from tinygrad.runtime.support.elf import jit_loader
+
+    try:
+        return bytes(jit_loader(binary)) if binary.startswith(b"\x7fELF") else binary
+    except RuntimeError:
+        return None

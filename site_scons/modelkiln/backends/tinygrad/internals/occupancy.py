@@ -9,7 +9,7 @@ from typing import Any
 
 from tinygrad.codegen.opt import Opt, OptOps
 from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
-from tinygrad.uop.ops import AxisType, Ops
+from tinygrad.uop.ops import AxisType
 
 from modelkiln.backends.tinygrad.internals.scheduling import applied
 
@@ -20,9 +20,12 @@ SHORTEST_SUM = 128
 
 def spread(start: Any) -> tuple[Any, ...] | None:
     """Optimizations that spread a sum over many threads, or None to use tinygrad's."""
-    if start is None or not all(isinstance(size, int) for size in start.full_shape) or start.axes_of(AxisType.WEAK):
+    if start is None or not all(isinstance(size, int) for size in start.full_shape):
         return None
-    if _size(start, AxisType.REDUCE) < SHORTEST_SUM or any(uop.op is Ops.STAGE for uop in start.ast.backward_slice):
+    # Older trees have the second name of each pair.
+    has_loop = any(kind.name in ("WEAK", "LOOP") for kind in start.axis_types)
+    has_stage = any(uop.op.name in ("STAGE", "BUFFERIZE") for uop in start.ast.backward_slice)
+    if has_loop or has_stage or _size(start, AxisType.REDUCE) < SHORTEST_SUM:
         return None
     usual = hand_coded_optimizations(start.copy())
     threads = _size(usual, AxisType.GLOBAL, AxisType.LOCAL, AxisType.GROUP_REDUCE)

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import gc
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tinygrad import Context, Tensor, TinyJit
+from tinygrad import Context, Device, Tensor, TinyJit
 
-from modelkiln.backends.tinygrad.internals import contract
-from modelkiln.backends.tinygrad.internals.buffers import to_array, to_tensor
+from modelkiln.backends.tinygrad.internals import contract, generation
+from modelkiln.backends.tinygrad.internals.buffers import copy_in, to_array, to_tensor
 from modelkiln.backends.tinygrad.internals.graphs import without_views_of
 from modelkiln.backends.tinygrad.loader import move_counters
 from modelkiln.base.files import sha256_bytes
@@ -45,7 +46,7 @@ def capture(function: Callable[..., Any], observe: Any = None, /, **inputs: Any)
         from modelkiln.backends.tinygrad.internals import trace
 
         return trace.capture(function, observe, **inputs)
-    return _by_running(function, inputs, prune=True)
+    return _by_running(function, inputs, keeps_state=False)
 
 
 def capture_with_state(function: Callable[..., Any], inputs: Callable[[], dict[str, Any]]) -> Any:
@@ -56,11 +57,17 @@ def capture_with_state(function: Callable[..., Any], inputs: Callable[[], dict[s
         trace.realize_lazy_state()
         return trace.capture(function, **inputs())
     with _restoring_tensors():
-        # Pruning would run a kernel that reads no input just once, though it may advance a counter.
-        return _by_running(function, inputs(), prune=False)
+        return _by_running(function, inputs(), keeps_state=True)
 
 
-def _by_running(function: Callable[..., Any], inputs: dict[str, Any], prune: bool) -> Any:
+def runs_twice() -> bool:
+    """Whether `capture` calls its function twice, as a TinyJit usually does."""
+    # Until April 2026 only a launch outside a GPU's graph searches for its group size.
+    needs_first_run = os.environ.get("NOLOCALS", "0") != "0" and generation.has_records()
+    return not contract.uses(contract.CAPTURE) and (needs_first_run or not contract.uses(contract.LINKING))
+
+
+def _by_running(function: Callable[..., Any], inputs: dict[str, Any], keeps_state: bool) -> Any:
     nested = {name: list(value) for name, value in inputs.items() if isinstance(value, dict)}
     flattens = bool(nested) and not _looks_into_dicts()
 
@@ -68,13 +75,30 @@ def _by_running(function: Callable[..., Any], inputs: dict[str, Any], prune: boo
         dicts = {name: {key: flat.pop(f"{name}[{key}]") for key in keys} for name, keys in nested.items()}
         return function(**flat, **dicts)
 
-    jit = TinyJit(from_flat if flattens else function, prune=prune)
+    # Pruning would run a kernel that reads no input just once, though it may advance a counter.
+    jit = TinyJit(from_flat if flattens else function, prune=not keeps_state)
     call = functools.partial(eval(_FLATTEN), jit) if flattens else jit
     tensors = [each for value in inputs.values() for each in (value.values() if isinstance(value, dict) else [value])]
-    with without_views_of(tensor.uop for tensor in tensors if hasattr(tensor, "uop")):
-        for _ in range(2):  # the first call runs the function, and the second captures it
-            call(**inputs)
+    is_single = not keeps_state and not runs_twice()
+    # A CPU's kernels stay out of tinygrad's batches, so that they can be linked.
+    settings = {"JIT": 2} if is_single and Device.DEFAULT == "CPU" else {}
+    with without_views_of(tensor.uop for tensor in tensors if hasattr(tensor, "uop")), known_settings(**settings):
+        if is_single:
+            jit.cnt = 1
+        else:
+            call(**inputs)  # the first call only runs the function
+        call(**inputs)
     return wrapped(_FLATTEN, jit) if flattens else jit
+
+
+def drop_scratch(capture: Any) -> None:
+    """Free the buffers that a capture's one run has filled, so that they are not stored. Its results keep theirs."""
+    from tinygrad.nn.state import get_parameters
+
+    results = [tensor.uop.base.buffer for tensor in get_parameters(capture.ret)]
+    capture.free_intermediates()
+    for buffer in results:
+        copy_in(buffer.ensure_allocated(), memoryview(bytearray(buffer.nbytes)))
 
 
 def _looks_into_dicts() -> bool:

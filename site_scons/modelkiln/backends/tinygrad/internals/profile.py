@@ -9,7 +9,7 @@ from tinygrad.engine import jit, realize
 from tinygrad.helpers import ansistrip
 from tinygrad.uop.ops import Ops, UOp
 
-from modelkiln.backends.tinygrad.internals.launch import unlinked
+from modelkiln.backends.tinygrad.internals.linking import unlinked
 from modelkiln.core.job import Json
 
 

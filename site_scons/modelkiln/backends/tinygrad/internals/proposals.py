@@ -8,7 +8,7 @@ from tinygrad.codegen.opt import Opt, OptOps
 from tinygrad.uop.ops import AxisType
 
 from modelkiln.backends.tinygrad.internals import choices
-from modelkiln.backends.tinygrad.internals.choices import Pending
+from modelkiln.backends.tinygrad.internals.generation import Pending
 from modelkiln.backends.tinygrad.internals.scheduling import applied, unoptimised
 
 _AMOUNTS = (2, 2, 3, 4, 4, 4, 5, 6, 7, 8, 8, 14, 16, 16, 32, 64)

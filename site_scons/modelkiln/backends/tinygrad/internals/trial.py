@@ -11,7 +11,7 @@ from tinygrad.helpers import ansistrip
 from tinygrad.uop.ops import Ops, UOp
 
 from modelkiln.backends.tinygrad.internals.buffers import Array, copy_in
-from modelkiln.backends.tinygrad.internals.choices import Pending
+from modelkiln.backends.tinygrad.internals.generation import Pending
 from modelkiln.oracles.inputs import made_up
 
 
@@ -19,7 +19,7 @@ class Trial:
     def __init__(self, kernel: Pending, default: Any, tolerance: float) -> None:
         ast, renderer = kernel
         self.name, self._outputs, self._tolerance = ansistrip(default.arg.name), default.arg.outs, tolerance
-        buffers, _ = args_from_ast(ast.src[0] if ast.op is Ops.PROGRAM else ast, renderer.target.device)
+        buffers, _ = args_from_ast(ast.src[1].sink() if ast.op is Ops.PROGRAM else ast, renderer.target.device)
         self._buffers = [buffer.allocate() for buffer in buffers]
         self._arguments = [UOp.from_buffer(buffer) for buffer in buffers]
         random = np.random.default_rng(0)

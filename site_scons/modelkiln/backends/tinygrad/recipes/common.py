@@ -132,7 +132,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         stand_in, cross_cpu = self.target.is_stand_in and not resolved.on_device, resolved.host.cross_cpu
         # The tree behind a script may be too different for any warm-up of ours.
-        warm_up = None if self.target.runs_scripts else jobs.WarmUp("verify")
+        warm_up = None if self.target.runs_scripts else jobs.WarmUp("tinygrad")
         task = jobs.Verify(resolved.spec, work.artifact, stand_in, cross_cpu, self.loader, self._staged(work))
         checks = work.run(self._job(resolved, task, warm_up, work.session))
         if stand_in:
@@ -178,7 +178,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return Key({"recipe kind": self.kind, **host.facts, **host.interpreter.facts(), **host.tree.facts}).digest
 
     def _compile_warm_up(self, resolved: TinygradResolved, session: Session) -> jobs.WarmUp:
-        return jobs.WarmUp("compile")
+        return jobs.WarmUp("tinygrad")
 
     def _compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         host, tuning = resolved.host, resolved.tuning.section if resolved.tuning else None

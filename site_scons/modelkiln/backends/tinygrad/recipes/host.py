@@ -12,7 +12,9 @@ from modelkiln.backends.tinygrad.recipes.older_trees import THREADS, adapt_setti
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import SCRATCH, Runtime
+from modelkiln.core.key import Key
 from modelkiln.core.session import Session
+from modelkiln.native.compilers import TOOLCHAIN_VARIABLE
 from modelkiln.toolchain import compiler_tree, gpus
 from modelkiln.toolchain.compilers import NoClang, find_clang, find_llvm, require_arm_cpu
 from modelkiln.toolchain.cpu import choose_cpu
@@ -140,7 +142,8 @@ def _with_job_cache(host: Host, target: Target) -> Host:
 
 def _probed(host: Host, target: Target, session: Session) -> Host:
     """The host, with the optimizations that its tree cannot use turned off in the key and in the workers."""
-    runtime, device = host.runtime, None if target.device == "CPU" else target.device
+    environment = {**host.runtime.environment, TOOLCHAIN_VARIABLE: _toolchain(host)}
+    runtime, device = replace(host.runtime, environment=environment), None if target.device == "CPU" else target.device
     # These two targets work through patches of their own, so the optimizations are tested on the plain CPU.
     if is_simulated := target.name in ("cpu-hcq", "qcom-ir3"):
         plain = {**runtime.environment, "DEV": "CPU", "HCQ2": "0", "IMAGE": "0", "FLOAT16": "0"}
@@ -154,9 +157,15 @@ def _probed(host: Host, target: Target, session: Session) -> Host:
             f"{what} needs internals that this tinygrad tree has changed ({next(iter(off.values()))})",
             "Build on the device, or with tinygrad 0.14.",
         )
-    environment = {**host.runtime.environment, contract.VARIABLE: ",".join(off)}
+    environment = {**environment, contract.VARIABLE: ",".join(off)}
     facts = {**host.facts, **{f"optimization {name}": "off" for name in off}}
     return replace(host, facts=facts, runtime=replace(host.runtime, environment=environment), off=off)
+
+
+def _toolchain(host: Host) -> str:
+    """A digest of what compiles our own kernels, whatever the tree. "native" code depends on this very CPU."""
+    compilers = {name: host.facts.get(name, "") for name in ("toolchain clang", "toolchain NVRTC")}
+    return Key({**compilers, "hardware CPU": choose_cpu("native").fact}).digest
 
 
 def _require_cross_buildable(target: Target, cpu: str) -> None:

@@ -89,7 +89,7 @@ Spec = ModelSpec | Warp | ScriptSpec
 class WarmUp(_Task[None]):
     """The imports that a server does once, before it forks."""
 
-    purpose: Literal["compile", "compile with onnx", "verify", "onnxruntime", "any oracle"]
+    purpose: Literal["tinygrad", "tinygrad and onnx", "onnxruntime", "any oracle"]
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,18 @@ class Compile(_Task[Compiled]):
     base_key: str = ""
 
 
-class Probe(_Task[str | None]):
-    """Without the optimizations in `off`, build `files[index]`, or with None check all. The result is any fault."""
+@dataclass(frozen=True)
+class Probed:
+    # What went wrong, if anything did.
+    fault: str | None
+    # The optimizations that are known to be its cause, each with the reason.
+    blamed: Mapping[str, str]
+    # The files that the job read, with their hashes.
+    reads: Mapping[str, str | None]
+
+
+class Probe(_Task[Probed]):
+    """Without the optimizations in `off`, build `files[index]`, or with None check all."""
 
     doing = "probing the compiler tree"
     off: Sequence[str]
@@ -188,6 +198,7 @@ class RunAnyScript(_Task[ScriptRun]):
     checking: Checking | None
     # True for a run that must change none of the project's files.
     is_trial: bool
+    kernel_scope: str
 
 
 @dataclass(frozen=True)

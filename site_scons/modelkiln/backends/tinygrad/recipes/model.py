@@ -232,7 +232,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
 
     def _compile_warm_up(self, resolved: TinygradResolved, session: Session) -> jobs.WarmUp:
         needs_onnx = self._survey(session)["expands"] and "library onnx" in resolved.facts
-        return jobs.WarmUp("compile with onnx" if needs_onnx else "compile")
+        return jobs.WarmUp("tinygrad and onnx" if needs_onnx else "tinygrad")
 
     def _survey(self, session: Session) -> Json:
         interface, is_ours = self.interface(self.shapes), not self.target.runs_scripts

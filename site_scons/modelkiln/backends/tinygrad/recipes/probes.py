@@ -1,30 +1,39 @@
-"""Tests which of the optimizations that use tinygrad's internals work on a compiler tree."""
+"""Tests which of the optimizations that use tinygrad's internals work on a compiler tree.
+
+A verdict holds while the files that its tests read have the same code, in any checkout.
+"""
 
 import json
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln.backends.tinygrad.internals.contract import COSTS, NEEDS
-from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes import jobs, tested_tree
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
 from modelkiln.base.paths import display_path
-from modelkiln.core.code_digest import code_digest
-from modelkiln.core.job import Job, Runtime
+from modelkiln.core.code_digest import code_digest, counts_by_code
+from modelkiln.core.job import OWN_CODE, Job, Runtime
 from modelkiln.core.key import Key
 from modelkiln.core.memo import Watch
 from modelkiln.core.session import Session
-from modelkiln.toolchain.compiler_tree import CompilerTree
+from modelkiln.toolchain.compiler_tree import TAG, CompilerTree
 
-# tinygrad 0.14.0, by its bytes and by its code. The tests run the probes on it, so that no build has to.
-TESTED_TREE = (
-    "03f712566f7d40087f8576150875ea3a933cb210160c008df9776caa76c9d0aa",
-    "d810e506808cc5476a6f3b1c2326c4139d7a075de9ee37a660a1649dc5a8ce83",
-)
 _SECONDS = 120
-_BACKEND = Path(__file__).absolute().parent.parent
+# For each set of settings: this many trees, or branches of one.
+_MOST_VERDICTS = 16
+
+
+class Verdict(NamedTuple):
+    # The files that the tests read, named as in a key.
+    names: list[str]
+    # Their digests, by bytes and by code.
+    digests: list[str]
+    # Each optimization that does not work, with the reason.
+    off: dict[str, str]
 
 
 def failing_optimizations(
@@ -33,42 +42,41 @@ def failing_optimizations(
     """Each optimization that does not work on this tree, with the reason. `facts` are the settings and the tools."""
     if runtime.environment.get("PORTABLE", "0") != "0":
         return dict.fromkeys(COSTS, "PORTABLE is set")
-    scope = Key(facts).digest
+    listing = sha256_bytes("\n".join(tree.names).encode())
+    name, kind = f"{Key(facts).digest} {listing}", "GPU" if device else "CPU"
 
     def compute(watch: Watch) -> dict[str, str]:
-        for path in (sources := source_files(tree)).values():
-            watch(path)
-        if bytes_digest(sources, session) in TESTED_TREE:
-            return {}
-        if (code := code_only_digest(sources, session)) in TESTED_TREE:
-            return {}
-        own = [*sorted((_BACKEND / "internals").glob("*.py")), _BACKEND / "worker" / "probe.py", Path(__file__)]
-        for path in own:
-            watch(path)
-        name = f"{scope} {code} {bytes_digest({path.name: path for path in own}, session)}"
-        if (stored := session.blob_cache.get("probes", name)) is not None:
-            return dict(json.loads(stored))
-        session.report(
-            f"{display_path(tree.folder)}: new tinygrad code or settings, so testing which optimizations work"
-        )
+        known = [Verdict(*each) for each in json.loads(session.blob_cache.get("probes", name) or "[]")]
+        tested = Verdict(tested_tree.names(tree, kind), tested_tree.DIGESTS[kind], {})
+        for index, digest_of in enumerate((bytes_digest, code_only_digest)):
+            for verdict in (*known, tested):
+                if digest_of(files_named(verdict.names, tree, watch), session) == verdict.digests[index]:
+                    return verdict.off
+        where = display_path(tree.folder)
+        session.report(f"{where}: new tinygrad code or settings, so testing which optimizations work")
         # A warm server cannot tell that the tree has changed since it started, so the digest is in its runtime.
-        prober = Prober(
-            replace(runtime, environment={**runtime.environment, "MODELKILN_PROBED": code}), device, session
-        )
-        off = prober.failures()
-        if prober.is_conclusive:
-            session.blob_cache.put("probes", name, json.dumps(off).encode())
+        whole = bytes_digest(files_named(tested_tree.names(tree, "GPU"), tree), session)
+        environment = {**runtime.environment, "MODELKILN_PROBED": whole}
+        off = (prober := Prober(replace(runtime, environment=environment), device, session)).failures()
+        files = files_named(sorted(prober.reads), tree, watch)
+        digests = [bytes_digest(files, session), code_only_digest(files, session)]
+        if prober.is_conclusive and all(session.memo.sha256(files[each]) == prober.reads[each] for each in files):
+            verdicts = [Verdict(list(files), digests, off), *known][:_MOST_VERDICTS]
+            session.blob_cache.put("probes", name, json.dumps(verdicts).encode())
         else:
             watch(None)
         return off
 
-    names = sha256_bytes("\n".join(tree.names).encode())
-    return session.remember(f"optimizations off {tree.folder} {names} {scope}", compute)
+    return session.remember(f"optimizations off {tree.folder} {name}", compute)
 
 
-def source_files(tree: CompilerTree) -> dict[str, Path]:
-    """The tree's code, less its generated bindings, which are most of its bytes."""
-    return {name: tree.folder / name for name in tree.names if name.endswith(".py") and "/autogen/" not in name}
+def files_named(names: Collection[str], tree: CompilerTree, watch: Watch | None = None) -> dict[str, Path]:
+    roots = {TAG: tree.folder, "modelkiln": OWN_CODE}
+    files = {name: roots[tag] / relative for name in names for tag, relative in [name.split(" ", 1)]}
+    if watch:
+        for path in files.values():
+            watch(path)
+    return files
 
 
 def bytes_digest(files: Mapping[str, Path], session: Session) -> str:
@@ -76,40 +84,57 @@ def bytes_digest(files: Mapping[str, Path], session: Session) -> str:
 
 
 def code_only_digest(files: Mapping[str, Path], session: Session) -> str:
-    return Key({name: code_digest(path.read_bytes(), session.blob_cache) for name, path in files.items()}).digest
+    def digest(name: str, path: Path) -> str:
+        if not counts_by_code(name) or not path.is_file():
+            return session.memo.sha256(path) or ""
+        return code_digest(path.read_bytes(), session.blob_cache)
+
+    return Key({name: digest(name, path) for name, path in files.items()}).digest
 
 
 class Prober:
     """Builds two small artifacts with some optimizations on, and checks them in another process."""
 
     def __init__(self, runtime: Runtime, device: str | None, session: Session) -> None:
-        self._runtime, self._device, self._session = replace(runtime, preload=jobs.WarmUp("verify")), device, session
+        self._runtime, self._device, self._session = replace(runtime, preload=jobs.WarmUp("tinygrad")), device, session
         # False after a failure that may be the machine's and not the tree's.
         self.is_conclusive = True
+        # The files of the tree and of modelkiln that the tests have read, with their hashes.
+        self.reads: dict[str, str | None] = {}
 
     def failures(self) -> dict[str, str]:
-        """Test all optimizations at once, and only after a fault one by one."""
-        if not self._fault(COSTS):
-            return {}
-        on, off = list[str](), dict[str, str]()
+        """Test all optimizations at once. Only after a fault that names no cause are they tested one by one."""
+        off = dict[str, str]()
+        while (outcome := self._trial([name for name in COSTS if name not in off])).blamed:
+            off = _with_dependents(off | dict(outcome.blamed))
+        if not outcome.fault:
+            return off
+        on = list[str]()
         for name in COSTS:
-            if fault := f"it needs {NEEDS[name]}" if NEEDS.get(name) in off else self._fault([*on, name]):
-                off[name] = fault
-            else:
-                on.append(name)
-        if not on and self._fault((), artifacts=1):
+            if name not in off and (fault := self._trial([*on, name]).fault):
+                off = _with_dependents(off | {name: fault})
+            on += [] if name in off else [name]
+        if not on and self._trial((), artifacts=1).fault:
             self.is_conclusive = False  # nothing runs, and the build will say why
         return off
 
-    def _fault(self, on: Collection[str], artifacts: int = 2) -> str | None:
+    def _trial(self, on: Collection[str], artifacts: int = 2) -> jobs.Probed:
         off = [name for name in COSTS if name not in on]
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
             files = [Path(folder, f"{index}.pkl") for index in range(artifacts)]
             for task in (jobs.Probe(off, files, index) for index in (*range(artifacts), None)):
                 try:
-                    if fault := self._session.run(Job(self._runtime, task, device=self._device, timeout=_SECONDS)):
-                        return fault
+                    outcome = self._session.run(Job(self._runtime, task, device=self._device, timeout=_SECONDS))
                 except KilnError as error:
                     self.is_conclusive = False
-                    return error.cause
-        return None
+                    return jobs.Probed(error.cause, {}, {})
+                self.reads |= {n: seen for n, seen in outcome.reads.items() if n.startswith((f"{TAG} ", "modelkiln "))}
+                if outcome.fault:
+                    break
+        return outcome
+
+
+def _with_dependents(off: Mapping[str, str]) -> dict[str, str]:
+    """`off` and the optimizations that need one of those, in the order of `COSTS`."""
+    needs = {name: f"it needs {needed}" for name in NEEDS for needed in reversed(NEEDS[name]) if needed in off}
+    return {name: reason for name in COSTS if (reason := off.get(name) or needs.get(name))}

@@ -17,7 +17,7 @@ from modelkiln.backends.tinygrad.internals.buffers import (
     to_array,
     to_tensor,
 )
-from modelkiln.backends.tinygrad.internals.calls import Port, is_synchronous, repeatable
+from modelkiln.backends.tinygrad.internals.calls import DirectCall, Port, is_synchronous, repeatable
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
 from modelkiln.backends.tinygrad.runtime.ports import refusals_of, refuse_if_invalid, state_pairs, trimmed
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
@@ -137,5 +137,8 @@ class Binding:
         ports = [*self.inputs.values(), *self._outputs.values(), *filter(None, [self._refusal_number])]
         devices = {port.tensor.device for port in ports}
         self._busy_devices = [Device[name] for name in sorted(devices) if not is_synchronous(name)]
+        if isinstance(self._repeat, DirectCall):  # from now on, no call goes through the device's queue
+            while self._busy_devices:
+                self._busy_devices.pop().synchronize()
         self._is_private = bool(self._outputs) and not self._busy_devices and all(port.is_fixed for port in ports)
         return result

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from modelkiln.backends.tinygrad.internals.kernel_cache import KernelCache
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.worker.jits.watch import Watch
 from modelkiln.backends.tinygrad.worker.redirect import Redirection, side_by_side
@@ -39,6 +40,8 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     redirection = Redirection(places, joined, task.folder if task.is_trial else None)
     watch = Watch(list(task.inputs)).install() if task.checking else Watch()
+    if os.environ.get("CCACHE") != "0":
+        KernelCache(task.kernel_scope, task.arguments).install()
     words = [_staged(word, Redirection(places, {})) for word in task.arguments]
     redirection.install()
     atexit._clear()  # those of the server that forked us

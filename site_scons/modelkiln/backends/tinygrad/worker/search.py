@@ -9,8 +9,9 @@ import statistics
 import time
 from typing import Any
 
-from modelkiln.backends.tinygrad.internals import exact, kernel_cache, launch
-from modelkiln.backends.tinygrad.internals.choices import DEFAULT, Pending, identity, program_for
+from modelkiln.backends.tinygrad.internals import exact, launch, tuned_kernels
+from modelkiln.backends.tinygrad.internals.choices import DEFAULT, identity, program_for
+from modelkiln.backends.tinygrad.internals.generation import Pending
 from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
 from modelkiln.backends.tinygrad.internals.proposals import OptProposals, TunableProposals
 from modelkiln.backends.tinygrad.internals.trial import Trial
@@ -95,7 +96,7 @@ def search(task: jobs.Search) -> str:
     tuning, started = task.tuning, time.monotonic()
     budget, searched = tuning.budget or 0, tuning.section.searched
     exact.install()
-    cache = kernel_cache.install(task.kernel_scope, tuning.section.choices, tuning.section.names)
+    cache = tuned_kernels.install(task.kernel_scope, tuning.section.choices, tuning.section.names)
     compile.make(task.model)
     if not tuning.is_unfinished:
         if not cache.replay_outcome()["unlisted"]:
@@ -146,7 +147,7 @@ def _compile(kernel: Pending, choice: str, deadline: float) -> bytes:
     signal.signal(signal.SIGVTALRM, too_slow)
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, COMPILE_SECONDS)
-        CanonicalPickler(pickled := io.BytesIO()).dump(kernel_cache.stripped(program_for(kernel, choice)))
+        CanonicalPickler(pickled := io.BytesIO()).dump(tuned_kernels.stripped(program_for(kernel, choice)))
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     except Exception:  # tinygrad and each vendor's compiler fail in their own ways
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)

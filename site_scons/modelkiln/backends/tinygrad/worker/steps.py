@@ -27,11 +27,11 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
 
     is_exact = exact.install()
     cache = None
-    if contract.uses(contract.CAPTURE):
-        from modelkiln.backends.tinygrad.internals import kernel_cache
+    if contract.uses(contract.KERNEL_CACHE):
+        from modelkiln.backends.tinygrad.internals import tuned_kernels
 
         tuning = task.tuning or Section()
-        cache = kernel_cache.install(task.kernel_scope, tuning.choices, tuning.names)
+        cache = tuned_kernels.install(task.kernel_scope, tuning.choices, tuning.names)
     off = {name: contract.COSTS[name] for name in contract.turned_off()}
     if contract.STORAGE in off and not portable.number_buffers_from(f"{task.base_key} {_script_digest(task.spec)}"):
         off[contract.STORAGE] += "; so may two different artifacts, so load one in each process"
@@ -70,12 +70,25 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
         from modelkiln.backends.tinygrad.internals.addresses import unbind
 
         unbind(artifact)
-    if isinstance(task.spec, jobs.ModelSpec) and contract.uses(contract.KERNELS) and not task.cross_cpu:
-        for capture in captures_in(artifact).values():
-            launch.link_kernels(capture)
+    if not isinstance(task.spec, jobs.ScriptSpec):
+        finish_captures(artifact, links=isinstance(task.spec, jobs.ModelSpec) and not task.cross_cpu)
     write_artifact(storable(artifact), task.artifact, task.container)
     generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
+    generated, reused = generated + launch.newly_compiled, reused + len(launch.binaries) - launch.newly_compiled
     return jobs.Compiled({**describe(artifact, task.container), **details}, generated, reused)
+
+
+def finish_captures(artifact: Any, links: bool) -> None:
+    """Link the kernels of captures that keep no state, and drop what running them has left."""
+    from modelkiln.backends.tinygrad.internals import portable
+
+    for capture in captures_in(artifact).values() if contract.uses(contract.LINKING) else ():
+        if links:
+            from modelkiln.backends.tinygrad.internals.linking import link_kernels
+
+            link_kernels(capture)
+        if not contract.uses(contract.CAPTURE):
+            portable.drop_scratch(capture)
 
 
 def write_artifact(artifact: Any, path: Path, container: str) -> None:

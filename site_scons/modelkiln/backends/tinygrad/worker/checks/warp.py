@@ -13,6 +13,7 @@ from modelkiln.core.receipt import Check
 
 # The float32 rounding that a coordinate can gather, relative to the terms that make it.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_BAND = 12_000
 
 
 def check(loaded: Mapping[Any, Any], warp: Warp) -> list[Check]:
@@ -70,7 +71,9 @@ class _Plane:
     def compare(self, pixels: Array, exact: bool) -> tuple[int, int, int]:
         """How many samples differ from float64's, how many of those no rounding explains, and by how much at most."""
         y, x = np.ogrid[: pixels.shape[0], : pixels.shape[1]]
-        errors = np.abs(pixels.astype(np.int16) - self._sample(*self._project(x, y)))
+        # In bands, the temporary arrays stay in the processor's cache.
+        bands = [self._sample(*self._project(x, band)) for band in np.array_split(y, 1 + pixels.size // _BAND)]
+        errors = np.abs(pixels.astype(np.int16) - np.concatenate(bands))
         (rows, columns), largest = np.nonzero(errors), int(errors.max())
         if exact:
             return len(rows), len(rows), largest

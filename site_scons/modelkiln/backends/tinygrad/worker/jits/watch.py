@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.backends.tinygrad.internals.patches import wrap_methods
+from modelkiln.backends.tinygrad.internals.patches import wrap
 from modelkiln.backends.tinygrad.internals.twins import keep_apart_from_copies
 from modelkiln.base.errors import KilnError
 
@@ -39,7 +39,7 @@ class Watch:
     def install(self) -> "Watch":
         global current
         current = self
-        wrap_methods(
+        wrap(
             {
                 "_TinyJit.__call__": self._call_jit,
                 "CapturedJit.__reduce__": self._pickle_capture,

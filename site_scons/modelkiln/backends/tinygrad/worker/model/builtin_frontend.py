@@ -37,9 +37,7 @@ class BuiltinFrontend:
 
     def compute(self, inputs: Mapping[str, Tensor]) -> Results:
         with using(backend := tinygrad_backend()):
-            return self.compiler.live_slices.retrying(
-                lambda: self._results(self.compiler.emit(backend, inputs), inputs)
-            )
+            return self.compiler.live_slices.retrying(lambda: self._results(self._emit(backend, inputs), inputs))
 
     def intermediates(self, inputs: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
         graph = replace(self._model.graph, outputs=tuple(Port(name, "unknown", None) for name in names))
@@ -49,6 +47,10 @@ class BuiltinFrontend:
             return {
                 name: item.tensor for name, item in emitted.outputs.items() if item.size and not item.is_host_constant
             }
+
+    def _emit(self, backend: Backend, inputs: Mapping[str, Tensor]) -> Emitted:
+        launch.prepare([node.kernel for node in self.compiler.graph(backend).nodes if node.kernel])
+        return self.compiler.emit(backend, inputs)
 
     def _results(self, emitted: Emitted, inputs: Mapping[str, Tensor]) -> Results:
         outputs = {port.name: _output(port, emitted.outputs[port.name]) for port in self._model.graph.outputs}

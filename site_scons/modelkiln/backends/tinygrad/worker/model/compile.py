@@ -9,7 +9,7 @@ from tinygrad import Device, Tensor, dtypes
 from modelkiln.backends.tinygrad.internals.buffers import to_tensor
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
 from modelkiln.backends.tinygrad.internals.graphs import reads_any
-from modelkiln.backends.tinygrad.internals.portable import capture, known_settings, wrapped
+from modelkiln.backends.tinygrad.internals.portable import capture, known_settings, runs_twice, wrapped
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.backends.tinygrad.worker.model.blame import naming_the_node
 from modelkiln.backends.tinygrad.worker.model.kernel_report import KernelReport
@@ -44,9 +44,9 @@ def capture_model(program: Program, arithmetic: str = "fp32") -> tuple[Json, Jso
     """The `{metadata, run, input_specs, output_specs}` of a model pickle, and the receipt's account of its kernels."""
     inputs, report = placeholders(program.input_specs), KernelReport(program)
     trace = _in_queue_order if Device.DEFAULT in _IN_ORDER_DEVICES else _from_copies
-    # A TinyJit calls `run` twice, and a tensor that the first call has computed leaves the second nothing to capture.
+    # If `run` is called twice, a tensor that the first call has computed leaves the second nothing to capture.
     with known_settings(**_arithmetic_settings(arithmetic)):
-        stages = trace(program, inputs, program.successors) if uses(CAPTURE) else None
+        stages = trace(program, inputs, program.successors) if not runs_twice() else None
     state = program.model.state and program.state
 
     def run(output_buffers: Mapping[str, Tensor], **_: Tensor) -> Tensor | None:

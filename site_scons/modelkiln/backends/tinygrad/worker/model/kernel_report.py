@@ -49,9 +49,10 @@ class KernelReport:
         kernels: dict[str, Json] = {}
         if self._launches:
             from modelkiln.backends.tinygrad.internals.kernel_cache import installed
+            from modelkiln.backends.tinygrad.internals.tuned_kernels import TunedKernels
 
             for ast, nodes in self._launches:
-                if installed and (name := installed.name_of(ast)):
+                if isinstance(installed, TunedKernels) and (name := installed.name_of(ast)):
                     entry = kernels.setdefault(name, {"name": name, "launches": 0, "nodes": {}})
                     entry["launches"] += 1
                     entry["nodes"] |= dict.fromkeys(nodes)
