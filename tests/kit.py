@@ -59,7 +59,7 @@ _plain_prepare = _prepare_jit_inputs
 def _prepare_jit_inputs(*arguments):
   import os, signal, sys, time
   if os.path.exists({orders!r}) and "modelkiln.backends.tinygrad.worker.probe" not in sys.modules:
-    compiling = "modelkiln.backends.tinygrad.internals.containers" in sys.modules
+    compiling = "modelkiln.backends.tinygrad.internals.counts" in sys.modules
     with open({orders!r}) as file: exec(file.read(), {{**globals(), **locals()}})
   return _plain_prepare(*arguments)
 """

@@ -96,7 +96,8 @@ def test_the_tree_that_is_never_probed_passes_every_probe(session):
     for kind, digests in tested_tree.DIGESTS.items():
         files = probes.files_named(tested_tree.names(host.tree, kind), host.tree)
         assert [probes.bytes_digest(files, session), probes.code_only_digest(files, session)] == digests
-    assert (prober := probes.Prober(host.runtime, None, session)).failures() == {}
+    prober = probes.Prober(host.runtime, None, session)
+    assert prober.failures() == {}
     read = {name for name in prober.reads if name.startswith("compiler ") and "/autogen/" not in name}
     assert read == set(tested_tree.names(host.tree, "CPU"))
 

@@ -24,6 +24,8 @@ Json = dict[str, Any]
 OWN_CODE = Path(sys.modules["modelkiln"].__path__[0]).absolute()
 MEGABYTE = 1 << 20
 SCRATCH = "${SCRATCH}"
+# Holds a digest of the C and CUDA compilers. A worker caches their results under it.
+TOOLCHAIN_VARIABLE = "MODELKILN_TOOLCHAIN"
 
 
 Result = TypeVar("Result")

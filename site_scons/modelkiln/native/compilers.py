@@ -6,10 +6,9 @@ import os
 import subprocess
 
 from modelkiln.base.errors import KilnError, error_text
+from modelkiln.core.job import TOOLCHAIN_VARIABLE
 from modelkiln.workers.process import context
 
-# A digest of the compilers, which the build sets. Without it nothing is cached.
-TOOLCHAIN_VARIABLE = "MODELKILN_TOOLCHAIN"
 # With errno, a square root would be a call to a library.
 _CLANG_FLAGS = ("-c", "-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident")
 

@@ -6,7 +6,7 @@ The program's parameters are its schedule's buffers.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
@@ -44,13 +44,44 @@ def pool_weights(schedule: Schedule) -> Schedule:
             contents += bytes(-len(contents) % _LINE)
     if len(offsets) < 2:
         return schedule
-    pool = Buffer("weight", len(contents), lambda: memoryview(contents))
+    return _moved_into(Buffer("weight", len(contents), lambda: memoryview(contents)), offsets, schedule)
 
-    def pooled(step: Step) -> Step:
-        moved = (Argument(pool, offsets[a.buffer] + a.offset) if a.buffer in offsets else a for a in step.arguments)
-        return replace(step, arguments=tuple(moved))
 
-    return Schedule([pooled(step) if can_link(step) else step for step in schedule.steps])
+def pool_scratch(schedule: Schedule) -> Schedule:
+    """Lay the scratch buffers that only linkable steps use into one, where those that are not live together overlap.
+
+    Not every tinygrad does so for our kernels' outputs. Memory that is used again is still in the processor's cache.
+    """
+    last_use = {argument.buffer: index for index, step in enumerate(schedule.steps) for argument in step.arguments}
+    fixed = set(Schedule([step for step in schedule.steps if not can_link(step)]).buffers)
+    offsets, live = dict[Buffer, int](), list[Buffer]()
+    for index, step in enumerate(schedule.steps):
+        live = [buffer for buffer in live if last_use[buffer] >= index]
+        for buffer in Schedule([step]).buffers:
+            if buffer.role == "scratch" and buffer not in fixed and buffer not in offsets:
+                offsets[buffer] = _first_gap(sorted((offsets[each], each.size) for each in live), buffer.size)
+                live.append(buffer)
+    if len(offsets) < 2:
+        return schedule
+    return _moved_into(Buffer("scratch", max(at + each.size for each, at in offsets.items())), offsets, schedule)
+
+
+def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
+    """The lowest aligned offset at which `size` bytes fit between ranges, each a start and a length, in order."""
+    offset = 0
+    for start, length in taken:
+        if offset + size <= start:
+            break
+        offset = start + length + -length % _LINE
+    return offset
+
+
+def _moved_into(pool: Buffer, offsets: Mapping[Buffer, int], schedule: Schedule) -> Schedule:
+    def moved(step: Step) -> Step:
+        places = (Argument(pool, offsets[a.buffer] + a.offset) if a.buffer in offsets else a for a in step.arguments)
+        return replace(step, arguments=tuple(places))
+
+    return Schedule([moved(step) if can_link(step) else step for step in schedule.steps])
 
 
 def runs(schedule: Schedule) -> Iterator[Schedule]:

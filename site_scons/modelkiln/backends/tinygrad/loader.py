@@ -250,7 +250,8 @@ def buffer_of(tensor: Any) -> Any:
     """The buffer that is exactly this tensor, allocated if it was not. None for a lazy value or a strided view."""
     with contextlib.suppress(AttributeError):
         # In the newest trees `Tensor.empty` is an ALLOC, which has no buffer until it is realized.
-        if tensor.numel() and tensor.uop.has_buffer_identity() and tensor.uop.base.op.name != "ALLOC":
+        is_whole = getattr(tensor.uop, "has_buffer_identity", None) or tensor.uop.is_contiguous  # until February 2026
+        if tensor.numel() and is_whole() and tensor.uop.base.op.name != "ALLOC":
             return tensor.uop.base.buffer.ensure_allocated()
     return None
 

@@ -11,6 +11,12 @@ _FOLDERS = ("internals", "worker/adreno", "worker/bounded_wait")
 SEAM = [BACKEND / "loader.py", *(path for folder in _FOLDERS for path in (BACKEND / folder).glob("*.py"))]
 # Bound only when HCQ2=1, which is why they are patched.
 CONDITIONAL = {f"tinygrad.engine.realize.{name}" for name in ("HCQ_RUNTIME_DEV", "hcq_compile", "hcq_link")}
+# Only trees of 2026 before 0.14 have these. `test_any_tree.py` uses them.
+EARLIER = {
+    "tinygrad.engine.realize.CompiledRunner",
+    "tinygrad.uop.ops.Ops.DEVICE",
+    "tinygrad.uop.ops.UOp.is_contiguous",
+}
 
 
 def names_used(path):
@@ -37,7 +43,9 @@ def test_tinygrad_has_every_internal_name_that_we_use():
     users |= {target.replace(":", "."): f"the patch to {reason}" for target, reason in PATCHES.items()}
     assert len(users) > 60
     assert not [
-        f"{name}, used by {user}" for name, user in users.items() if name not in CONDITIONAL and not exists(name)
+        f"{name}, used by {user}"
+        for name, user in users.items()
+        if name not in CONDITIONAL | EARLIER and not exists(name)
     ]
 
 

@@ -41,8 +41,10 @@ def gated_reads(source: str) -> int:
 
 def _kernels(capture: Any) -> Iterator[tuple[str, Any]]:
     """The source and the estimates of each launch."""
-    if hasattr(capture, "jit_cache"):  # up to tinygrad 0.12
-        yield from ((item.prg.p.src, item.prg.estimates) for item in capture.jit_cache if hasattr(item.prg, "p"))
+    if hasattr(capture, "jit_cache"):  # until April 2026, when a GPU's graph holds items too
+        for runner in (item.prg for item in capture.jit_cache):
+            yield from [(runner.p.src, runner.estimates)] if hasattr(runner, "p") else ()
+            yield from _kernels(runner) if hasattr(runner, "jit_cache") else ()
         return
     for program in _programs(capture._linear if hasattr(capture, "_linear") else capture.linear):
         yield "".join(part.arg for part in program.src if part.op.name == "SOURCE"), program.src[0].arg.estimates

@@ -1,4 +1,4 @@
-"""Reads a CPU's capture back as a `Schedule`, and replaces its launches. There is a class for each form of capture."""
+"""Reads a model's capture on a CPU back as a `Schedule`, and replaces its launches. Each form of it has a class."""
 
 import functools
 import math
@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tinygrad import dtypes
+from tinygrad import Device, Tensor, dtypes
+from tinygrad.nn.state import get_parameters
 
 from modelkiln.backends.tinygrad.internals.buffers import bytes_in, upload
+from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
 from modelkiln.backends.tinygrad.internals.launch import relocatable
-from modelkiln.native.schedule import Argument, Buffer, Role, Schedule, Step
+from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
 # One of the capture's own launches, by its index, or a new program with the buffers that it takes.
 Launch = int | tuple[Any, Sequence[Buffer]]
@@ -22,43 +24,46 @@ class Calls:
     """A capture that is a UOp of calls, as from late April 2026 on."""
 
     def __init__(self, capture: Any) -> None:
-        self._capture, self._calls = capture, capture._linear.src
+        self._capture, self._field = capture, "_linear" if "_linear" in vars(capture) else "linear"
+        self._calls = getattr(capture, self._field).src
         self._written = {base for call in self._calls for base in _written_by(call)}
+        self._results = {tensor.uop.base for tensor in get_parameters(capture.ret)}
         self._code_of, self._buffers = functools.cache(_code_of), dict[Any, Buffer]()
         self.schedule = Schedule([*map(self._step, self._calls)])
         self._uops = {buffer: base for base, buffer in self._buffers.items()}
 
     def parameter(self, buffer: Buffer) -> tuple[int, Any]:
-        """A buffer's length and type. One that the linker has made is uploaded now."""
+        """A buffer's length and type. One that the linker has made becomes tinygrad's now."""
         if buffer not in self._uops:
-            self._uops[buffer] = _uploaded(buffer)
+            self._uops[buffer] = _new_uop(buffer)
         return math.prod(self._uops[buffer].shape), self._uops[buffer].dtype
 
     def set_launches(self, launches: Sequence[Launch]) -> None:
-        model = next(call for call, step in zip(self._calls, self.schedule.steps, strict=True) if step.code)
+        like = next(call for call, step in zip(self._calls, self.schedule.steps, strict=True) if step.code)
         calls = (
-            self._calls[each] if isinstance(each, int) else model.replace(src=(each[0], *map(self._uops.get, each[1])))
+            self._calls[each] if isinstance(each, int) else like.replace(src=(each[0], *map(self._uops.get, each[1])))
             for each in launches
         )
-        self._capture._linear = self._capture._linear.replace(src=tuple(calls))
+        linear = getattr(self._capture, self._field).replace(src=tuple(calls))
         for derived in ("linear", "_written_uops"):
             vars(self._capture).pop(derived, None)
+        setattr(self._capture, self._field, linear)
 
     def _step(self, call: Any) -> Step:
         program = call.src[0]
         code = self._code_of(program) if program.op.name == "PROGRAM" and call.device == "CPU" else None
         places = [_place(call.src[1 + slot]) for slot in program.arg.globals] if code else []
-        if not code or any(base.op.name not in ("BUFFER", "PARAM") for base, _ in places):
-            return Step(program.op.name, None, ())
-        self._buffers |= {base: self._buffer(base) for base, _ in places if base not in self._buffers}
-        return Step(program.arg.name, code, tuple(Argument(self._buffers[base], offset) for base, offset in places))
+        if not code or not all(_is_storage(base) for base, _ in places):
+            used = [uop for argument in call.src[1:] for uop in argument.toposort() if _is_storage(uop)]
+            return Step(program.op.name, None, tuple(Argument(self._buffer(base)) for base in used))
+        return Step(program.arg.name, code, tuple(Argument(self._buffer(base), offset) for base, offset in places))
 
     def _buffer(self, base: Any) -> Buffer:
-        size, storage = (
-            math.prod(base.shape) * base.dtype.itemsize,
-            (base.op.name == "BUFFER" and base.realized) or None,
-        )
-        return _buffer(size, base.op.name == "PARAM", base in self._written, storage)
+        if base not in self._buffers:
+            size, is_callers = math.prod(base.shape) * base.dtype.itemsize, base.op.name == "PARAM"
+            storage = None if is_callers else base.realized
+            self._buffers[base] = _buffer(size, is_callers or base in self._results, base in self._written, storage)
+        return self._buffers[base]
 
 
 class Items:
@@ -74,30 +79,24 @@ class Items:
             for slot, (base, _) in enumerate(own)
             if not hasattr(item.prg, "p") or slot in item.prg.p.outs
         }
-        buffers = {
-            base: _buffer(
-                length * dtype.itemsize, is_input := isinstance(base, int), base in written, not is_input and base
-            )
-            for base, (length, dtype) in self._parameters.items()
-        }
+        results, buffers = {tensor.uop.base.buffer.base for tensor in get_parameters(capture.ret)}, {}
+        for base, (length, dtype) in self._parameters.items():
+            is_callers = isinstance(base, int) or base in results
+            buffers[base] = _buffer(length * dtype.itemsize, is_callers, base in written, base)
         self._bases = {buffer: base for base, buffer in buffers.items()}
-        self.schedule = Schedule(
-            [
-                self._step(item, [Argument(buffers[b], at) for b, at in own])
-                for item, own in zip(self._items, places, strict=True)
-            ]
-        )
+        arguments = [[Argument(buffers[base], offset) for base, offset in own] for own in places]
+        self.schedule = Schedule([*map(self._step, self._items, arguments)])
 
     def parameter(self, buffer: Buffer) -> tuple[int, Any]:
         if buffer not in self._bases:
-            self._bases[buffer] = _uploaded(buffer).buffer
+            self._bases[buffer] = _new_uop(buffer).buffer
             self._parameters[self._bases[buffer]] = buffer.size, dtypes.uint8
         return self._parameters[self._bases[buffer]]
 
     def set_launches(self, launches: Sequence[Launch]) -> None:
         from tinygrad.engine.realize import CompiledRunner
 
-        items, inputs = [], {}
+        items, inputs = [], dict[tuple[int, int], int]()
         for number, each in enumerate(launches):
             if isinstance(each, int):
                 items.append(self._items[each])
@@ -131,7 +130,7 @@ class Items:
         program = getattr(item.prg, "p", None)
         is_plain = program and program.device == "CPU" and not program.vars and program.global_size[0] == 1
         if not program or not is_plain or _is_for_mesa() or not (code := relocatable(program.lib)):
-            return Step(type(item.prg).__name__, None, ())
+            return Step(type(item.prg).__name__, None, tuple(arguments))
         return Step(program.name, code, tuple(arguments[slot] for slot in program.globals))
 
 
@@ -140,28 +139,33 @@ def extract(capture: Any) -> Calls | Items:
 
 
 def _buffer(size: int, is_callers: bool, is_written: bool, storage: Any) -> Buffer:
-    has_contents = bool(storage) and storage.is_allocated()
+    if is_callers:
+        return Buffer("output" if is_written else "input", size)
+    has_contents = storage is not None and storage.is_allocated()
     if has_contents and not is_written:
         return Buffer("weight", size, lambda: bytes_in(storage))
-    own: Role = "state" if has_contents else "scratch"
-    return Buffer(("output" if is_written else "input") if is_callers else own, size)
+    # A capture that was made by running has filled all its buffers.
+    return Buffer("state" if has_contents and uses(CAPTURE) else "scratch", size)
 
 
-def _uploaded(buffer: Buffer) -> Any:
-    assert buffer.contents
+def _new_uop(buffer: Buffer) -> Any:
+    if buffer.contents is None:
+        return Tensor.empty(buffer.size, dtype=dtypes.uint8).uop.base
     return upload((buffer.size,), dtypes.uint8, [buffer.contents()]).uop.base
 
 
 def _is_for_mesa() -> bool:
     """Whether the CPU's kernels come from Mesa. Those take their arguments in a block."""
-    from tinygrad import Device
-
     return type(Device["CPU"].renderer).__name__ == "LVPRenderer"
 
 
 def _code_of(program: Any) -> bytes | None:
     is_plain = not program.arg.vars and program.arg.global_size[0] == 1 and not _is_for_mesa()
     return relocatable(program.src[-1].arg) if is_plain else None
+
+
+def _is_storage(uop: Any) -> bool:
+    return uop.op.name in ("BUFFER", "PARAM")
 
 
 def _place(argument: Any) -> tuple[Any, int]:
@@ -184,4 +188,4 @@ def _offset_of_view(view: Any) -> int:
 
 def _written_by(call: Any) -> list[Any]:
     slots = call.src[0].arg.outs if call.src[0].op.name == "PROGRAM" else range(len(call.src) - 1)
-    return [uop for slot in slots for uop in call.src[1 + slot].toposort() if uop.op.name in ("BUFFER", "PARAM")]
+    return [uop for slot in slots for uop in call.src[1 + slot].toposort() if _is_storage(uop)]

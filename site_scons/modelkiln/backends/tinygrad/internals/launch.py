@@ -4,6 +4,7 @@ This needs `Tensor.custom_kernel`, which trees have had since January 2026. tiny
 are used, so that this module loads on a tree that has moved them.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +14,7 @@ from typing import Any
 from tinygrad import Device, Tensor, helpers
 
 from modelkiln.backends.tinygrad.constants import uses_hcq2
-from modelkiln.backends.tinygrad.internals import generation
+from modelkiln.backends.tinygrad.internals import generation, patches
 from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.contract import KERNELS, uses
 from modelkiln.kernels.kernel import Grid, Kernel
@@ -83,18 +84,34 @@ def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
         pending = _program(_sink(kernel.name, kernel.operations, traffic), flat, kernel)
         return pending if compile_later else _with_code(pending, text := kernel.source(), binaries[text])
 
-    written = memory.custom_kernel(*map(_in_a_buffer, inputs), fxn=program)[0]
+    operands = [*map(_in_a_buffer, inputs)]
+    with _without_copies():
+        written = memory.custom_kernel(*operands, fxn=program)[0]
     return written[kernel.scratch :].reshape(kernel.shape) if kernel.scratch else written
 
 
 def _in_a_buffer(x: Tensor) -> Tensor:
     source = x.uop
+    while source.op.name == "RESHAPE":
+        source = source.src[0]
+    # Another kernel's output. Until March 2026 `contiguous` would copy it.
+    if source.op.name == "AFTER":
+        return Tensor(source, device=x.device)
     while source.op.name in ("RESHAPE", "PERMUTE"):
         source = source.src[0]
     # A constant such as a large ConstantOfShape has no device. A slice may start anywhere, and a GPU's loads may not.
     if x.device is None or (x.device == "CUDA" and source.op.name == "SHRINK"):
         return x.clone()
     return x.contiguous()
+
+
+def _without_copies() -> contextlib.AbstractContextManager[None]:
+    """In January 2026 `custom_kernel` itself copies each operand that another kernel has written."""
+    from tinygrad.uop.ops import UOp
+
+    if not (plain := getattr(UOp, "is_contiguous", None)):
+        return contextlib.nullcontext()
+    return patches.temporary("tinygrad.uop.ops:UOp.is_contiguous", lambda uop: uop.op.name == "AFTER" or plain(uop))
 
 
 def kernel_in(program: Any) -> Kernel | None:

@@ -20,7 +20,7 @@ def link_kernels(capture: Any) -> None:
     driver = launch.relocatable(compilers.compiled(link.DRIVER, architecture))
     assert driver
     launches, done = list[Launch](), 0
-    for run in link.runs(link.pool_weights(found.schedule)):
+    for run in link.runs(link.pool_scratch(link.pool_weights(found.schedule))):
         if link.can_link(run.steps[0]):
             written = {slot for slot, buffer in enumerate(run.buffers) if buffer.is_written}
             names, code = "\n".join(step.name for step in run.steps), link.link(run, driver, architecture)

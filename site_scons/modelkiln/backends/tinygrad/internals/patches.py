@@ -34,6 +34,7 @@ PATCHES = {
     "tinygrad.tensor:Tensor._buffer": "refuse to freeze an input that Python reads during a trace",
     "tinygrad.uop.ops:UOp.contiguous_view": "keep views of inputs out of a GPU's graph, which never moves them",
     "tinygrad.uop.ops:UOp.contiguous_view_offset": "the same, before 0.14",
+    "tinygrad.uop.ops:UOp.is_contiguous": "spare a copy between two of our kernels, in January 2026",
     "tinygrad.uop.ops:UOp.to_elf": "keep the UOps that the host runs for qcom-ir3",
     "tinygrad.uop.ops:UOp.unique_num": "make the names in a kernel independent of earlier kernels",
     "tinygrad.uop.ops:UOpMetaClass.__call__": "keep what is unpickled apart from an earlier copy of it",

@@ -11,10 +11,9 @@ from modelkiln.backends.tinygrad.recipes import probes
 from modelkiln.backends.tinygrad.recipes.older_trees import THREADS, adapt_settings, host_programs_use_llvm
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base.errors import KilnError
-from modelkiln.core.job import SCRATCH, Runtime
+from modelkiln.core.job import SCRATCH, TOOLCHAIN_VARIABLE, Runtime
 from modelkiln.core.key import Key
 from modelkiln.core.session import Session
-from modelkiln.native.compilers import TOOLCHAIN_VARIABLE
 from modelkiln.toolchain import compiler_tree, gpus
 from modelkiln.toolchain.compilers import NoClang, find_clang, find_llvm, require_arm_cpu
 from modelkiln.toolchain.cpu import choose_cpu

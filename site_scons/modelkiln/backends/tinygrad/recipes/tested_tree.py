@@ -5,8 +5,8 @@ from modelkiln.toolchain.compiler_tree import TAG, CompilerTree
 # Of the files that `names` gives, by their bytes and by their code.
 DIGESTS = {
     "CPU": [
-        "7e27417091512a80a62681020cb4e7b61339ec85e094a7095cef954dc0986888",
-        "3a2064230ce34b676859cf44a9634335731189e7c918f71c55a1dd64722ae903",
+        "9bea61142cb5d5cd850ca946c2b464f0e84f9ded4ccf37b7257d7606f1788f06",
+        "7b0539bdf12afb9b7ba49546fa4ea1745767fcc1288f8e2bc1d0912ee152b296",
     ],
     "GPU": [
         "d7288268abb4245b3d261d9a2efcbd0d7c223a90f005daf8bba3d5a9395551fc",
@@ -20,7 +20,7 @@ _UNREAD_ON_A_CPU = """
     runtime/ops_null runtime/ops_nv runtime/ops_qcom runtime/ops_rdma runtime/ops_tinyfs runtime/ops_webgpu
     runtime/support/am runtime/support/compiler_amd runtime/support/compiler_cuda runtime/support/compiler_mesa
     runtime/support/compiler_qcom runtime/support/compileserver runtime/support/mlx/ runtime/support/nv/
-    runtime/support/objc runtime/support/system runtime/support/usb uop/validate viz/
+    runtime/support/autogen runtime/support/objc runtime/support/system runtime/support/usb uop/validate viz/
 """
 
 

@@ -48,6 +48,8 @@ def capture_model(program: Program, arithmetic: str = "fp32") -> tuple[Json, Jso
     with known_settings(**_arithmetic_settings(arithmetic)):
         stages = trace(program, inputs, program.successors) if not runs_twice() else None
     state = program.model.state and program.state
+    if not uses(CAPTURE) and (emitted := program.last_call.emitted):
+        emitted.values.clear()  # tinygrad does not reuse the memory of a tensor that is still held
 
     def run(output_buffers: Mapping[str, Tensor], **_: Tensor) -> Tensor | None:
         for results, temporaries in stages or trace(program, inputs, program.successors):
