@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tinygrad import Device, Tensor, dtypes
 
 from modelkiln.backends.tinygrad.internals import contract
-from modelkiln.backends.tinygrad.loader import buffers_have_dtypes
+from modelkiln.backends.tinygrad.loader import buffer_of, buffers_have_dtypes
 from modelkiln.backends.tinygrad.loader import copy_in as copy_in
 from modelkiln.base.errors import KilnError
 
@@ -42,7 +42,9 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def tinygrad_dtype(name: str) -> Any:
-    return getattr(dtypes, _EXTENDED.get(name) or np.dtype(name).name)
+    if (dtype := getattr(dtypes, _EXTENDED.get(name) or np.dtype(name).name, None)) is None:
+        raise KilnError(f"this tinygrad tree has no {name}", "Use another type, or a later tree.")
+    return dtype
 
 
 def dtype_name(dtype: Any) -> str:
@@ -92,9 +94,8 @@ def _copied(array: Array, device: str | None) -> Any:
     # A scalar would become a constant in the kernels.
     data = np.array(array, order="C", ndmin=1)
     if array.dtype.name in _EXTENDED:
-        tensor = Tensor(data.view(f"u{data.itemsize}"), device=device).bitcast(dtype).clone().realize()
-    else:
-        tensor = Tensor(data, device=device).realize()
+        return Tensor(data.tobytes(), dtype=dtype, device=device).realize().reshape(array.shape)
+    tensor = Tensor(data, device=device).realize()
     return tensor if array.ndim else tensor.reshape(())
 
 
@@ -215,6 +216,8 @@ def to_array(tensor: Any) -> Array:
         return np.array(tensor.numpy())
     if not tensor.numel():
         return np.empty(tensor.shape, numpy_dtype(extended))
+    if (buffer := buffer_of(tensor)) is not None:  # a kernel would need a compiler that knows the type
+        return np.frombuffer(bytes_in(buffer), numpy_dtype(extended)).reshape(tensor.shape).copy()
     if not is_direct(tensor.device):
         bits = tensor.bitcast(tinygrad_dtype(f"u{tensor.dtype.itemsize}"))
         return np.array(bits.numpy()).view(numpy_dtype(extended))

@@ -55,20 +55,23 @@ def reads_any(x: Tensor, sources: Sequence[Tensor]) -> bool:
 
 
 @contextlib.contextmanager
-def without_views_of(inputs: Iterable[Any]) -> Iterator[None]:
-    """Have a GPU's kernels take whole inputs, given as UOps. For a slice, its graph would keep the first address.
+def without_views_of(inputs: Iterable[Any], is_pruned: bool = False) -> Iterator[None]:
+    """Have kernels take inputs, given as UOps, and not views of them.
 
-    Trees have taken a slice of a buffer for a buffer since early 2026, by one of two methods.
+    A GPU's graph would keep a slice's first address. A TinyJit that prunes takes any view for a constant.
+    Trees have taken a view of a buffer for a buffer since early 2026, by one of two methods.
     """
-    wholes = {node.base for node in inputs if node.device == Device.DEFAULT != "CPU"}
+    wholes = {node.base for node in inputs if is_pruned or node.device == Device.DEFAULT != "CPU"}
     names = [name for name in ("contiguous_view", "contiguous_view_offset") if any(hasattr(w, name) for w in wholes)]
 
     def view_of(uop: Any) -> Any:
         base = uop.base
         while base.op.name == "BITCAST":
             base = base.src[0].base
-        is_part = base in wholes and (math.prod(uop.shape), uop.dtype) != (math.prod(base.shape), base.dtype)
-        return None if is_part else plain(uop)
+        if base not in wholes:
+            return plain(uop)
+        is_part = (math.prod(uop.shape), uop.dtype) != (math.prod(base.shape), base.dtype)
+        return None if is_part or is_pruned else plain(uop)
 
     plain: Any = names and getattr(type(next(iter(wholes))), names[0])
     with patches.temporary(f"tinygrad.uop.ops:UOp.{names[0]}", view_of) if names else contextlib.nullcontext():

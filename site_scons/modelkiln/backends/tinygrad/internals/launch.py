@@ -73,9 +73,7 @@ def prepare(kernels: Sequence[Kernel]) -> None:
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
-    memory = Tensor.empty(
-        *([kernel.buffer_size] if kernel.scratch else kernel.shape), dtype=tinygrad_dtype(kernel.dtype)
-    )
+    memory = Tensor.empty(kernel.buffer_size, dtype=tinygrad_dtype(kernel.dtype))
     prepare([kernel])
     traffic = sum(tensor.nbytes() for tensor in (memory, *inputs))
 
@@ -87,15 +85,15 @@ def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     operands = [*map(_in_a_buffer, inputs)]
     with _without_copies():
         written = memory.custom_kernel(*operands, fxn=program)[0]
-    return written[kernel.scratch :].reshape(kernel.shape) if kernel.scratch else written
+    return (written[kernel.scratch :] if kernel.scratch else written).reshape(kernel.shape)
 
 
 def _in_a_buffer(x: Tensor) -> Tensor:
     source = x.uop
     while source.op.name == "RESHAPE":
         source = source.src[0]
-    # Another kernel's output. Until March 2026 `contiguous` would copy it.
-    if source.op.name == "AFTER":
+    # Until March 2026 `contiguous` would copy a kernel's output, and a reshape that others read too would fail.
+    if source.op.name in ("AFTER", "BUFFER"):
         return Tensor(source, device=x.device)
     while source.op.name in ("RESHAPE", "PERMUTE"):
         source = source.src[0]

@@ -82,7 +82,8 @@ def _by_running(function: Callable[..., Any], inputs: dict[str, Any], keeps_stat
     is_single = not keeps_state and not runs_twice()
     # A CPU's kernels stay out of tinygrad's batches, so that they can be linked.
     settings = {"JIT": 2} if is_single and Device.DEFAULT == "CPU" else {}
-    with without_views_of(tensor.uop for tensor in tensors if hasattr(tensor, "uop")), known_settings(**settings):
+    given = [tensor.uop for tensor in tensors if hasattr(tensor, "uop")]
+    with without_views_of(given, is_pruned=not keeps_state), known_settings(**settings):
         if is_single:
             jit.cnt = 1
         else:
@@ -95,6 +96,8 @@ def drop_scratch(capture: Any) -> None:
     """Free the buffers that a capture's one run has filled, so that they are not stored. Its results keep theirs."""
     from tinygrad.nn.state import get_parameters
 
+    if any(hasattr(item.prg, "jit_cache") for item in getattr(capture, "jit_cache", ())):
+        return  # in April 2026 a GPU's graph is pickled, and needs its buffers as it loads
     results = [tensor.uop.base.buffer for tensor in get_parameters(capture.ret)]
     capture.free_intermediates()
     for buffer in results:

@@ -56,6 +56,8 @@ def capture_model(program: Program, arithmetic: str = "fp32") -> tuple[Json, Jso
             written = [_stored(output_buffers[name], result) for name, result in results.items() if result.numel()]
             if written or temporaries:
                 Tensor.realize(*written, *temporaries)
+        if not uses(CAPTURE) and not any(output.numel() for output in output_buffers.values()):
+            (to_tensor(np.zeros(1, np.float32)) + 1).realize()  # a TinyJit refuses a function with no kernel
         return program.last_call.refusal_number
 
     named = {_SELF if name == "self" else name: tensor for name, tensor in inputs.items()}
