@@ -1,6 +1,7 @@
 """Models, warps and captures on trees whose internals are not those of tinygrad 0.14."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -59,7 +60,7 @@ def test_it_builds_and_says_what_is_off(cli, session, tmp_path, version, contain
     receipt = read_receipt(tmp_path / "m.pkl")
     assert '"h" as state' in receipt.checks[0].note
     off = receipt.details["pieces_off"]
-    assert off["capture"] == COSTS["capture"] and off["kernels"] == COSTS["kernels"]
+    assert off["capture"] == COSTS["capture"] and ("kernels" in off) == (version in ("0.11.0", "rewritten"))
     assert receipt.key.tagged("optimization") == dict.fromkeys(off, "off")
 
     is_thorough = version in ("0.11.0", "rewritten")  # the two that are furthest from 0.14
@@ -100,6 +101,20 @@ def test_the_tree_that_is_never_probed_passes_every_probe(session):
     assert prober.failures() == {}
     read = {name for name in prober.reads if name.startswith("compiler ") and "/autogen/" not in name}
     assert read == set(tested_tree.names(host.tree, "CPU"))
+
+
+def test_the_probes_run_again_only_for_code_that_they_read(session, tmp_path):
+    shutil.copytree(release("0.13.0") / "tinygrad", tmp_path / "tinygrad", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def probes_after(name, line):
+        with open(tmp_path / "tinygrad" / name, "a") as file:
+            print(line, file=file)
+        find_host(Target("cpu", compiler_tree=tmp_path), replace(session, report=(said := []).append))
+        return len(said)
+
+    assert probes_after("tensor.py", "READ = 1") == 1
+    assert probes_after("runtime/ops_amd.py", "UNREAD = 1") == probes_after("tensor.py", "# a comment") == 0
+    assert probes_after("runtime/ops_cpu.py", "READ = 1") == 1
 
 
 @pytest.mark.slow

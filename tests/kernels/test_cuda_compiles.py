@@ -3,6 +3,7 @@
 import pytest
 
 from modelkiln.kernels.machine import Machine
+from modelkiln.native import compilers
 from tests.compiler.recording import kernels_for
 from tests.kernels.graphs import in_halves, kind_of, one_of_each_kind
 from tests.kernels.nvrtc import point_tinygrad_at_nvrtc
@@ -20,5 +21,6 @@ def test_every_kind_of_kernel_compiles(tmp_path, form, architecture):
     kinds = {"attention", "average_pool", "conv", "depthwise", "layer_norm", "matmul", "max_pool", "softmax"}
     assert kernels.keys() == kinds
     for kernel in kernels.values():
+        assert f".target {architecture}".encode() in compilers.compiled(kernel.source(), architecture)
         # As machine code, because only the assembler checks the instructions that we write by hand.
         assert NVRTCCompiler(architecture, ptx=False).compile(kernel.source()).startswith(b"\x7fELF")

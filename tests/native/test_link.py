@@ -1,12 +1,15 @@
 """The linker, on schedules that no compiler made."""
 
+import collections
 import ctypes
+import itertools
 import mmap
 import platform
+import random
 
 import pytest
 
-from modelkiln.native import link
+from modelkiln.native import compilers, link
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
 
@@ -26,6 +29,25 @@ def test_small_weights_share_one_aligned_buffer():
     assert bytes(a.buffer.contents()) == b"abc".ljust(64, b"\0") + b"de".ljust(64, b"\0")
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_scratch_buffers_overlap_only_if_they_are_never_live_together(seed):
+    draw = random.Random(seed)
+    scratch, kept = [Buffer("scratch", draw.randint(1, 500)) for _ in range(30)], Buffer("state", 8)
+    steps = [step(new, kept, *draw.sample(scratch[max(at - 4, 0) : at], min(at, 2))) for at, new in enumerate(scratch)]
+    steps.insert(10, step(foreign := scratch[9], code=None))
+    places, uses = {}, collections.defaultdict(list)
+    for index, (old, new) in enumerate(zip(steps, link.pool_scratch(Schedule(steps)).steps, strict=True)):
+        for before, after in zip(old.arguments, new.arguments, strict=True):
+            assert places.setdefault(before.buffer, after) == after
+            uses[before.buffer].append(index)
+    assert [places.pop(each) for each in (kept, foreign)] == [Argument(kept), Argument(foreign)]
+    (pool,) = {place.buffer for place in places.values()}
+    assert max(at + each.size for each, (_, at) in places.items()) == pool.size < sum(each.size for each in places) / 2
+    for first, second in itertools.combinations(places, 2):
+        (_, a), (_, b) = places[first], places[second]
+        assert a % 64 == 0 and (uses[first][-1] < uses[second][0] or a + first.size <= b or b + second.size <= a)
+
+
 def test_a_run_ends_at_a_foreign_step_and_at_the_limit_on_parameters():
     def new():
         return step(Buffer("scratch", 4), Buffer("scratch", 4))
@@ -36,12 +58,10 @@ def test_a_run_ends_at_a_foreign_step_and_at_the_limit_on_parameters():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernels are x86 instructions")
 def test_a_linked_program_runs_its_steps_in_order_and_each_alone():
-    from tinygrad.runtime.support.compiler_cpu import ClangCompiler
-
-    from modelkiln.backends.tinygrad.internals.extract import relocatable
+    from modelkiln.backends.tinygrad.internals.launch import relocatable
 
     def code(text):
-        return relocatable(ClangCompiler(["x86_64", "x86-64"]).compile(text))
+        return relocatable(compilers.compiled(text, "x86_64,x86-64"))
 
     def run(program):
         memory = mmap.mmap(-1, len(program), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)

@@ -1,6 +1,6 @@
 """The cost of `scons -j8` with modelkiln beside plain scripts, on four warps and ResNet-18.
 
-    python -m tools.benchmarks.build [--compiler-tree FOLDER] [--target NAME] [--runs N] [--report FILE] [--short]
+    python -m tools.benchmarks.build [--compiler-tree FOLDER] [--target NAME] [--model FILE] [--runs N] [--short]
 
 Plain scripts are one command an artifact, which depends on every file of the compiler tree, with a CacheDir and with
 tinygrad's own kernel cache. Its commands use relative paths. Ours includes verification. Both sides go through the same
@@ -34,16 +34,16 @@ tree = [f for f in glob.glob("tinygrad_repo/**", recursive=True) if os.path.isfi
 def compiled(target, script, arguments, sources=()):
     command = [sys.executable, f"scripts/{script}", *arguments, target]
     env.Command(target, [*tree, *Glob("scripts/*.py"), *sources], Action([command], "$TARGET: compiled in a script"))
-compiled("resnet18.pkl", "compile_onnx.py", ["--out-of-band", "resnet18.onnx"], ["resnet18.onnx"])
+compiled("model.pkl", "compile_onnx.py", ["--out-of-band", "model.onnx"], ["model.onnx"])
 """
 _OURS = """\
 import modelkiln
 from modelkiln import Nv12
 env = Environment(tools=[modelkiln.generate], MODELKILN_COMPILER_TREE=Dir("tinygrad_repo"))
-env.TinygradModel("resnet18.pkl", "resnet18.onnx", container="frames")
+env.TinygradModel("model.pkl", "model.onnx", container="frames")
 """
 _OWN_SCRIPT = """\
-env.TinygradScript("scripted.pkl", "scripts/compile_onnx.py", args=["--out-of-band", "resnet18.onnx", "$TARGET"])
+env.TinygradScript("scripted.pkl", "scripts/compile_onnx.py", args=["--out-of-band", "model.onnx", "$TARGET"])
 """
 # Within a run, the build with nothing to do is timed this often, and the median counts.
 REPEATS = 5
@@ -77,7 +77,7 @@ class Side:
         yield "cold, all caches empty", self.scons()
         self.append("tinygrad/runtime/ops_amd.py", "UNREAD = 1\n")
         yield "an edit to a file never read", self.scons()
-        _scale_weights(self.checkout / "resnet18.onnx")
+        _scale_weights(self.checkout / "model.onnx")
         yield "new weights, same graph", self.scons()
         yield from self._with_its_own_script()
         yield "nothing changed", _median(self.scons)
@@ -100,8 +100,8 @@ class Side:
         if self._is_ours:
             sconstruct.write_text(before + _OWN_SCRIPT)
             self.scons("scripted.pkl")
-        _scale_weights(self.checkout / "resnet18.onnx")
-        yield "new weights, its own script", self.scons("scripted.pkl" if self._is_ours else "resnet18.pkl")
+        _scale_weights(self.checkout / "model.onnx")
+        yield "new weights, its own script", self.scons("scripted.pkl" if self._is_ours else "model.pkl")
         sconstruct.write_text(before)
         self.scons()
 
@@ -122,7 +122,8 @@ def _scale_weights(path: Path) -> None:
 
     model = onnx.load(path)
     for weight in model.graph.initializer:
-        weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 1.01, weight.name))
+        if (array := onnx.numpy_helper.to_array(weight)).dtype.kind == "f" and array.ndim > 1:
+            weight.CopyFrom(onnx.numpy_helper.from_array(array * 1.01, weight.name))
     onnx.save(model, path)
 
 
@@ -144,7 +145,11 @@ def compare(name: str, peer: Sampled, ours: Sampled) -> Json:
 def one_run(args: argparse.Namespace) -> dict[str, tuple[Sampled, Sampled]]:
     """The peer's build and ours, for each scenario."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as name:
-        subjects.write_resnet18(model := Path(name, "resnet18.onnx"))
+        model = Path(name, "model.onnx")
+        if args.model:
+            shutil.copy(args.model, model)
+        else:
+            subjects.write_resnet18(model)
         plain, ours = Side(Path(name, "plain"), False, model, args), Side(Path(name, "ours"), True, model, args)
         pairs = zip(plain.scenarios(), ours.scenarios(), strict=True)
         wanted = itertools.islice(pairs, SHORT if args.short else None)
@@ -157,6 +162,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--compiler-tree", type=Path, help="a folder that holds tinygrad/; 0.14.0 by default")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--model", type=Path, help="an ONNX file of fixed shapes, in place of ResNet-18")
     parser.add_argument("--short", action="store_true", help=f"only the first {SHORT} scenarios")
     args = parser.parse_args()
     runs, rows = [one_run(args) for _ in range(args.runs)], {}

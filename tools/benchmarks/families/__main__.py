@@ -4,8 +4,7 @@
 
 A model is an ONNX file (CPU only; open sizes become 1), `bert`, `minilm`, `policy`, or a name in timm. The peer is
 onnxruntime on one CPU thread in float32, and PyTorch's CUDA graph on a GPU, in float16 and in float32 with no TF32.
-It needs torch and timm. Each `--tree` is another tinygrad to build with. On a GPU its time is also given with the cost
-of its own TinyJit call exchanged for the installed tinygrad's.
+It needs torch and timm. Each `--tree` is another tinygrad to build with.
 """
 
 import argparse
@@ -93,17 +92,12 @@ def prepare(model: str, dtype: str, args: argparse.Namespace) -> Case:
                 run_python("-c", start, *command, TMPDIR=own)
             settings = {**subjects.plain_settings(args.target, tree), "NUM_CPU_THREADS": "1"}
             entrants[name] = Entrant("pickle" if on_gpu else "session", artifact, settings)
-            if on_gpu and args.tree:
-                entrants[f"{name} call"] = Entrant("one-kernel", artifact, settings)
     entrants["peer"] = Entrant("family-graph", model) if on_gpu else Entrant("onnxruntime", source)
     return Case(random_inputs(source), entrants, tolerance=2e-2 if dtype == "float16" else 1e-3)
 
 
 def ratio(figures: Json, who: str = "modelkiln", to: str = "peer") -> float:
-    """Between two trees on a GPU, each one's cost of a TinyJit call is left out."""
-    times = {name: float(each["median_ms"]) for name, each in figures.items()}
-    calls = times[f"{who} call"] - times[f"{to} call"] if f"{to} call" in times else 0
-    return (times[who] - calls) / times[to]
+    return float(figures[who]["median_ms"] / figures[to]["median_ms"])
 
 
 def one_run(cases: dict[str, Case], args: argparse.Namespace, report: Json) -> None:

@@ -11,7 +11,7 @@ _FOLDERS = ("internals", "worker/adreno", "worker/bounded_wait")
 SEAM = [BACKEND / "loader.py", *(path for folder in _FOLDERS for path in (BACKEND / folder).glob("*.py"))]
 # Bound only when HCQ2=1, which is why they are patched.
 CONDITIONAL = {f"tinygrad.engine.realize.{name}" for name in ("HCQ_RUNTIME_DEV", "hcq_compile", "hcq_link")}
-# Only trees of 2026 before 0.14 have these. `test_any_tree.py` uses them.
+# Only trees of 2026 before 0.14 have these. `test_pinned_trees.py` uses them.
 EARLIER = {
     "tinygrad.engine.realize.CompiledRunner",
     "tinygrad.uop.ops.Ops.DEVICE",

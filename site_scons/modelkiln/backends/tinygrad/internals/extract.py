@@ -1,7 +1,7 @@
 """Reads a model's capture on a CPU back as a `Schedule`, and replaces its launches. Each form of it has a class."""
 
-import functools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from tinygrad import Device, Tensor, dtypes
 from tinygrad.nn.state import get_parameters
 
+from modelkiln.backends.tinygrad.internals import generation
 from modelkiln.backends.tinygrad.internals.buffers import bytes_in, upload
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
 from modelkiln.backends.tinygrad.internals.launch import relocatable
@@ -21,14 +22,14 @@ _VIEWS = ("BUFFER_VIEW", "SLICE")
 
 
 class Calls:
-    """A capture that is a UOp of calls, as from late April 2026 on."""
+    """A capture that is a UOp of calls, as from mid April 2026 on."""
 
     def __init__(self, capture: Any) -> None:
         self._capture, self._field = capture, "_linear" if "_linear" in vars(capture) else "linear"
         self._calls = getattr(capture, self._field).src
         self._written = {base for call in self._calls for base in _written_by(call)}
         self._results = {tensor.uop.base for tensor in get_parameters(capture.ret)}
-        self._code_of, self._buffers = functools.cache(_code_of), dict[Any, Buffer]()
+        self._codes, self._buffers = dict[Any, bytes | None](), dict[Any, Buffer]()
         self.schedule = Schedule([*map(self._step, self._calls)])
         self._uops = {buffer: base for base, buffer in self._buffers.items()}
 
@@ -40,23 +41,30 @@ class Calls:
 
     def set_launches(self, launches: Sequence[Launch]) -> None:
         like = next(call for call, step in zip(self._calls, self.schedule.steps, strict=True) if step.code)
-        calls = (
-            self._calls[each] if isinstance(each, int) else like.replace(src=(each[0], *map(self._uops.get, each[1])))
-            for each in launches
-        )
+
+        def call_of(program: Any, buffers: Sequence[Buffer]) -> Any:
+            body = program if generation.has_records() else _generated(program)
+            return like.replace(src=(body, *map(self._uops.get, buffers)))
+
+        calls = (self._calls[each] if isinstance(each, int) else call_of(*each) for each in launches)
         linear = getattr(self._capture, self._field).replace(src=tuple(calls))
         for derived in ("linear", "_written_uops"):
             vars(self._capture).pop(derived, None)
         setattr(self._capture, self._field, linear)
 
     def _step(self, call: Any) -> Step:
-        program = call.src[0]
-        code = self._code_of(program) if program.op.name == "PROGRAM" and call.device == "CPU" else None
-        places = [_place(call.src[1 + slot]) for slot in program.arg.globals] if code else []
+        record = _record_of(call)
+        code = record and self._code_of(call.src[0], record)
+        places = [_place(call.src[1 + slot]) for slot in record.globals] if code else []
         if not code or not all(_is_storage(base) for base, _ in places):
             used = [uop for argument in call.src[1:] for uop in argument.toposort() if _is_storage(uop)]
-            return Step(program.op.name, None, tuple(Argument(self._buffer(base)) for base in used))
-        return Step(program.arg.name, code, tuple(Argument(self._buffer(base), offset) for base, offset in places))
+            return Step(call.src[0].op.name, None, tuple(Argument(self._buffer(base)) for base in used))
+        return Step(record.name, code, tuple(Argument(self._buffer(base), offset) for base, offset in places))
+
+    def _code_of(self, body: Any, record: Any) -> bytes | None:
+        if body not in self._codes:
+            self._codes[body] = _code(record, getattr(record, "lib", None) or body.src[-1].arg)
+        return self._codes[body]
 
     def _buffer(self, base: Any) -> Buffer:
         if base not in self._buffers:
@@ -102,7 +110,7 @@ class Items:
                 items.append(self._items[each])
                 slots = {at: slot for (old, at), slot in self._capture.input_replace.items() if old == each}
             else:
-                program, bases = each[0], [self._bases[buffer] for buffer in each[1]]
+                program, bases = _generated(each[0]), [self._bases[buffer] for buffer in each[1]]
                 slots = {at: base for at, base in enumerate(bases) if isinstance(base, int)}
                 buffers = [None if at in slots else base for at, base in enumerate(bases)]
                 items.append(replace(self._items[0], ast=program.ast, bufs=buffers, prg=CompiledRunner(program)))
@@ -128,8 +136,7 @@ class Items:
     @staticmethod
     def _step(item: Any, arguments: list[Argument]) -> Step:
         program = getattr(item.prg, "p", None)
-        is_plain = program and program.device == "CPU" and not program.vars and program.global_size[0] == 1
-        if not program or not is_plain or _is_for_mesa() or not (code := relocatable(program.lib)):
+        if not program or program.device != "CPU" or not (code := _code(program, program.lib)):
             return Step(type(item.prg).__name__, None, tuple(arguments))
         return Step(program.name, code, tuple(arguments[slot] for slot in program.globals))
 
@@ -154,14 +161,22 @@ def _new_uop(buffer: Buffer) -> Any:
     return upload((buffer.size,), dtypes.uint8, [buffer.contents()]).uop.base
 
 
-def _is_for_mesa() -> bool:
-    """Whether the CPU's kernels come from Mesa. Those take their arguments in a block."""
-    return type(Device["CPU"].renderer).__name__ == "LVPRenderer"
+def _generated(program: Any) -> Any:
+    return generation.generator()(program, Device["CPU"].renderer)
 
 
-def _code_of(program: Any) -> bytes | None:
-    is_plain = not program.arg.vars and program.arg.global_size[0] == 1 and not _is_for_mesa()
-    return relocatable(program.src[-1].arg) if is_plain else None
+def _record_of(call: Any) -> Any:
+    """What the tree knows of a CPU kernel: its name, its arguments and its size. None for any other call."""
+    if (body := call.src[0]).op.name not in ("SINK", "PROGRAM") or call.device != "CPU":
+        return None
+    # Until late April 2026 a call's body does not hold that.
+    return body.arg if hasattr(body.arg, "outs") else sys.modules["tinygrad.engine.realize"].get_runner("CPU", body).p
+
+
+def _code(record: Any, binary: bytes) -> bytes | None:
+    """A kernel's code, if it takes pointers alone. Mesa's kernels take theirs in a block."""
+    is_mesas = type(Device["CPU"].renderer).__name__ == "LVPRenderer"
+    return None if is_mesas or record.vars or record.global_size[0] != 1 else relocatable(binary)
 
 
 def _is_storage(uop: Any) -> bool:
@@ -187,5 +202,5 @@ def _offset_of_view(view: Any) -> int:
 
 
 def _written_by(call: Any) -> list[Any]:
-    slots = call.src[0].arg.outs if call.src[0].op.name == "PROGRAM" else range(len(call.src) - 1)
+    slots = record.outs if (record := _record_of(call)) else range(len(call.src) - 1)
     return [uop for slot in slots for uop in call.src[1 + slot].toposort() if _is_storage(uop)]

@@ -20,7 +20,7 @@ Pending = tuple[Any, Any]
 # These settings reach a kernel only through its AST, if at all. A TinyJit changes some between its calls.
 _NOT_FOR_KERNELS = {
     *("ALLOW_DEVICE_USAGE", "CACHELEVEL", "CAPTURING", "CCACHE", "DEBUG", "JIT", "JIT_BATCH_SIZE"),
-    *("NO_MEMORY_PLANNER", "PARALLEL", "PROFILE", "SPLIT_REDUCEOP", "TRACEMETA", "TRACK_MATCH_STATS"),
+    *("NO_MEMORY_PLANNER", "PARALLEL", "PROFILE", "SPEC", "SPLIT_REDUCEOP", "TRACEMETA", "TRACK_MATCH_STATS"),
 }
 
 
@@ -32,8 +32,9 @@ def generator() -> Any:
 
 
 def has_records() -> bool:
-    """Whether the tree's programs are records, and its captures lists of items."""
-    return hasattr(sys.modules.get("tinygrad.codegen"), "get_program")
+    """Whether the tree's generator gives records, and not UOps."""
+    codegen = sys.modules.get("tinygrad.codegen")
+    return hasattr(codegen, "get_program") and not hasattr(codegen, "do_to_program")
 
 
 def generate(ast: Any, renderer: Any) -> Any:

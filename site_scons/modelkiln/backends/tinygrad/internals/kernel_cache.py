@@ -107,9 +107,15 @@ class KernelCache:
             self.provide([each for each in generation.kernels_in(schedule) if not generation.is_searched(each[0])])
 
     def _program(self, plain: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        is_plain_call = len(arguments) == 2 and not keywords and self._programs
-        program = self.program_of((arguments[0], arguments[1])) if is_plain_call else None
-        return plain(*arguments, **keywords) if program is None else program
+        if len(arguments) != 2 or keywords or self._is_generating:
+            return plain(*arguments, **keywords)
+        kernel = arguments[0], arguments[1]
+        # In April 2026 some schedules run with no step that sees them whole.
+        if generation.has_records() and kernel[0].op.name == "SINK" and not generation.is_searched(kernel[0]):
+            with contextlib.suppress(Exception):
+                self.provide([kernel])
+        program = self.program_of(kernel) if self._programs else None
+        return plain(*kernel) if program is None else program
 
     def _binary(self, plain: Callable[..., Any], compiler: Any, source: Any) -> Any:
         """Some compilers run only when a kernel is loaded: OpenCL's, and until March 2026 most others."""

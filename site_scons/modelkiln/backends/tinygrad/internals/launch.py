@@ -136,12 +136,11 @@ def _with_code(pending: Any, text: str, binary: bytes) -> Any:
 
 
 def linked_program(name: str, parameters: Sequence[Any], written: Collection[int], text: str, code: bytes) -> Any:
-    """A CPU's program, lowered. `parameters` has the length and the type of each buffer."""
+    """A CPU's program. `parameters` has the length and the type of each buffer."""
     from tinygrad.uop.ops import UOp
 
     placeholders = [UOp.placeholder((length,), dtype, slot) for slot, (length, dtype) in enumerate(parameters)]
-    program = _machine_program(_sink(name, 0, 0), placeholders, written, text, code, None)
-    return generation.generator()(program, Device["CPU"].renderer)
+    return _machine_program(_sink(name, 0, 0), placeholders, written, text, code, None)
 
 
 def _machine_program(
@@ -169,11 +168,17 @@ def _sink(name: str, operations: int, traffic: int) -> Any:
 
 
 def _program(sink: Any, lines: Sequence[Any], source: str | Kernel, *binary: Any) -> Any:
+    from tinygrad.uop import ops
     from tinygrad.uop.ops import Ops, UOp
 
+    holder = UOp(Ops.LINEAR)
+    # In February 2026 the scheduler takes lines for tensors unless they lie in a sink, which its own checks refuse.
+    if generation.has_records() and hasattr(ops, "pm_gate_kernel_sink"):
+        holder, helpers.SPEC.value = sink, 0
     device = [UOp(Ops.DEVICE, arg=Device.DEFAULT)] if _programs_name_their_device() else []
-    parts = (sink, *device, UOp(Ops.LINEAR, src=tuple(lines)), UOp(Ops.SOURCE, arg=source), *binary)
-    return UOp(Ops.PROGRAM, src=parts)
+    parts = (sink, *device, holder.replace(src=tuple(lines)), UOp(Ops.SOURCE, arg=source), *binary)
+    # Until April 2026 the argument is a list of more arguments for the loader, and None would be replaced.
+    return UOp(Ops.PROGRAM, src=parts, arg=() if generation.has_records() else None)
 
 
 @functools.cache

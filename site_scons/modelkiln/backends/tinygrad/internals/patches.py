@@ -40,7 +40,7 @@ PATCHES = {
     "tinygrad.uop.ops:UOpMetaClass.__call__": "keep what is unpickled apart from an earlier copy of it",
 }
 # The functions that trees until April 2026 have in place of these.
-RENAMED = {"get_program": "do_to_program", "run_schedule": "compile_linear"}
+RENAMED = {"get_program": "do_to_program", "linear_to_schedule": "compile_linear", "run_schedule": "compile_linear"}
 # The classes that other trees keep elsewhere, and their names above.
 MOVED = {
     "tinygrad.engine.jit:TinyJit": "tinygrad.engine.jit:_TinyJit",

@@ -1,5 +1,6 @@
 """A cache for the results of tinygrad's code, which stay valid while that code and its variables are the same."""
 
+import contextlib
 import os
 import pickle
 import re
@@ -14,6 +15,7 @@ from modelkiln.core.hidden import VARIABLE
 from modelkiln.core.job import OWN_CODE
 from modelkiln.core.probes import PROBES
 from modelkiln.workers.process import context
+from modelkiln.workers.process.tracer import VERSIONED
 
 # Code cannot change how tinygrad generates a kernel without one of these words. Scripts import `Ops` to count kernels.
 _REACHES_THE_GENERATOR = re.compile(
@@ -21,7 +23,8 @@ _REACHES_THE_GENERATOR = re.compile(
     rb"|\b(codegen|Compiler|PatternMatcher|UOp|UPat)\b|import\b.*\b(renderer|runtime|uop)\b(?!\.ops import Ops\s*$)",
     re.MULTILINE,
 )
-_NOT_THE_USERS = ("compiler tinygrad/", "modelkiln ", *(f"{probe} " for probe in PROBES))
+_WEIGHTS = re.compile(r"\.(onnx|npy|npz|pkl|safetensors)", re.IGNORECASE)
+_NOT_USERS = ("compiler tinygrad/", "modelkiln ", f"{VARIABLE} ", *(f"{probe} " for probe in PROBES))
 
 
 class TracedCache:
@@ -36,8 +39,9 @@ class TracedCache:
         self._scope, self._arguments, self._tracer = scope, list(arguments), context.tracer
         self._first_variables = _variables()
         self._unchanged: dict[tuple[str, str | None], bool] = {}
-        # For each of the user's files: the digest of its code, and whether it may patch the code generator.
-        self._users_files: dict[str, tuple[str, bool]] = {}
+        # Whether each of the user's Python files may patch the code generator, and the hash of each module that may.
+        self._patches: dict[str, bool] = {}
+        self._modules: dict[str, str | None] = {}
 
     def state(self) -> str:
         """What else decides a result: the scope, and whatever this process has changed since it started."""
@@ -47,15 +51,28 @@ class TracedCache:
         return sha256_bytes(repr((self._scope, changed, is_exact, self.users_patches())).encode())
 
     def users_patches(self) -> list[str]:
-        """All the user's code and its arguments, if any of that code may patch the code generator."""
-        for name, seen in list(self._tracer.reads.items()):
-            if seen and name.endswith(".py") and name not in self._users_files and not name.startswith(_NOT_THE_USERS):
-                source = self._tracer.peek(name) or b""
-                may_patch = sha256_bytes(source) != seen or bool(_REACHES_THE_GENERATOR.search(source))
-                self._users_files[name] = seen, may_patch
-        if not any(may_patch for _, may_patch in self._users_files.values()):
+        """If any of the user's code may patch the code generator: that code, its arguments and its other files."""
+        reads = {name: seen for name, seen in self._tracer.reads.items() if seen and not name.startswith(_NOT_USERS)}
+        for name in (name for name in reads if name.endswith(".py") and name not in self._patches):
+            source = self._tracer.peek(name) or b""
+            self._patches[name] = sha256_bytes(source) != reads[name] or bool(_REACHES_THE_GENERATOR.search(source))
+        modules = self._patching_modules()
+        if not modules and not any(self._patches.values()):
             return []
-        return [*sorted(seen for seen, _ in self._users_files.values()), *self._arguments]
+        files = sorted(seen for name, seen in reads.items() if not _WEIGHTS.search(name))
+        return [*files, *modules, *self._arguments]
+
+    def _patching_modules(self) -> list[str]:
+        """The hashes of the modules that may patch it. Those of installed packages are not among the reads."""
+        for name in sys.modules.keys() - self._modules.keys():
+            self._modules[name] = None
+            package, file = name.partition(".")[0], getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if file and package not in VERSIONED and package not in sys.stdlib_module_names:
+                with self._tracer.paused(), contextlib.suppress(OSError):
+                    source = b"" if file.endswith(".so") else Path(file).read_bytes()
+                    if b"tinygrad" in source and _REACHES_THE_GENERATOR.search(source):
+                        self._modules[name] = sha256_bytes(source)
+        return sorted(filter(None, self._modules.values()))
 
     def entry(self, value: bytes) -> bytes:
         """An entry for a value that this process has just made."""

@@ -176,6 +176,8 @@ class ScriptRun:
     # Why some left none, by their inputs.
     obstacles: Mapping[str, str] = field(default_factory=dict)
     model_checks: Sequence[Check] = ()
+    # How many kernels it generated, and how many it took from the cache.
+    kernels: Mapping[str, int] = field(default_factory=dict)
 
 
 def written_in_place(script: str, output: Path) -> KilnError:

@@ -17,7 +17,8 @@ THREADS = "hardware CPU threads"
 _SIGNS = {
     "counts cores": ("helpers.py", b'("CPU_COUNT"'),
     "obeys quotas": ("helpers.py", b"cpu.max"),
-    "bare DEV": ("device.py", b"from_env"),
+    "device variables": ("device.py", b"from_env"),
+    "renderer variables": ("helpers.py", b'ContextVar("CPU_LLVM"'),
     "reads DEV": ("device.py", b'"DEV"'),
     "native only": ("runtime/support/compiler_cpu.py", b"'x86_64': '-march=native'"),
     "CLANGJIT": ("renderer/cstyle.py", b"class ClangJITRenderer"),
@@ -36,7 +37,7 @@ def _signs_of(tree: CompilerTree, session: Session) -> list[str]:
 
         return [sign for sign, place in _SIGNS.items() if holds(*place)]
 
-    return session.remember(f"spelling 8 {tree.folder}", look)
+    return session.remember(f"spelling 9 {tree.folder}", look)
 
 
 def host_programs_use_llvm(tree: CompilerTree, settings: dict[str, str], session: Session) -> bool:
@@ -50,6 +51,7 @@ def adapt_settings(
 ) -> None:
     """Changes `settings`, and the facts that follow from them, in place."""
     signs = _signs_of(tree, session)
+    has_bare_dev = "device variables" in signs or "renderer variables" in signs
     if "OpenCL is GPU" in signs and settings["DEV"] == "CL":
         settings["DEV"] = "GPU"
     if "CLANGJIT" in signs:
@@ -62,18 +64,18 @@ def adapt_settings(
         facts[THREADS] = str(("obeys quotas" in signs and core_quota()) or cores)
     if "images from 2" in signs and settings.get("IMAGE") == "1" and "IMAGE" not in target.settings:
         settings["IMAGE"] = "2"  # there, 1 gives the layout of images and plain buffers
-    if ("bare DEV" in signs or "native only" in signs) and settings["DEV"].startswith("CPU:"):
+    if (has_bare_dev or "native only" in signs) and settings["DEV"].startswith("CPU:"):
         # Until April 2026, DEV names no instruction set, and kernels use all that this very CPU has.
         if target.cpu and target.cpu.strip().lower() != "native":
             raise KilnError(
                 f"this tinygrad tree compiles only for the native CPU, not {target.cpu}", "Unset MODELKILN_CPU."
             )
         settings["DEV"] = ":".join(settings["DEV"].split(":")[:2])
-        if "bare DEV" in signs:  # nor a renderer
+        if has_bare_dev:  # nor a renderer
             settings.update(DEV="CPU", CPU_LLVM=str(int(settings["DEV"] == "CPU:LLVM")))
         facts["hardware CPU"] = choose_cpu("native").fact
     if "host programs" in signs and target.device != "CPU":
         # After 0.14, a GPU's pickle holds code for this very CPU, which submits its kernels.
         facts["hardware CPU"] = choose_cpu("native").fact
-    if "bare DEV" in signs and "reads DEV" not in signs:
+    if has_bare_dev and "reads DEV" not in signs:
         settings[settings["DEV"]] = "1"  # before 0.11, each device has a variable of its own

@@ -233,6 +233,7 @@ class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
             run = whole._run_user_job(resolved, work, task, log)
         for path in changed:
             raise jobs.written_in_place(self.name, path)
+        work.cost["kernels"] = dict(run.kernels)
         (work.scratch / _RUN).write_bytes(canonical(to_message(run)))
 
     def _users_checks(self, resolved: TinygradResolved, work: Workspace, files: jobs.Staged) -> list[Check]:

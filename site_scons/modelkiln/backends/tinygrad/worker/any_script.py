@@ -40,8 +40,9 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     redirection = Redirection(places, joined, task.folder if task.is_trial else None)
     watch = Watch(list(task.inputs)).install() if task.checking else Watch()
-    if os.environ.get("CCACHE") != "0":
-        KernelCache(task.kernel_scope, task.arguments).install()
+    cache = KernelCache(task.kernel_scope, task.arguments)
+    if os.environ.get("CCACHE") != "0" and os.environ.get("PORTABLE", "0") == "0":
+        cache.install()
     words = [_staged(word, Redirection(places, {})) for word in task.arguments]
     redirection.install()
     atexit._clear()  # those of the server that forked us
@@ -73,7 +74,7 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
         raise KilnError(f"{name} also wrote {lost[0]} beside its outputs", "List that file among them.")
     if not task.is_trial:
         activity.refuse_side_files(name, outputs)
-    return replace(run, has_pickled=watch.has_pickled)
+    return replace(run, has_pickled=watch.has_pickled, kernels={"generated": cache.generated, "reused": cache.reused})
 
 
 def note_inputs(paths: Iterable[Path]) -> None:
