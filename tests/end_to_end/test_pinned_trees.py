@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.core.pipeline import build
 from modelkiln.core.receipt import read_receipt
@@ -30,6 +31,11 @@ for _ in range(3):
 print(GlobalCounters.kernel_count, "modelkiln" in sys.modules)
 numpy.savez("outputs.npz", **{name: tensor.numpy() for name, tensor in outputs.items()})
 """
+TWO_WARPS = """
+from modelkiln import Capture, Nv12
+def build():
+    return {str(fill): Capture.warp(Nv12.for_camera(64, 48), (32, 16), border_fill=fill) for fill in (1, 2)}
+"""
 
 
 def network(seed=0):
@@ -51,22 +57,28 @@ def test_our_kernels_are_compiled_once_and_run_on_each_tree(session, tmp_path, t
     source = graph.save(tmp_path / "m.onnx")
     inputs = {name: floats(*array.shape, seed=7) for name, array in graph.inputs.items()}
     np.savez(tmp_path / "inputs.npz", **inputs)
-    ours = [
-        each["name"]
-        for each in build(model_recipe(tmp_path / "m.pkl", source, Target(target)), session).receipt.details["kernels"]
-    ]
-    ours = {name for name in ours if not name.startswith(("E", "r"))}
-    assert len(ours) >= 5
+    first = build(model_recipe(tmp_path / "m.pkl", source, Target(target)), session).receipt
+    ours = [each for each in first.details["kernels"] if not each["name"].startswith(("E", "r"))]
+    assert len(ours) >= 4
     for version in VERSIONS:
         on_tree = Target(target, compiler_tree=release(version))
         receipt = build(model_recipe(tmp_path / "m.pkl", source, on_tree), session).receipt
         assert [check.status for check in receipt.checks] == ["passed"]
         assert not receipt.details["pieces_off"].keys() & {"kernel cache", "kernels", "linking"}
-        # 0.12 compiles for this very CPU, so its text may be another.
-        assert receipt.cost["kernels"]["reused"] >= len(ours) or (version, target) == ("0.12.0", "cpu")
+        assert receipt.cost["kernels"]["reused"] >= len(ours)
         settings = {"PYTHONPATH": release(version), "DEV": target.upper()}
         assert loader.python("-c", PLAIN_LOADER, env=settings).out == "1 False\n"
         assert_same(dict(np.load(tmp_path / "outputs.npz")), oracle(source, inputs), 1e-3)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_two_warps_that_differ_only_in_their_code_share_a_file(session, tmp_path, version):
+    (script := tmp_path / "script.py").write_text(TWO_WARPS)
+    recipe = CaptureRecipe(
+        output=tmp_path / "c.pkl", script=script, target=Target("cpu", compiler_tree=release(version))
+    )
+    receipt = build(recipe, session).receipt
+    assert [check.status for check in receipt.checks] == ["passed"] * 2 and receipt.details["counts"]["kernels"] == 2
 
 
 @pytest.mark.parametrize("version", VERSIONS)

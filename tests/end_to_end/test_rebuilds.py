@@ -183,6 +183,6 @@ def test_200_artifacts_read_each_file_of_a_tree_at_most_once(checkout, new_cache
     # These are also read for the spelling of the settings.
     spelled = {"helpers.py", "device.py", "cstyle.py", "compiler_cpu.py", "tensor.py"}
     assert {Path(path).name for path, count in seen.items() if count > 1} <= spelled
-    assert max(seen.values()) <= 4  # device.py: its hash and three spellings, however many artifacts there are
+    assert max(seen.values()) <= 2  # for its hash and for the spelling, however many artifacts there are
     checkout.scons("-j8")
     assert json.loads((checkout / "seen.json").read_text()) == {}

@@ -318,7 +318,8 @@ def hides_a_capture(artifact: object) -> bool:
 def open_devices() -> tuple[str, ...]:
     from tinygrad import Device
 
-    return tuple(getattr(Device, "_opened_devices", (Device.DEFAULT,)))
+    # With no DEV set, asking for the default tries to open every device.
+    return tuple(Device._opened_devices if hasattr(Device, "_opened_devices") else [Device.DEFAULT])
 
 
 def host_info(node: Any) -> Any:

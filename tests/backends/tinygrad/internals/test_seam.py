@@ -14,6 +14,7 @@ CONDITIONAL = {f"tinygrad.engine.realize.{name}" for name in ("HCQ_RUNTIME_DEV",
 # Only trees of 2026 before 0.14 have these. `test_pinned_trees.py` uses them.
 EARLIER = {
     "tinygrad.engine.realize.CompiledRunner",
+    "tinygrad.uop.ops.CustomKernel.__repr__",
     "tinygrad.uop.ops.Ops.DEVICE",
     "tinygrad.uop.ops.UOp.is_contiguous",
 }

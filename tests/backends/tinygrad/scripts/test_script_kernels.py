@@ -8,6 +8,7 @@ import venv
 import numpy as np
 import pytest
 
+from modelkiln.backends.tinygrad.internals.traced_cache import _names_the_generator
 from modelkiln.core.receipt import read_receipt
 from tests.support import INSTALLED_TREE
 from tests.trees import release
@@ -68,4 +69,21 @@ def test_a_patch_to_the_generator_gets_no_kernel_from_before_it(cli, tmp_path):
         python = ("--python", tmp_path / "venv/bin/python")
         return "5.0" in built(cli, tmp_path, INSTALLED_TREE, [1, 4], *python, patch=f"import plugin\n{patch}")[0]
 
-    assert [adds("", ""), adds(SUBTRACTING, ""), adds("", SUBTRACTING)] == [True, False, False]
+    switched = f"import os\nif os.path.exists('switch'):{textwrap.indent(SUBTRACTING, '  ')}"
+    assert [adds("", ""), adds("", SUBTRACTING), adds(switched, "")] == [True, False, True]
+    (tmp_path / "switch").touch()
+    assert not adds(switched, "")
+
+
+@pytest.mark.parametrize(
+    ("source", "is_suspect"),
+    [
+        ("from tinygrad import (\n  Tensor,\n  renderer,\n)", True),
+        ("import importlib\nimportlib.import_module('tinygrad.codegen')", True),
+        ("Device['CPU'].renderer.has_local = False", True),
+        ("from tinygrad.uop.ops import Ops, UOp", True),
+        ("from tinygrad.uop.ops import Ops  # codegen is slow\r\nimport onnxruntime", False),
+    ],
+)
+def test_what_counts_as_a_possible_patch(source, is_suspect):
+    assert _names_the_generator(source.encode()) == is_suspect

@@ -16,7 +16,7 @@ COSTS = {
     KERNEL_CACHE: "each build compiles all its kernels, on one core",
     CAPTURE: "each build runs the model, tuning has no effect, and a receipt does not list the kernels",
     KERNELS: "products, convolutions and warps run at tinygrad's own speed",
-    LINKING: "Python launches each CPU kernel, and a build that runs the model does so twice",
+    LINKING: "Python launches each CPU kernel, and a build that runs the model does so twice and stores its scratch",
     WARM_DEVICE: "each job opens the CPU device again",
 }
 NEEDS = {CAPTURE: (STORAGE, KERNEL_CACHE), LINKING: (KERNELS,)}

@@ -19,11 +19,11 @@ from modelkiln.workers.process import context, forks
 
 
 class KernelCache:
-    """Gives tinygrad the programs that it would generate. `arguments` are those of the user's script."""
+    """Gives tinygrad the programs that it would generate."""
 
-    def __init__(self, scope: str, arguments: Sequence[str] = ()) -> None:
+    def __init__(self, scope: str) -> None:
         self.generated = self.reused = 0
-        self._entries = TracedCache(scope, arguments)
+        self._entries = TracedCache(scope)
         # By kernel and settings.
         self._programs: dict[tuple[Pending, str], Any] = {}
         self._binaries: dict[str, bytes] = {}
@@ -44,32 +44,39 @@ class KernelCache:
 
     def provide(self, kernels: Sequence[Pending]) -> None:
         """Get the programs of a schedule's kernels ready."""
-        settings = repr(generation.settings())
-        if not (wanted := [each for each in dict.fromkeys(kernels) if (each, settings) not in self._programs]):
+        state = self._state()
+        if not (wanted := [each for each in dict.fromkeys(kernels) if (each, state) not in self._programs]):
             return
         if not self._programs:
             group_sizes.remember(self._entries)
-        state, missing = f"{self._entries.state()} {settings}", list[Pending]()
+        missing = list[Pending]()
         for kernel in wanted:
             if (program := self._load(kernel, state)) is None:
                 missing.append(kernel)
             else:
-                self._programs[kernel, settings] = program
+                self._programs[kernel, state] = program
         self.reused += len(wanted) - len(missing)
         if not missing:
             return
         _release_free_memory()
-        if self._entries.users_patches():
-            forks.forker = None  # it is a copy from before the GPU opened, and may lack them
+        if self._entries.may_be_patched():
+            forks.forker = None  # it is a copy from before the GPU opened, and may lack the patch
         with self._generating():
             entries = forks.map_in_forks(_make_entry, missing, generation.progress(len(missing)))
         for kernel, entry in zip(missing, entries, strict=True):
-            self._programs[kernel, settings] = self._store(kernel, state, entry)
+            self._programs[kernel, state] = self._store(kernel, state, entry)
         self.generated += len(missing)
 
     def program_of(self, kernel: Pending) -> Any:
         """The kernel's program under the present settings, or None if it has not been provided."""
-        return self._programs.get((kernel, repr(generation.settings())))
+        return self._programs.get((kernel, self._state()))
+
+    def _state(self) -> str:
+        return f"{self._entries.state()} {generation.settings()}"
+
+    def _is_in_use(self) -> bool:
+        """A patched generator is left to itself, as the patch may come at any time and wrap it in any way."""
+        return not self._is_generating and not self._entries.may_be_patched()
 
     def _name(self, kernel: Pending, state: str) -> str:
         return f"program {state} {generation.describe(kernel[1])} {kernel[0].key.hex()}"
@@ -97,7 +104,7 @@ class KernelCache:
             self._is_generating = False
 
     def _before_schedule(self, plain: Callable[..., Any], schedule: Any, /, *rest: Any, **keywords: Any) -> Any:
-        if generation.generator() and not self._is_generating:
+        if generation.generator() and self._is_in_use():
             self._prepare(schedule)
         return plain(schedule, *rest, **keywords)
 
@@ -107,7 +114,7 @@ class KernelCache:
             self.provide([each for each in generation.kernels_in(schedule) if not generation.is_searched(each[0])])
 
     def _program(self, plain: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) != 2 or keywords or self._is_generating:
+        if len(arguments) != 2 or keywords or not self._is_in_use():
             return plain(*arguments, **keywords)
         kernel = arguments[0], arguments[1]
         # In April 2026 some schedules run with no step that sees them whole.
@@ -119,7 +126,7 @@ class KernelCache:
 
     def _binary(self, plain: Callable[..., Any], compiler: Any, source: Any) -> Any:
         """Some compilers run only when a kernel is loaded: OpenCL's, and until March 2026 most others."""
-        if self._is_generating or not self._programs or not isinstance(source, str):
+        if not self._programs or not isinstance(source, str) or not self._is_in_use():
             return plain(compiler, source)
         options = {name: value for name, value in vars(compiler).items() if isinstance(value, str | int | list)}
         name = f"binary {self._entries.state()} {type(compiler).__qualname__} {options} {source}"

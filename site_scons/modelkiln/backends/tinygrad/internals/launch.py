@@ -16,7 +16,7 @@ from tinygrad import Device, Tensor, helpers
 from modelkiln.backends.tinygrad.constants import uses_hcq2
 from modelkiln.backends.tinygrad.internals import generation, patches
 from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype
-from modelkiln.backends.tinygrad.internals.contract import KERNELS, uses
+from modelkiln.backends.tinygrad.internals.contract import CAPTURE, KERNELS, uses
 from modelkiln.kernels.kernel import Grid, Kernel
 from modelkiln.kernels.machine import Machine
 from modelkiln.native import compilers
@@ -60,14 +60,11 @@ def prepare(kernels: Sequence[Kernel]) -> None:
         return
     architecture = architecture_of(Device[Device.DEFAULT].renderer)
     binaries.update({text: binary for text in texts if (binary := compilers.cached(text, architecture))})
-    missing, compile_one = (
-        sorted(texts - binaries.keys()),
-        functools.partial(compilers.compiled, architecture=architecture),
-    )
+    missing = sorted(texts - binaries.keys())
     forks.gpu_is_open = generation.gpu_is_open
-    binaries.update(
-        zip(missing, forks.map_in_forks(compile_one, missing, generation.progress(len(missing))), strict=True)
-    )
+    compile_one = functools.partial(compilers.compiled, architecture=architecture)
+    made = forks.map_in_forks(compile_one, missing, generation.progress(len(missing)))
+    binaries.update(zip(missing, made, strict=True))
     newly_compiled += len(missing)
 
 
@@ -80,10 +77,10 @@ def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     def program(*parameters: Any) -> Any:
         flat = [parameter.base for parameter in parameters]
         pending = _program(_sink(kernel.name, kernel.operations, traffic), flat, kernel)
-        return pending if compile_later else _with_code(pending, text := kernel.source(), binaries[text])
+        return pending if compile_later else _with_code(pending, kernel.source(), binaries[kernel.source()])
 
     operands = [*map(_in_a_buffer, inputs)]
-    with _without_copies():
+    with _mending_early_trees():
         written = memory.custom_kernel(*operands, fxn=program)[0]
     return (written[kernel.scratch :] if kernel.scratch else written).reshape(kernel.shape)
 
@@ -103,11 +100,16 @@ def _in_a_buffer(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
-def _without_copies() -> contextlib.AbstractContextManager[None]:
-    """In January 2026 `custom_kernel` itself copies each operand that another kernel has written."""
-    from tinygrad.uop.ops import UOp
+def _mending_early_trees() -> contextlib.AbstractContextManager[None]:
+    """In January 2026 `custom_kernel` has two faults. It copies each operand that another kernel has written.
 
-    if not (plain := getattr(UOp, "is_contiguous", None)):
+    And all kernels have one name in the cache of schedules, so that one would run in place of another.
+    """
+    from tinygrad.uop import ops
+
+    if hasattr(ops, "CustomKernel"):
+        patches.install("tinygrad.uop.ops:CustomKernel.__repr__", lambda kernel: f"CustomKernel({id(kernel.fxn)})")
+    if not (plain := getattr(ops.UOp, "is_contiguous", None)):
         return contextlib.nullcontext()
     return patches.temporary("tinygrad.uop.ops:UOp.is_contiguous", lambda uop: uop.op.name == "AFTER" or plain(uop))
 
@@ -130,7 +132,7 @@ def lowered(pending: Any, renderer: Any, text: str, binary: bytes) -> Any:
 
 def _with_code(pending: Any, text: str, binary: bytes) -> Any:
     sink, parameters, kernel = pending.src[0], pending.src[-2].src, pending.src[-1].arg
-    code = binary if kernel.grid else relocatable(binary)
+    code = binary if kernel.grid or uses(CAPTURE) else relocatable(binary)  # 0.14 loads object files itself
     assert code, f"{kernel.name} calls a library"
     return _machine_program(sink, parameters, {0}, text, code, kernel.grid)
 

@@ -32,6 +32,7 @@ PATCHES = {
     "tinygrad.runtime.ops_qcom:QCOMDevice": "run qcom-ir3 kernels on the host",
     "tinygrad.runtime.support.compiler_mesa:IR3Compiler.compile": "clear the pointers in Mesa's output",
     "tinygrad.tensor:Tensor._buffer": "refuse to freeze an input that Python reads during a trace",
+    "tinygrad.uop.ops:CustomKernel.__repr__": "tell our kernels apart in the cache of schedules, in January 2026",
     "tinygrad.uop.ops:UOp.contiguous_view": "keep views of inputs out of a GPU's graph, which never moves them",
     "tinygrad.uop.ops:UOp.contiguous_view_offset": "the same, before 0.14",
     "tinygrad.uop.ops:UOp.is_contiguous": "spare a copy between two of our kernels, in January 2026",

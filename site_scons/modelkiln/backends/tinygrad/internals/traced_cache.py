@@ -1,11 +1,13 @@
 """A cache for the results of tinygrad's code, which stay valid while that code and its variables are the same."""
 
+import ast
 import contextlib
 import os
 import pickle
 import re
 import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln.backends.tinygrad.internals import patches
@@ -17,13 +19,12 @@ from modelkiln.core.probes import PROBES
 from modelkiln.workers.process import context
 from modelkiln.workers.process.tracer import VERSIONED
 
-# Code cannot change how tinygrad generates a kernel without one of these words. Scripts import `Ops` to count kernels.
-_REACHES_THE_GENERATOR = re.compile(
-    rb"tinygrad\.(codegen|renderer|runtime|uop(?!(\.ops)? import Ops\s*$))|\.(renderer|compiler)\b"
-    rb"|\b(codegen|Compiler|PatternMatcher|UOp|UPat)\b|import\b.*\b(renderer|runtime|uop)\b(?!\.ops import Ops\s*$)",
+# Code that patches tinygrad's generator names one of its parts. Scripts also import `Ops`, to count kernels.
+_NAMES_THE_GENERATOR = re.compile(
+    r"tinygrad\.(codegen|renderer|runtime|uop(?!(\.ops)? import Ops$))|\.(renderer|compiler)\b"
+    r"|\b(codegen|Compiler|PatternMatcher|UOp|UPat)\b|import\b.*\b(renderer|runtime|uop)\b",
     re.MULTILINE,
 )
-_WEIGHTS = re.compile(r"\.(onnx|npy|npz|pkl|safetensors)", re.IGNORECASE)
 _NOT_USERS = ("compiler tinygrad/", "modelkiln ", f"{VARIABLE} ", *(f"{probe} " for probe in PROBES))
 
 
@@ -34,45 +35,38 @@ class TracedCache:
     still depends on the code generator. `scope` is a digest of the settings, the toolchain and the hardware.
     """
 
-    def __init__(self, scope: str, arguments: Sequence[str] = ()) -> None:
+    def __init__(self, scope: str) -> None:
         assert context.tracer is not None
-        self._scope, self._arguments, self._tracer = scope, list(arguments), context.tracer
+        self._scope, self._tracer = scope, context.tracer
         self._first_variables = _variables()
         self._unchanged: dict[tuple[str, str | None], bool] = {}
-        # Whether each of the user's Python files may patch the code generator, and the hash of each module that may.
-        self._patches: dict[str, bool] = {}
-        self._modules: dict[str, str | None] = {}
+        # The user's files and the modules that have been searched for a patch, and whether one may hold any.
+        self._searched: set[str] = set()
+        self._may_be_patched = False
 
     def state(self) -> str:
         """What else decides a result: the scope, and whatever this process has changed since it started."""
         changed = sorted(_variables().items() ^ self._first_variables.items())
         exact = sys.modules.get(f"{__package__}.exact")
         is_exact = bool(exact and exact.install.cache_info().currsize)
-        return sha256_bytes(repr((self._scope, changed, is_exact, self.users_patches())).encode())
+        return sha256_bytes(repr((self._scope, changed, is_exact)).encode())
 
-    def users_patches(self) -> list[str]:
-        """If any of the user's code may patch the code generator: that code, its arguments and its other files."""
-        reads = {name: seen for name, seen in self._tracer.reads.items() if seen and not name.startswith(_NOT_USERS)}
-        for name in (name for name in reads if name.endswith(".py") and name not in self._patches):
-            source = self._tracer.peek(name) or b""
-            self._patches[name] = sha256_bytes(source) != reads[name] or bool(_REACHES_THE_GENERATOR.search(source))
-        modules = self._patching_modules()
-        if not modules and not any(self._patches.values()):
-            return []
-        files = sorted(seen for name, seen in reads.items() if not _WEIGHTS.search(name))
-        return [*files, *modules, *self._arguments]
-
-    def _patching_modules(self) -> list[str]:
-        """The hashes of the modules that may patch it. Those of installed packages are not among the reads."""
-        for name in sys.modules.keys() - self._modules.keys():
-            self._modules[name] = None
+    def may_be_patched(self) -> bool:
+        """Whether the user's code may patch the generator. A patch can depend on anything, so nothing is cached."""
+        for name in self._tracer.reads.keys() - self._searched:
+            self._searched.add(name)
+            if (seen := self._tracer.reads[name]) and name.endswith(".py") and not name.startswith(_NOT_USERS):
+                source = self._tracer.peek(name) or b""
+                self._may_be_patched |= sha256_bytes(source) != seen or _names_the_generator(source)
+        # Installed packages are among the reads only once a script has ended.
+        for name in sys.modules.keys() - self._searched:
+            self._searched.add(name)
             package, file = name.partition(".")[0], getattr(sys.modules[name], "__dict__", {}).get("__file__")
             if file and package not in VERSIONED and package not in sys.stdlib_module_names:
                 with self._tracer.paused(), contextlib.suppress(OSError):
                     source = b"" if file.endswith(".so") else Path(file).read_bytes()
-                    if b"tinygrad" in source and _REACHES_THE_GENERATOR.search(source):
-                        self._modules[name] = sha256_bytes(source)
-        return sorted(filter(None, self._modules.values()))
+                    self._may_be_patched |= b"tinygrad" in source and _names_the_generator(source)
+        return self._may_be_patched
 
     def entry(self, value: bytes) -> bytes:
         """An entry for a value that this process has just made."""
@@ -83,11 +77,12 @@ class TracedCache:
 
     def put(self, name: str, entry: bytes) -> bytes:
         """Store an entry, which a helper process may have made, and return its value."""
-        context.blob_cache.put("kernels", name, entry)
+        if not self.may_be_patched():
+            context.blob_cache.put("kernels", name, entry)
         return self._adopt(*pickle.loads(entry))
 
     def get(self, name: str) -> bytes | None:
-        if (entry := context.blob_cache.get("kernels", name)) is None:
+        if self.may_be_patched() or (entry := context.blob_cache.get("kernels", name)) is None:
             return None
         reads, value = pickle.loads(entry)
         return self._adopt(reads, value) if all(self._is_unchanged(*read) for read in reads.items()) else None
@@ -115,6 +110,15 @@ class TracedCache:
             # If it differs from what was read, this process runs older code.
             self._unchanged[name, then] = is_same and self._tracer.reads.get(name, now) == now
         return self._unchanged[name, then]
+
+
+def _names_the_generator(source: bytes) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            code = ast.unparse(ast.parse(source))  # without comments, and with each import on one line
+    except (SyntaxError, ValueError, RecursionError):
+        return True
+    return bool(_NAMES_THE_GENERATOR.search(code))
 
 
 def _variables() -> dict[bytes, bytes]:

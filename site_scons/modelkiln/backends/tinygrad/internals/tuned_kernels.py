@@ -60,6 +60,9 @@ class TunedKernels(kernel_cache.KernelCache):
         ours = launch.kernel_in(kernel[0])
         return [line for line, name in self._names.items() if ours and name == ours.name]
 
+    def _is_in_use(self) -> bool:
+        return not self._is_generating  # our own kernels have no other way to be compiled
+
     def _prepare(self, schedule: Any) -> None:
         pending = generation.kernels_in(schedule)
         self._captured = [kernel for kernel in pending if not generation.is_searched(kernel[0])]

@@ -163,7 +163,8 @@ def _probed(host: Host, target: Target, session: Session) -> Host:
 
 def _toolchain(host: Host) -> str:
     """A digest of what compiles our own kernels, whatever the tree. "native" code depends on this very CPU."""
-    compilers = {name: host.facts.get(name, "") for name in ("toolchain clang", "toolchain NVRTC")}
+    names = ("toolchain clang", "toolchain NVRTC", "setting CC", "setting NVRTC_PATH")
+    compilers = {name: host.facts.get(name, "") for name in names}
     return Key({**compilers, "hardware CPU": choose_cpu("native").fact}).digest
 
 

@@ -200,7 +200,8 @@ class RunAnyScript(_Task[ScriptRun]):
     checking: Checking | None
     # True for a run that must change none of the project's files.
     is_trial: bool
-    kernel_scope: str
+    # None if its kernels are not to be cached.
+    kernel_scope: str | None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Translate our settings and facts for tinygrad trees other than 0.14."""
 
+import functools
 import os
 
 from modelkiln.backends.tinygrad.recipes.target import Target
@@ -31,11 +32,12 @@ _SIGNS = {
 
 def _signs_of(tree: CompilerTree, session: Session) -> list[str]:
     def look(watch: Watch) -> list[str]:
-        def holds(name: str, text: bytes) -> bool:
+        @functools.cache
+        def contents(name: str) -> bytes:
             watch(path := tree.folder / "tinygrad" / name)
-            return path.is_file() and text in path.read_bytes()
+            return path.read_bytes() if path.is_file() else b""
 
-        return [sign for sign, place in _SIGNS.items() if holds(*place)]
+        return [sign for sign, (name, text) in _SIGNS.items() if text in contents(name)]
 
     return session.remember(f"spelling 9 {tree.folder}", look)
 

@@ -225,9 +225,10 @@ class ScriptRecipe(UserCodeRecipe, RecipeWithArguments):
         checking = jobs.Checking(self.expected, self.rtol, self.atol) if self.checked else None
         program, is_trial = self.script or str(self.module), bool(self.stands_for)
         words = (whole := self.with_arguments(work.session)).words()
-        task = jobs.RunAnyScript(
-            program, words, self.folder, inputs, files, checking, is_trial, self._kernel_scope(resolved.host)
-        )
+        settings = self.target.all_settings
+        is_cached = settings.get("CCACHE") != "0" and settings.get("PORTABLE", "0") == "0"
+        scope = self._kernel_scope(resolved.host) if is_cached else None
+        task = jobs.RunAnyScript(program, words, self.folder, inputs, files, checking, is_trial, scope)
         # A trial holds no lock on the outputs, so a change to them may be a build's.
         with restoring(() if is_trial else self.outputs, work) as changed:
             run = whole._run_user_job(resolved, work, task, log)

@@ -40,8 +40,8 @@ def run_any_script(task: jobs.RunAnyScript) -> jobs.ScriptRun:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     redirection = Redirection(places, joined, task.folder if task.is_trial else None)
     watch = Watch(list(task.inputs)).install() if task.checking else Watch()
-    cache = KernelCache(task.kernel_scope, task.arguments)
-    if os.environ.get("CCACHE") != "0" and os.environ.get("PORTABLE", "0") == "0":
+    cache = KernelCache(task.kernel_scope or "")
+    if task.kernel_scope:
         cache.install()
     words = [_staged(word, Redirection(places, {})) for word in task.arguments]
     redirection.install()
