@@ -32,7 +32,7 @@ def generator() -> Any:
 
 
 def has_records() -> bool:
-    """Whether the tree's generator gives records, and not UOps."""
+    """Whether the tree's generator returns `ProgramSpec` records, as until April 2026, and not UOps."""
     codegen = sys.modules.get("tinygrad.codegen")
     return hasattr(codegen, "get_program") and not hasattr(codegen, "do_to_program")
 
@@ -42,7 +42,7 @@ def generate(ast: Any, renderer: Any) -> Any:
     scheduler: Any = getattr(sys.modules.get("tinygrad.codegen.opt.postrange"), "Scheduler", None)
     if (counts := getattr(scheduler, "kernel_cnt", None)) is None:
         return generator()(ast, renderer)
-    # Before 0.14 a running count tells namesakes apart. A part of the hash does so too.
+    # Before 0.14, kernels with the same name get a running count as a suffix. We use part of the AST's hash instead.
     scheduler.kernel_cnt = collections.defaultdict(lambda: int.from_bytes(ast.key[:3]) + 1)
     try:
         return generator()(ast, renderer)

@@ -75,7 +75,7 @@ class KernelCache:
         return f"{self._entries.state()} {generation.settings()}"
 
     def _is_in_use(self) -> bool:
-        """A patched generator is left to itself, as the patch may come at any time and wrap it in any way."""
+        """False while we generate a kernel, and wherever the user's code may patch the generator."""
         return not self._is_generating and not self._entries.may_be_patched()
 
     def _name(self, kernel: Pending, state: str) -> str:
@@ -117,7 +117,7 @@ class KernelCache:
         if len(arguments) != 2 or keywords or not self._is_in_use():
             return plain(*arguments, **keywords)
         kernel = arguments[0], arguments[1]
-        # In April 2026 some schedules run with no step that sees them whole.
+        # In April 2026 some kernels reach the generator without passing `_before_schedule`.
         if generation.has_records() and kernel[0].op.name == "SINK" and not generation.is_searched(kernel[0]):
             with contextlib.suppress(Exception):
                 self.provide([kernel])

@@ -48,7 +48,7 @@ def machine() -> Machine:
 
 
 def architecture_of(renderer: Any) -> str:
-    """Such as "sm_90" or "x86_64,x86-64-v3". Where a tree names no CPU, ours is the default, as on any other tree."""
+    """Such as "sm_90" or "x86_64,x86-64-v3". If the tree names no CPU, modelkiln's default one is used."""
     named = getattr(getattr(renderer, "target", renderer), "arch", None)
     return str(named or choose_cpu(None).architecture)
 
@@ -154,9 +154,9 @@ def _machine_program(
     """
     from tinygrad.uop.ops import Ops, UOp
 
-    uses = [each[0].store(0) if slot in written else each[0].load() for slot, each in enumerate(parameters)]
+    accesses = [each[0].store(0) if slot in written else each[0].load() for slot, each in enumerate(parameters)]
     extents = [UOp.special(grid.blocks, "gidx0"), UOp.special(grid.threads, "lidx0")] if grid else []
-    declared = sink.replace(src=(*uses, *extents))
+    declared = sink.replace(src=(*accesses, *extents))
     return _program(declared, [*dict.fromkeys([*parameters, *declared.toposort()])], text, UOp(Ops.BINARY, arg=code))
 
 
@@ -174,7 +174,8 @@ def _program(sink: Any, lines: Sequence[Any], source: str | Kernel, *binary: Any
     from tinygrad.uop.ops import Ops, UOp
 
     holder = UOp(Ops.LINEAR)
-    # In February 2026 the scheduler takes lines for tensors unless they lie in a sink, which its own checks refuse.
+    # February 2026's scheduler mistakes a LINEAR's UOps for tensors, but does not look inside a SINK.
+    # tinygrad's validation of UOps (SPEC) rejects a SINK in that place, so it is turned off.
     if generation.has_records() and hasattr(ops, "pm_gate_kernel_sink"):
         holder, helpers.SPEC.value = sink, 0
     device = [UOp(Ops.DEVICE, arg=Device.DEFAULT)] if _programs_name_their_device() else []

@@ -13,6 +13,7 @@ from modelkiln.core.receipt import Check
 
 # The float32 rounding that a coordinate can gather, relative to the terms that make it.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
+# About this many pixels are projected at once.
 _BAND = 12_000
 
 
