@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from modelkiln.native import compilers, link
+from modelkiln.native import compilers, driver, link
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
 
@@ -67,11 +67,11 @@ def test_a_linked_program_runs_its_steps_in_order_and_each_alone():
         memory = mmap.mmap(-1, len(program), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
         memory.write(program)
         numbers, start = (ctypes.c_int * 3)(5, 0, 0), ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        ctypes.CFUNCTYPE(None)(start)(numbers, *[None] * (link.MOST_PARAMETERS - 1))
+        ctypes.CFUNCTYPE(None)(start)(numbers, *[None] * (driver.MOST_PARAMETERS - 1))
         return list(numbers)
 
     kernel, buffer = code("void k(int *out, int *in) { *out = 2 * *in + 1; }"), Buffer("state", 12)
     steps = [Step("k", kernel, (Argument(buffer, at + 4), Argument(buffer, at))) for at in (0, 4)]
-    program = link.link(Schedule(steps), code(link.DRIVER), "x86_64")
+    program = link.link(Schedule(steps), code(driver.DRIVER), "x86_64")
     assert run(program) == [5, 11, 23] and program.count(kernel) == 1
     assert [run(alone) for alone in link.unlink(program)] == [[5, 11, 0], [5, 0, 1]]

@@ -10,7 +10,7 @@ from modelkiln.kernels.window import Window
 
 _BY_CHANNEL = """
   #pragma clang fp contract(fast)
-  for (long pixel = 0; pixel < PIXELS; pixel++) {
+  EACH_TASK(pixel, PIXELS) {
     long image = pixel / (OUT_H * OUT_W), top = pixel / OUT_W % OUT_H * STRIDE_H - PAD_H;
     long left = pixel % OUT_W * STRIDE_W - PAD_W;
     for (long first = 0; first < CHANNELS; first += RUN) {
@@ -36,7 +36,7 @@ _IN_STRIPS = """
   typedef float lanes __attribute__((ext_vector_type(LANES), aligned(4)));
   typedef float inputs __attribute__((ext_vector_type(LANES / COPIES), aligned(4)));
   typedef WEIGHT stored __attribute__((ext_vector_type(LANES), aligned(2)));
-  for (long line = 0; line < PIXELS / OUT_W; line++)
+  EACH_TASK(line, PIXELS / OUT_W)
   for (long start = 0; start < OUT_W; start += STRIP) {
     const long first = start + STRIP <= OUT_W ? start : OUT_W - STRIP, left = first * STRIDE_W - PAD_W;
     const long top = line % OUT_H * STRIDE_H - PAD_H;
@@ -70,7 +70,7 @@ _IN_STRIPS = """
       #pragma unroll
       for (long p = 0; p < STRIP; p++) *(lanes *)tile[p] = sums[p];
       #pragma nounroll
-      for (long p = 0; p < STRIP; p++)
+      for (long p = start - first; p < STRIP; p++)
         #pragma clang loop vectorize(enable) vectorize_width(LANES) interleave_count(1) unroll(disable)
         for (long c = 0; c < LANES; c++)
           EPILOGUE(tile[p][c], channel + c, (line * OUT_W + first + p) * CHANNELS + channel + c)
@@ -173,6 +173,7 @@ def _by_channel(
         constants,
         preamble=f"{epilogue.source(machine)}#define ELEMENT {C_TYPES[element]}\n{reduction}",
         operations=2 * math.prod(shape) * math.prod(window.kernel),
+        tasks=math.prod(shape[:2]),
     )
     if machine.runs_cuda:
         run = math.gcd(channels, 1 if copies > 2 else 4 if math.prod(shape) >= _MANY_OUTPUTS else 2)

@@ -9,9 +9,16 @@ from modelkiln.kernels.machine import Language
 
 Shape = tuple[int, ...]
 
-C_TYPES = {"float32": "float", "float16": "__fp16", "uint8": "unsigned char", "int32": "int"}
+C_TYPES = {"float32": "float", "float16": "__fp16", "uint8": "unsigned char", "int8": "signed char", "int32": "int"}
 # Put before a function, this stops clang from splitting 512-bit vectors in two.
 FULL_WIDTH = "__attribute__((min_vector_width(512)))"
+# A kernel with tasks also takes `(NULL, &part)` in place of its arguments, and then does only that part of its tasks.
+PART = "typedef struct { char *const *arguments; unsigned part, parts; } Part;"
+_TASKS = """#define FIRST_TASK(count) (long)((count) * part / parts)
+#define END_TASK(count) (long)((count) * (part + 1) / parts)
+#define EACH_TASK(name, count) for (long name = FIRST_TASK(count), end = END_TASK(count); name < end; name++)"""
+# A part should last some 4 microseconds, in which a core does this many operations or moves this many bytes.
+_PART_OPERATIONS, _PART_BYTES = 400_000, 96 << 10
 _CUDA_TYPES = """#define restrict __restrict__
 #define __fp16 Half
 struct Half {
@@ -68,6 +75,10 @@ class Kernel:
     preamble: str = ""
     # Arithmetic operations in one launch, for profiles.
     operations: int = 0
+    # The bytes of all its arguments. The launch fills this in.
+    traffic: int = 0
+    # On a CPU, the pieces of its work that threads may share. Two tasks never write one element or split one sum.
+    tasks: int = 1
     # Elements of working memory, which precede the output in its buffer.
     scratch: int = 0
     # None for a CPU kernel.
@@ -86,6 +97,11 @@ class Kernel:
         return self.scratch + math.prod(self.shape)
 
     @property
+    def parts(self) -> int:
+        """The most parts that are worth handing to threads."""
+        return max(min(self.tasks, self.operations // _PART_OPERATIONS + self.traffic // _PART_BYTES, 1 << 20), 1)
+
+    @property
     def options(self) -> dict[str, list[int]]:
         """The distinct values of each tunable, the default first."""
         return {name: [*dict.fromkeys([values[0], *sorted(values)])] for name, values in (self.tunables or {}).items()}
@@ -94,13 +110,28 @@ class Kernel:
         """The whole text to compile. `tuned` overrides the defaults of tunables."""
         lines = [f"#define {name} {int(value)}{'' if self.grid else 'L'}" for name, value in self.constants.items()]
         lines += [f"#define {name} {(tuned or {}).get(name, values[0])}" for name, values in self.options.items()]
-        result = "void"
+        types = {"out": C_TYPES[self.dtype]} | {name: f"const {C_TYPES[dtype]}" for name, dtype in self.inputs.items()}
+        arguments = ", ".join(f"{kind} *restrict {name}" for name, kind in types.items())
         if self.grid:
-            lines.append(_CUDA_TYPES)
             result = f'extern "C" __global__ void __launch_bounds__({self.grid.threads}, 1)'
-        arguments = [f"{C_TYPES[self.dtype]} *restrict out"]
-        arguments += [f"const {C_TYPES[dtype]} *restrict {name}" for name, dtype in self.inputs.items()]
-        return "\n".join([*lines, self.preamble, f"{result} {self.name}({', '.join(arguments)}) {{{self.body}}}", ""])
+            return "\n".join(
+                [*lines, _CUDA_TYPES, self.preamble, f"{result} {self.name}({arguments}) {{{self.body}}}", ""]
+            )
+        if self.tasks == 1:
+            whole = f"void {self.name}({arguments}) {{\n  const unsigned long part = 0, parts = 1;{self.body}}}"
+            return "\n".join([*lines, _TASKS, self.preamble, whole, ""])
+        return "\n".join([*lines, PART, _TASKS, self.preamble, self._in_parts(arguments), ""])
+
+    def _in_parts(self, arguments: str) -> str:
+        names = [f"p{i}" for i in range(1 + len(self.inputs))]
+        unpacked = ", ".join(f"{name} = given->arguments[{i}]" for i, name in enumerate(names))
+        return f"""static inline __attribute__((always_inline))
+void do_part({arguments}, unsigned long part, unsigned long parts) {{{self.body}}}
+void {self.name}({", ".join(f"void *{name}" for name in names)}) {{
+  const Part *given = p0 ? 0 : p1;
+  if (given) {unpacked};
+  do_part({", ".join(names)}, given ? given->part : 0, given ? given->parts : 1);
+}}"""
 
 
 def name_of(kind: str, *sizes: int | str) -> str:

@@ -9,7 +9,7 @@ from modelkiln.kernels.machine import Machine
 _WARPS = 4
 
 _ON_CPU = """
-#define EACH_ROW _Pragma("clang fp reassociate(on)") for (long row = 0; row < ROWS; row++)
+#define EACH_ROW _Pragma("clang fp reassociate(on)") EACH_TASK(row, ROWS)
 #define EACH AT_FULL_WIDTH for (long i = 0, at = row * WIDTH; i < WIDTH; i++, at++)
 #define sum_of_lanes(own) own
 #define largest_of_lanes(own) own
@@ -87,5 +87,6 @@ def _by_row(machine: Machine, kind: str, body: str, x: Array, inputs: tuple[str,
         {"ROWS": rows, "WIDTH": width, "WARPS": _WARPS},
         preamble=math_functions(machine) + preamble,
         operations=8 * rows * width,
+        tasks=rows,
         grid=Grid(-(-rows // _WARPS), 32 * _WARPS) if machine.runs_cuda else None,
     )

@@ -1,33 +1,24 @@
 """Links a run of CPU kernels into one program, because Python takes longer to launch a kernel than many take to run.
 
-A program is plain machine code: a small driver, a table of steps, and the kernels' code. A row of the table has the
-place and the length of a step's code, the number of its arguments, and a parameter and an offset for each argument.
-The program's parameters are its schedule's buffers.
+A program is plain machine code: the driver, a table of steps, and the kernels' code. A row of the table has the place
+and the length of a step's code, its numbers of arguments and of parts in one word, and a parameter and an offset for
+each argument. The program's parameters are its schedule's buffers.
 """
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from modelkiln.native.driver import MOST_ARGUMENTS, MOST_PARAMETERS, MOST_THREADS, TABLE_AT
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
-# tinygrad passes a program at most 63 buffers.
-MOST_PARAMETERS, MOST_ARGUMENTS = 62, 24
-_TABLE_AT, _LINE, _PAGE = 2048, 64, 4096
+_LINE, _PAGE = 64, 4096
 _SMALL_BYTES, _POOL_BYTES = 32 << 10, 4 << 20
+# Waking a thread pays only if the thread then gets this many parts.
+_PARTS_FOR_A_THREAD = 24
 
-_PARAMETERS = [f"p{i}" for i in range(MOST_PARAMETERS)]
-# It reads only the parameters that a step names, and a kernel reads only its own arguments.
-DRIVER = f"""
-typedef void (*Kernel)({", ".join(["char *"] * MOST_ARGUMENTS)});
-__attribute__((visibility("hidden"))) void run({", ".join(f"char *{name}" for name in _PARAMETERS)}) {{
-  char *volatile given[] = {{{", ".join(_PARAMETERS)}}}, *volatile a[{MOST_ARGUMENTS}], *start = (char *)run;
-  for (const unsigned long long *step = (void *)(start + {_TABLE_AT}); step[0]; step += 3 + 2 * step[2]) {{
-    #pragma nounroll
-    for (unsigned i = 0; i < step[2]; i++) a[i] = given[step[3 + 2 * i]] + step[4 + 2 * i];
-    ((Kernel)(start + step[0]))({", ".join(f"a[{i}]" for i in range(MOST_ARGUMENTS))});
-  }}
-}}"""
+# A step's code, its number of parts, and a parameter and an offset for each argument.
+_Row = tuple[bytes, int, Sequence[int]]
 
 
 def can_link(step: Step) -> bool:
@@ -101,30 +92,36 @@ def runs(schedule: Schedule) -> Iterator[Schedule]:
 def link(run: Schedule, driver: bytes, architecture: str) -> bytes:
     """The program for one of `runs`. `driver` is the machine code of `DRIVER`."""
     slots = {buffer: slot for slot, buffer in enumerate(run.buffers)}
-    rows = [(step.code or b"", [n for a in step.arguments for n in (slots[a.buffer], a.offset)]) for step in run.steps]
+    rows = [
+        (step.code or b"", step.parts, [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
+        for step in run.steps
+    ]
+    shared = [step.parts for step in run.steps if step.parts > 1]
+    threads = min(max(shared, default=1), sum(shared) // _PARTS_FOR_A_THREAD, MOST_THREADS)
+    assert len(driver) <= TABLE_AT - 8
+    head = driver.ljust(TABLE_AT - 8, b"\0") + struct.pack("<Q", max(threads, 1))
     # Arm code finds its constants by page.
-    return _program(driver, rows, _LINE if architecture.startswith("x86") else _PAGE)
+    return _program(head, rows, _LINE if architecture.startswith("x86") else _PAGE)
 
 
-def unlink(program: bytes) -> Iterator[bytes]:
+def unlink(program: bytes, table_at: int = TABLE_AT) -> Iterator[bytes]:
     """For each step of a program, a program with the same parameters that runs only that step."""
-    at = _TABLE_AT
+    at = table_at
     while struct.unpack_from("<Q", program, at)[0]:
-        start, length, count = struct.unpack_from("<3Q", program, at)
+        start, length, count, parts = struct.unpack_from("<QQII", program, at)
         row = struct.unpack_from(f"<{2 * count}Q", program, at + 24)
         at += 24 + 16 * count
-        yield _program(program[:_TABLE_AT], [(program[start : start + length], row)], _PAGE)
+        yield _program(program[:table_at], [(program[start : start + length], parts, row)], _PAGE)
 
 
-def _program(driver: bytes, rows: Sequence[tuple[bytes, Sequence[int]]], alignment: int) -> bytes:
-    assert len(driver) <= _TABLE_AT
-    program = bytearray(driver.ljust(_TABLE_AT, b"\0")) + bytes(8 * (1 + sum(3 + len(row) for _, row in rows)))
+def _program(head: bytes, rows: Sequence[_Row], alignment: int) -> bytes:
+    program = bytearray(head) + bytes(8 * (1 + sum(3 + len(row) for *_, row in rows)))
     starts, table = dict[bytes, int](), list[int]()
-    for code, row in rows:
+    for code, parts, row in rows:
         if code not in starts:
             program += bytes(-len(program) % alignment)
             starts[code] = len(program)
             program += code
-        table += (starts[code], len(code), len(row) // 2, *row)
-    struct.pack_into(f"<{len(table)}Q", program, _TABLE_AT, *table)
+        table += (starts[code], len(code), parts << 32 | len(row) // 2, *row)
+    struct.pack_into(f"<{len(table)}Q", program, len(head), *table)
     return bytes(program)

@@ -35,6 +35,8 @@ class Step:
     # Machine code that runs at any address and starts at its first byte. None if only the backend can run the step.
     code: bytes | None
     arguments: tuple[Argument, ...]
+    # Into how many parts threads may split it. See `Kernel.parts`.
+    parts: int = 1
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,9 @@ EXPECTATION = "expectation.pickle"
 MACHINE_CODE = "machine code"
 STORED_CALLS = ".calls.npz"
 # The name of a program that holds a run of CPU kernels.
-JOINED = "joined_v1"
+JOINED = "joined_v2"
+# The same in files from before threads, with the place of its table.
+JOINED_V1, JOINED_V1_TABLE_AT = "joined_v1", 2048
 REWRITTEN = "rewritten"
 ALREADY_BOUNDED = "already bounded"
 NO_HOST_LOOP = "no host loop"

@@ -15,7 +15,7 @@ MOST_PARTS = 20
 
 _RESAMPLE = """
   #pragma clang fp contract(fast)
-  for (long line = 0; line < IMAGES * OUT_H; line++)
+  EACH_TASK(line, IMAGES * OUT_H)
     for (long column = 0; column < OUT_W; column++) {
       const float *from[DOWN * ACROSS];
       float shares[DOWN * ACROSS];
@@ -51,7 +51,9 @@ _GROUP_NORM = """
     }
   double totals[CHANNELS];
   float means[CHANNELS], spreads[CHANNELS];
-  for (long image = 0; image < IMAGES; image++, x += PIXELS * CHANNELS) {
+  const float *all = x;
+  EACH_TASK(image, IMAGES) {
+    const float *x = all + image * PIXELS * CHANNELS;
     AVERAGE(means, x[at])
     AVERAGE(spreads, (x[at] - means[c]) * (x[at] - means[c]))
     for (long c = 0; c < CHANNELS; c++) spreads[c] = 1 / square_root(spreads[c] + EPSILON);
@@ -77,15 +79,15 @@ _MEAN = """
 _TRANSPOSE = """
   typedef float four __attribute__((ext_vector_type(4), aligned(4)));
   #define MIX __builtin_shufflevector
-  for (long batch = 0; batch < BATCHES; batch++, x += ROWS * COLUMNS, out += ROWS * COLUMNS)
-  for (long block = 0; block < LONGER; block += BLOCK)
-  for (long across = 0; across < SHORTER; across += 4)
-  for (long along = block; along < block + BLOCK && along < LONGER; along += 4) {
-    // The last tile of each axis overlaps the one before it.
+  // The last tile of each axis overlaps the one before it, so the last block takes in the remainder.
+  const long blocks = LONGER < BLOCK ? 1 : LONGER / BLOCK;
+  EACH_TASK(task, BATCHES * blocks)
+  for (long across = 0, block = task % blocks, base = task / blocks * ROWS * COLUMNS; across < SHORTER; across += 4)
+  for (long along = block * BLOCK; along < (block + 1 < blocks ? (block + 1) * BLOCK : LONGER); along += 4) {
     const long i = across + 4 <= SHORTER ? across : SHORTER - 4, j = along + 4 <= LONGER ? along : LONGER - 4;
     const long row = ROWS == SHORTER ? i : j, column = ROWS == SHORTER ? j : i;
-    #define FROM(k) *(const four *)(x + (row + k) * COLUMNS + column)
-    #define TO(k) *(four *)(out + (column + k) * ROWS + row)
+    #define FROM(k) *(const four *)(x + base + (row + k) * COLUMNS + column)
+    #define TO(k) *(four *)(out + base + (column + k) * ROWS + row)
     four a = MIX(FROM(0), FROM(1), 0, 4, 1, 5), b = MIX(FROM(0), FROM(1), 2, 6, 3, 7);
     four c = MIX(FROM(2), FROM(3), 0, 4, 1, 5), d = MIX(FROM(2), FROM(3), 2, 6, 3, 7);
     TO(0) = MIX(a, c, 0, 1, 4, 5), TO(1) = MIX(a, c, 2, 3, 6, 7);
@@ -107,11 +109,12 @@ def resample(machine: Machine, x: Shape, rows: Shape, columns: Shape, epilogue: 
         name_of("resample", *shape[1:], f"k{down}x{across}"),
         _RESAMPLE,
         shape,
-        "float32",
+        epilogue.dtype,
         {"x": "float32", **tables, **epilogue.inputs},
         {**constants, "CHANNELS": channels, "DOWN": down, "ACROSS": across},
         preamble=epilogue.source(machine),
         operations=2 * math.prod(shape) * down * across,
+        tasks=images * out_height,
     )
 
 
@@ -122,11 +125,12 @@ def group_norm(machine: Machine, x: Shape, groups: int, epsilon: float, epilogue
         name_of("group_norm", pixels, channels),
         _GROUP_NORM,
         x,
-        "float32",
+        epilogue.dtype,
         {"x": "float32", **epilogue.inputs},
         {"IMAGES": images, "PIXELS": pixels, "CHANNELS": channels, "SIZE": channels // groups},
         preamble=f"#define EPSILON {float(epsilon)!r}f\n{epilogue.source(machine)}",
         operations=6 * math.prod(x),
+        tasks=images,
     )
 
 
@@ -144,16 +148,17 @@ def concatenate(parts: Sequence[Strided]) -> Kernel:
     pixels = parts[0].shape[0]
     copies = "".join(
         f"\n    for (long c = 0; c < {part.shape[1]}; c++)"
-        f" out[{start} + c] = part{i}[{part.offset} + pixel * {part.strides[0]} + c * {part.strides[1]}];"
+        f" out[pixel * CHANNELS + {start} + c] = part{i}[{part.offset} + pixel * {part.strides[0]} + c * {part.strides[1]}];"
         for i, (part, start) in enumerate(zip(parts, starts, strict=True))
     )
     return Kernel(
         name_of("concat", pixels, channels),
-        f"\n  for (long pixel = 0; pixel < PIXELS; pixel++, out += CHANNELS) {{{copies}\n  }}\n",
+        f"\n  EACH_TASK(pixel, PIXELS) {{{copies}\n  }}\n",
         (pixels, channels),
         "float32",
         {f"part{i}": "float32" for i in range(len(parts))},
         {"PIXELS": pixels, "CHANNELS": channels},
+        tasks=pixels,
     )
 
 
@@ -173,4 +178,5 @@ def transpose(batches: int, rows: int, columns: int) -> Kernel:
         {"x": "float32"},
         {"BATCHES": batches, **sizes},
         {"BLOCK": [64, 16, 256]},
+        tasks=batches * max(sizes["LONGER"] // 64, 1),
     )

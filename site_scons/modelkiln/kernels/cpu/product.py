@@ -25,11 +25,16 @@ _PRODUCT = """
   typedef WEIGHT stored __attribute__((ext_vector_type(PANEL), aligned(2)));
   static const float zeros[PADDED ? DEPTH : 1] = {0};
   const long panels = (CHANNELS + PANEL - 1) / PANEL;
+  const long tiles = (PIXELS + ROWS - 1) / ROWS;
+  // A task is a tile. These two count from the start of the panel at hand.
+  long first_task = FIRST_TASK(BATCHES * tiles * panels), end_task = END_TASK(BATCHES * tiles * panels);
   for (long batch = 0; batch < BATCHES; batch++)
-  for (long block = 0; block < PIXELS; block += BLOCK * ROWS)
-  for (long p = 0; p < panels; p++)
-  for (long start = block; start < block + BLOCK * ROWS && start < PIXELS; start += ROWS) {
-    // The last tile overlaps the one before it, so that every tile is whole.
+  for (long block = 0; block < tiles; block += BLOCK)
+  for (long p = 0, size = tiles - block < BLOCK ? tiles - block : BLOCK; p < panels;
+       p++, first_task -= size, end_task -= size)
+  for (long task = first_task > 0 ? first_task : 0, end = end_task < size ? end_task : size; task < end; task++) {
+    const long start = (block + task) * ROWS;
+    // The last tile overlaps the one before it, so that every tile is whole. It stores only its own rows.
     const long first = PIXELS % ROWS == 0 || start + ROWS <= PIXELS ? start : PIXELS - ROWS;
     const long group = GROUPS > 1 ? p * PANEL / (CHANNELS / GROUPS) : 0;
     panel sums[ROWS], totals[ROWS];
@@ -78,7 +83,7 @@ _PRODUCT = """
     __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
       "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "memory");
     #endif
-    #define STORE(width, hint) _Pragma("nounroll") for (long r = 0; r < ROWS; r++) \\
+    #define STORE(width, hint) _Pragma("nounroll") for (long r = start - first; r < ROWS; r++) \\
       _Pragma(#hint) for (long c = 0; c < width; c++) \\
         EPILOGUE(tile[r][c], p * PANEL + c, (batch * PIXELS + first + r) * CHANNELS + p * PANEL + c)
     if (p < CHANNELS / PANEL) STORE(PANEL, clang loop vectorize_width(LANES) interleave(disable) unroll(disable))
@@ -86,14 +91,15 @@ _PRODUCT = """
   }
 """
 _INTERLEAVE = """
-  for (long line = 0; line < IMAGES * HEIGHT; line++, out += WIDTH * IN_C) {
+  EACH_TASK(line, IMAGES * HEIGHT) {
     unsigned long row = line % HEIGHT - PAD_H;
-    for (long i = 0; i < WIDTH * IN_C; i++) out[i] = 0;
+    for (long i = 0; i < WIDTH * IN_C; i++) out[line * WIDTH * IN_C + i] = 0;
     if (row < IN_H)
       for (long column = 0; column < IN_W; column++)
         #pragma unroll
         for (long c = 0; c < IN_C; c++)
-          out[(PAD_W + column) * IN_C + c] = x[((line / HEIGHT * IN_C + c) * IN_H + row) * IN_W + column];
+          out[(line * WIDTH + PAD_W + column) * IN_C + c] =
+            x[((line / HEIGHT * IN_C + c) * IN_H + row) * IN_W + column];
   }
 """
 
@@ -126,7 +132,8 @@ def interleave(planes: Shape, window: Window) -> Kernel:
     height, width = (length + sum(pads) for length, pads in zip(size, window.pads, strict=True))
     constants = {**window.constants(images, *size), "IMAGES": images, "HEIGHT": height, "WIDTH": width, "IN_C": depth}
     shape = (images, height, width, depth)
-    return Kernel(name_of("interleave", *shape[1:]), _INTERLEAVE, shape, "float32", {"x": "float32"}, constants)
+    name = name_of("interleave", *shape[1:])
+    return Kernel(name, _INTERLEAVE, shape, "float32", {"x": "float32"}, constants, tasks=images * height)
 
 
 def multiply(machine: Machine, a: Shape, panels: Array, channels: int, epilogue: Epilogue) -> Kernel:
@@ -148,12 +155,13 @@ def _product(
         name,
         _PRODUCT,
         shape,
-        "float32",
+        epilogue.dtype,
         {"x": "float32", "weights": panels.dtype, **epilogue.inputs},
         {**constants, "CHANNELS": shape[-1], "PANEL": width, **lanes, **stages},
         _tile_sizes(machine, panels, shape[-1], constants),
         f"{epilogue.source(machine)}#define WEIGHT {C_TYPES[panels.dtype]}\n{FULL_WIDTH}",
         operations=2 * math.prod(shape) * terms,
+        tasks=constants["BATCHES"] * -(-constants["PIXELS"] // 8) * panels.shape[-3],
     )
 
 

@@ -17,7 +17,7 @@ _FEWEST_CHANNELS, _FEWEST_PATCHES = 48, 36
 _MOST_BYTES = 16 << 20
 
 _EACH_PATCH = """
-  for (long patch = 0; patch < PATCHES; patch++) {
+  EACH_TASK(patch, PATCHES) {
     const long image = patch / (DOWN * ACROSS), top = patch / ACROSS % DOWN * 2, left = patch % ACROSS * 2;
 """
 _INPUT = """
@@ -111,7 +111,7 @@ def transform_input(x: Array, channels: int, window: Window) -> Kernel:
     output, depth = window.output_shape(x.shape, channels), x.shape[-1]
     constants = {**window.constants(*x.shape[:3]), **_patches(output), "CHANNELS": depth}
     name, shape = name_of("winograd_in", *output[1:]), (16, constants["PATCHES"], depth)
-    return Kernel(name, _EACH_PATCH + _INPUT, shape, "float32", {"x": "float32"}, constants)
+    return Kernel(name, _EACH_PATCH + _INPUT, shape, "float32", {"x": "float32"}, constants, tasks=shape[1])
 
 
 def transform_output(
@@ -124,11 +124,12 @@ def transform_output(
         name_of("winograd_out", *output[1:]),
         _EACH_PATCH + _OUTPUT,
         output,
-        "float32",
+        epilogue.dtype,
         {"x": "float32", "images": "float32", "panels": "float32", **epilogue.inputs},
         {**window.constants(*x.shape[:3]), **_patches(output), **sizes},
         preamble=epilogue.source(machine) + _DIRECT_SUM,
         operations=8 * math.prod(output),
+        tasks=_patches(output)["PATCHES"],
     )
 
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from tinygrad import Device, helpers
 
-from modelkiln.backends.tinygrad.constants import JOINED, uses_hcq2
+from modelkiln.backends.tinygrad.constants import JOINED, JOINED_V1, uses_hcq2
 from modelkiln.backends.tinygrad.internals.buffers import Array, copy_in, host_memory, to_array, to_tensor
 from modelkiln.backends.tinygrad.loader import buffer_of
+from modelkiln.native.driver import TABLE_AT
 
 # The widest vector that a CPU kernel loads or stores as aligned.
 ALIGNMENT = 64
@@ -139,19 +140,35 @@ class DirectCall:
 
     def __init__(self, result: Any) -> None:
         self.pointers: list[ctypes.c_uint64] = []
+        # The most threads that the programs can keep busy.
+        self.most_threads = 1
         self._result = result
-        self._launches: list[tuple[Callable[[], Any], Any, list[Any]]] = []
+        self._launches: list[tuple[Any, list[ctypes.c_uint64]]] = []
+        # The code and the memory last as long as these.
+        self._owners: list[Any] = []
 
-    def add(self, runtime: Any, buffers: list[Any]) -> None:
+    def add(self, name: str, runtime: Any, buffers: list[Any]) -> None:
         pointers = [ctypes.c_uint64(buffer._buf.va_addr) for buffer in buffers]
         self.pointers += pointers
-        # The code and the memory last as long as their owners.
-        self._launches.append((functools.partial(runtime.fxn, *pointers), runtime, buffers))
+        self._launches.append((runtime.fxn, pointers))
+        self._owners += (runtime, buffers)
+        if name == JOINED:
+            table = (ctypes.cast(runtime.fxn, ctypes.c_void_p).value or 0) + TABLE_AT
+            self.most_threads = max(self.most_threads, ctypes.c_uint64.from_address(table - 8).value)
 
     def __call__(self) -> Any:
-        for launch, _, _ in self._launches:
-            launch()
+        for program, pointers in self._launches:
+            program(*pointers)
         return self._result
+
+    def with_pool(self, pool: Any) -> Any:
+        for program, pointers in self._launches:
+            program(None, pool, *pointers)
+        return self._result
+
+    def serve(self, pool: Any, number: ctypes.c_long) -> None:
+        """Work as one of the pool's helpers, until the pool is closed."""
+        self._launches[0][0](None, None, pool, number)
 
 
 def _direct(capture: Any, inputs: list[Any]) -> DirectCall | None:
@@ -162,31 +179,35 @@ def _direct(capture: Any, inputs: list[Any]) -> DirectCall | None:
             _linked_items(capture, inputs) if hasattr(capture, "input_replace") else _linked_calls(capture, inputs)
         )
         direct = DirectCall(capture.ret)
-        for runtime, buffers in launches:
-            direct.add(runtime, [buffer.ensure_allocated() for buffer in buffers])
+        for name, runtime, buffers in launches:
+            direct.add(name, runtime, [buffer.ensure_allocated() for buffer in buffers])
         return direct if launches else None
     return None
 
 
-def _linked_calls(capture: Any, inputs: list[Any]) -> list[tuple[Any, list[Any]]]:
-    """The runtime and the buffers of each launch, if all of them are linked programs."""
+def _linked_calls(capture: Any, inputs: list[Any]) -> list[tuple[str, Any, list[Any]]]:
+    """The name, the runtime and the buffers of each launch, if all of them are linked programs."""
     from tinygrad.engine.realize import get_runtime, resolve_params
 
-    if any(call.src[0].arg.name != JOINED for call in capture.linear.src):
+    if any(call.src[0].arg.name not in (JOINED, JOINED_V1) for call in capture.linear.src):
         return []
     return [
-        (get_runtime("CPU", call.src[0]), [uop.buffer for uop in resolve_params(call, tuple(inputs))])
+        (
+            call.src[0].arg.name,
+            get_runtime("CPU", call.src[0]),
+            [uop.buffer for uop in resolve_params(call, tuple(inputs))],
+        )
         for call in capture.linear.src
     ]
 
 
-def _linked_items(capture: Any, inputs: list[Any]) -> list[tuple[Any, list[Any]]]:
+def _linked_items(capture: Any, inputs: list[Any]) -> list[tuple[str, Any, list[Any]]]:
     """The same until April 2026."""
-    if capture.extra_view_inputs or any(item.prg.p.name != JOINED for item in capture.jit_cache):
+    if capture.extra_view_inputs or any(item.prg.p.name not in (JOINED, JOINED_V1) for item in capture.jit_cache):
         return []
     given = {place: inputs[slot] for place, slot in capture.input_replace.items()}
     return [
-        (item.prg._prg, [given.get((number, at), buffer) for at, buffer in enumerate(item.bufs)])
+        (item.prg.p.name, item.prg._prg, [given.get((number, at), buffer) for at, buffer in enumerate(item.bufs)])
         for number, item in enumerate(capture.jit_cache)
     ]
 

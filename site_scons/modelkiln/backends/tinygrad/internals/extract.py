@@ -12,7 +12,7 @@ from tinygrad.nn.state import get_parameters
 from modelkiln.backends.tinygrad.internals import generation
 from modelkiln.backends.tinygrad.internals.buffers import bytes_in, upload
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
-from modelkiln.backends.tinygrad.internals.launch import relocatable
+from modelkiln.backends.tinygrad.internals.launch import parts_by_code, relocatable
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
 # One of the capture's own launches, by its index, or a new program with the buffers that it takes.
@@ -59,11 +59,12 @@ class Calls:
         if not code or not all(_is_storage(base) for base, _ in places):
             used = [uop for argument in call.src[1:] for uop in argument.toposort() if _is_storage(uop)]
             return Step(call.src[0].op.name, None, tuple(Argument(self._buffer(base)) for base in used))
-        return Step(record.name, code, tuple(Argument(self._buffer(base), offset) for base, offset in places))
+        arguments = tuple(Argument(self._buffer(base), offset) for base, offset in places)
+        return Step(record.name, code, arguments, parts_by_code.get(_binary_of(call.src[0], record), 1))
 
     def _code_of(self, body: Any, record: Any) -> bytes | None:
         if body not in self._codes:
-            self._codes[body] = _code(record, getattr(record, "lib", None) or body.src[-1].arg)
+            self._codes[body] = _code(record, _binary_of(body, record))
         return self._codes[body]
 
     def _buffer(self, base: Any) -> Buffer:
@@ -138,7 +139,7 @@ class Items:
         program = getattr(item.prg, "p", None)
         if not program or program.device != "CPU" or not (code := _code(program, program.lib)):
             return Step(type(item.prg).__name__, None, tuple(arguments))
-        return Step(program.name, code, tuple(arguments[slot] for slot in program.globals))
+        return Step(program.name, code, tuple(arguments[slot] for slot in program.globals), parts_by_code.get(code, 1))
 
 
 def extract(capture: Any) -> Calls | Items:
@@ -171,6 +172,10 @@ def _record_of(call: Any) -> Any:
         return None
     # Until late April 2026 a call's body does not hold that.
     return body.arg if hasattr(body.arg, "outs") else sys.modules["tinygrad.engine.realize"].get_runner("CPU", body).p
+
+
+def _binary_of(body: Any, record: Any) -> Any:
+    return getattr(record, "lib", None) or body.src[-1].arg
 
 
 def _code(record: Any, binary: bytes) -> bytes | None:

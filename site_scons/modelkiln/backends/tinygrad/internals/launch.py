@@ -28,6 +28,8 @@ compile_later = False
 # Otherwise: the binaries by their text, and how many of them were not in the cache.
 binaries: dict[str, bytes] = {}
 newly_compiled = 0
+# For the linker: `Kernel.parts`, by the kernel's code.
+parts_by_code: dict[bytes, int] = {}
 
 
 def machine() -> Machine:
@@ -72,11 +74,11 @@ def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
     memory = Tensor.empty(kernel.buffer_size, dtype=tinygrad_dtype(kernel.dtype))
     prepare([kernel])
-    traffic = sum(tensor.nbytes() for tensor in (memory, *inputs))
+    kernel = dataclasses.replace(kernel, traffic=sum(tensor.nbytes() for tensor in (memory, *inputs)))
 
     def program(*parameters: Any) -> Any:
         flat = [parameter.base for parameter in parameters]
-        pending = _program(_sink(kernel.name, kernel.operations, traffic), flat, kernel)
+        pending = _program(_sink(kernel.name, kernel.operations, kernel.traffic), flat, kernel)
         return pending if compile_later else _with_code(pending, kernel.source(), binaries[kernel.source()])
 
     operands = [*map(_in_a_buffer, inputs)]
@@ -134,6 +136,7 @@ def _with_code(pending: Any, text: str, binary: bytes) -> Any:
     sink, parameters, kernel = pending.src[0], pending.src[-2].src, pending.src[-1].arg
     code = binary if kernel.grid or uses(CAPTURE) else relocatable(binary)  # 0.14 loads object files itself
     assert code, f"{kernel.name} calls a library"
+    parts_by_code[code] = kernel.parts
     return _machine_program(sink, parameters, {0}, text, code, kernel.grid)
 
 

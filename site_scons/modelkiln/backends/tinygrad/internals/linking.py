@@ -6,18 +6,21 @@ from typing import Any
 
 from tinygrad import Device
 
-from modelkiln.backends.tinygrad.constants import JOINED
+from modelkiln.backends.tinygrad.constants import JOINED, JOINED_V1, JOINED_V1_TABLE_AT
 from modelkiln.backends.tinygrad.internals import launch
 from modelkiln.backends.tinygrad.internals.extract import Launch, extract
 from modelkiln.native import compilers, link
+from modelkiln.native.driver import DRIVER, TABLE_AT
 
 
 def link_kernels(capture: Any) -> None:
     """Replace each run of a model's CPU kernels by one linked program. Nothing else may hold the model's weights."""
-    if not launch.machine().runs_c or sum(map(link.can_link, (found := extract(capture)).schedule.steps)) < 2:
+    if not launch.machine().runs_c:
+        return
+    if sum(step.parts for step in (found := extract(capture)).schedule.steps if link.can_link(step)) < 2:
         return
     architecture = launch.architecture_of(Device["CPU"].renderer)
-    driver = launch.relocatable(compilers.compiled(link.DRIVER, architecture))
+    driver = launch.relocatable(compilers.compiled(DRIVER, architecture))
     assert driver
     launches, done = list[Launch](), 0
     for run in link.runs(link.pool_scratch(link.pool_weights(found.schedule))):
@@ -35,10 +38,10 @@ def link_kernels(capture: Any) -> None:
 def unlinked(call: Any) -> Iterator[Any]:
     """A call for each kernel of a linked program, under that kernel's name. Any other call is given as it is."""
     program = call.src[0]
-    if getattr(program.arg, "name", None) != JOINED:
+    if not (table_at := {JOINED: TABLE_AT, JOINED_V1: JOINED_V1_TABLE_AT}.get(getattr(program.arg, "name", ""))):
         yield call
         return
     *parts, binary = program.src
-    for name, alone in zip(parts[-1].arg.split("\n"), link.unlink(binary.arg), strict=True):
+    for name, alone in zip(parts[-1].arg.split("\n"), link.unlink(binary.arg, table_at), strict=True):
         single = program.replace(src=(*parts, binary.replace(arg=alone)), arg=replace(program.arg, name=name))
         yield call.replace(src=(single, *call.src[1:]))

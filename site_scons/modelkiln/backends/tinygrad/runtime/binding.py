@@ -21,6 +21,7 @@ from modelkiln.backends.tinygrad.internals.calls import DirectCall, Port, is_syn
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
 from modelkiln.backends.tinygrad.runtime.ports import refusals_of, refuse_if_invalid, state_pairs, trimmed
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
+from modelkiln.backends.tinygrad.runtime.threads import Team
 from modelkiln.base.errors import KilnError
 
 
@@ -38,6 +39,7 @@ class Binding:
         self._required = self.inputs.keys() - self._state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
         self._repeat: Callable[[], Any] | None = None
+        self._team: Team | None = None
         self._is_private = False
         self._busy_devices: list[Any] = []
         self._redirected: list[Port] = []
@@ -60,16 +62,16 @@ class Binding:
             if name not in self._shared.values()
         }
 
-    def call(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+    def call(self, arrays: Mapping[str, Any], threads: int | None) -> dict[str, Array]:
         try:
             given = self._conformed(arrays)
             self._turns.refuse_if_lost()
             with self._turns.lock:
                 if self._is_private:
-                    outputs = self._call(given)
+                    outputs = self._call(given, threads)
                 else:
                     with TINYGRAD, contextlib.nullcontext() if self._repeat else self._turns.allocating():
-                        outputs = self._call(given)
+                        outputs = self._call(given, threads)
             return trimmed(outputs, self._counts_of) if self._counts_of else outputs
         except KilnError as error:
             raise error.about(self._path) from None
@@ -98,12 +100,12 @@ class Binding:
             given.append((port, array))
         return given
 
-    def _call(self, given: list[tuple[Port, Array]]) -> dict[str, Array]:
+    def _call(self, given: list[tuple[Port, Array]], threads: int | None) -> dict[str, Array]:
         for port, array in given:
             port.write(array)
         for port in self._redirected:
             port.redirect()
-        result = self._call_afresh() if self._repeat is None else self._repeat()
+        result = self._team.run(threads) if self._team else (self._repeat or self._call_afresh)()
         for device in self._busy_devices:
             device.synchronize()
         if not self._outputs and self._returns_output:
@@ -140,5 +142,6 @@ class Binding:
         if isinstance(self._repeat, DirectCall):  # from now on, no call goes through the device's queue
             while self._busy_devices:
                 self._busy_devices.pop().synchronize()
+            self._team = Team(self._repeat) if self._repeat.most_threads > 1 else None
         self._is_private = bool(self._outputs) and not self._busy_devices and all(port.is_fixed for port in ports)
         return result

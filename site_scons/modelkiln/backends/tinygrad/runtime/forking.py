@@ -10,6 +10,7 @@ from typing import Any
 
 from modelkiln.backends.tinygrad.constants import uses_hcq2
 from modelkiln.backends.tinygrad.internals import private_memory
+from modelkiln.backends.tinygrad.runtime import threads
 from modelkiln.base.errors import KilnError
 
 # Locks are taken in this order: LOADING, an artifact's own, TINYGRAD.
@@ -56,6 +57,7 @@ def _before() -> None:
         locks = [turns.lock for turns in _artifacts]
     for lock in (*locks, TINYGRAD):
         held.enter_context(lock)
+    threads.stop_all()
     private_memory.before_fork()
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.backends.tinygrad.runtime.forking import LOADING, TINYGRAD
 from modelkiln.backends.tinygrad.runtime.intact import Stamps
 from modelkiln.backends.tinygrad.runtime.load import is_callable_by_name, load_unguarded
+from modelkiln.backends.tinygrad.runtime.threads import checked_threads
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import stamp
 
@@ -22,14 +23,24 @@ class Session:
     """A model or a warp that is loaded once and called on numpy arrays, from any thread.
 
     State starts as zeros, and stays on the device from call to call. `deadline` and `verify` are as for `load`.
+    On a CPU a call uses up to `threads` threads: by default, one for each core that the caller may use.
     """
 
-    def __init__(self, path: str | os.PathLike[str], /, *, deadline: float | None = None, verify: bool = True) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *,
+        deadline: float | None = None,
+        verify: bool = True,
+        threads: int | None = None,
+    ) -> None:
+        self._threads = checked_threads(threads)
         self._binding, _ = _bind(Path(path), deadline, verify, carries_state=True)
 
     def run(self, /, **arrays: Any) -> dict[str, Any]:
         """Call it once, and return `{output name: array}`. A state input that is given replaces the carried one."""
-        return self._binding.call(arrays)
+        return self._binding.call(arrays, self._threads)
 
     __call__ = run
 
@@ -51,7 +62,8 @@ class Session:
 def run(path: str | os.PathLike[str], /, **arrays: Any) -> dict[str, Any]:
     """Call a model or a warp on numpy inputs, state included, and return `{output name: array}`.
 
-    The file is loaded again when it changes. `verify=False` is as for `load`, unless an input has that name.
+    The file is loaded again when it changes. `verify=False` and `threads=` are as for `Session`, unless an input has
+    that name.
     """
     binding = _current(os.fspath(path), arrays.get("verify") is not False)
     if "verify" in arrays:
@@ -59,7 +71,8 @@ def run(path: str | os.PathLike[str], /, **arrays: Any) -> dict[str, Any]:
             binding = _current(os.fspath(path), True)
         elif isinstance(arrays["verify"], bool):
             del arrays["verify"]
-    return binding.call(arrays)
+    threads = None if "threads" in binding.inputs else checked_threads(arrays.pop("threads", None))
+    return binding.call(arrays, threads)
 
 
 def _current(path: str, verify: bool) -> "Binding":

@@ -1,0 +1,132 @@
+"""The C text that starts every linked program. It walks the program's table, and shares large steps among threads.
+
+tinygrad calls a program with its buffers, and the caller then runs every step. `Session` passes NULL and a pool first.
+The driver calls no library by name, so the pool brings the addresses of the functions that it sleeps and wakes with.
+
+The caller never waits for a part that no thread has begun. So a call ends even if no helper ever gets a core.
+"""
+
+import ctypes
+
+from modelkiln.kernels.kernel import PART
+
+# tinygrad passes a program at most 63 buffers.
+MOST_PARAMETERS, MOST_ARGUMENTS, MOST_THREADS = 62, 24, 256
+# The table starts here. The word before it holds the most threads that the program can keep busy.
+TABLE_AT = 4096
+
+
+class Pool(ctypes.Structure):
+    """The memory that a pool's threads share. It starts as zeros, at a multiple of 64 bytes."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("lock", "unlock", "wait", "wake")),
+        *((name, ctypes.c_int64) for name in ("threads", "is_calling", "is_closed", "_unused")),
+        *((name, ctypes.c_char * 128) for name in ("mutex", "has_work", "is_done")),
+        ("_the_drivers_own", ctypes.c_char * (512 + 64 * MOST_THREADS)),
+    )
+
+
+_PARAMETERS = [f"p{i}" for i in range(MOST_PARAMETERS + 2)]
+_POOL = """
+#define LINE __attribute__((aligned(64)))
+#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
+#define ADD(word, amount) __atomic_add_fetch(&(word), amount, __ATOMIC_SEQ_CST)
+#if defined __x86_64__
+#define RELAX() __builtin_ia32_pause()
+#elif defined __aarch64__
+#define RELAX() __asm__ volatile("isb")
+#else
+#define RELAX()
+#endif
+// Some 0.3 ms. Waking a thread takes far longer than the gap between two steps.
+#define SPINS 16384
+typedef struct {
+  int (*lock)(void *), (*unlock)(void *), (*wait)(void *, void *), (*wake)(void *);
+  long threads, is_calling, is_closed;
+  LINE char mutex[128], has_work[128], is_done[128];
+  LINE unsigned step_number, parts;
+  void (*kernel)(void *, const Part *);
+  char *arguments[MOST_ARGUMENTS];
+  LINE unsigned unfinished;
+  LINE unsigned sleeping_helpers, is_caller_asleep;
+  // For each thread, its next part in the low half of a word, and the end of its parts in the high half.
+  struct { LINE unsigned parts; } queues[];
+} Pool;
+
+static __attribute__((noinline)) void wake(Pool *pool, char *condition) {
+  pool->lock(pool->mutex), pool->unlock(pool->mutex), pool->wake(condition);
+}
+
+// A thread starts with its own parts, whose inputs it has most likely cached, and then takes what the others have left.
+static __attribute__((noinline)) void work(Pool *pool, long thread) {
+  for (long turn = 0; turn < pool->threads; turn++, thread = thread + 1 < pool->threads ? thread + 1 : 0) {
+    unsigned *queue = &pool->queues[thread].parts;
+    for (unsigned seen = LOAD(*queue); (seen & 0xffff) < seen >> 16; seen = LOAD(*queue)) {
+      if (!__atomic_compare_exchange_n(queue, &seen, seen + 1, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) continue;
+      // The step cannot change while this part is unfinished.
+      Part part = {pool->arguments, seen & 0xffff, pool->parts};
+      pool->kernel(0, &part);
+      if (ADD(pool->unfinished, -1) == 0) {
+        if (LOAD(pool->is_caller_asleep)) wake(pool, pool->is_done);
+        return;
+      }
+    }
+  }
+}
+
+static __attribute__((noinline)) void serve(Pool *pool, long thread) {
+  for (unsigned seen = LOAD(pool->step_number); !LOAD(pool->is_closed);) {
+    for (long spin = 0; spin < SPINS && LOAD(pool->step_number) == seen && LOAD(pool->is_calling); spin++) RELAX();
+    if (LOAD(pool->step_number) == seen) {
+      pool->lock(pool->mutex), ADD(pool->sleeping_helpers, 1);
+      while (LOAD(pool->step_number) == seen && !LOAD(pool->is_closed)) pool->wait(pool->has_work, pool->mutex);
+      ADD(pool->sleeping_helpers, -1), pool->unlock(pool->mutex);
+    }
+    seen = LOAD(pool->step_number);
+    work(pool, thread);
+  }
+}
+
+static __attribute__((noinline)) void share(Pool *pool, unsigned most) {
+  // A long step has several parts for each thread, so that a slower core can hand some over.
+  const unsigned threads = pool->threads, finer = most / (16 * threads);
+  const unsigned parts = most < threads ? most : threads * (finer < 1 ? 1 : finer > 8 ? 8 : finer);
+  pool->parts = parts;
+  __atomic_store_n(&pool->unfinished, parts, __ATOMIC_RELAXED);
+  #pragma nounroll
+  for (unsigned thread = 0, start = 0, end; start < parts; thread++, start = end) {
+    end = start + (parts < threads ? 1 : parts / threads);
+    __atomic_store_n(&pool->queues[thread].parts, end << 16 | start, __ATOMIC_RELEASE);
+  }
+  ADD(pool->step_number, 1);
+  if (LOAD(pool->sleeping_helpers)) wake(pool, pool->has_work);
+  work(pool, 0);
+  for (long spin = 0; spin < SPINS && LOAD(pool->unfinished); spin++) RELAX();
+  if (!LOAD(pool->unfinished)) return;
+  // The helper may be waiting for this very core.
+  pool->lock(pool->mutex), ADD(pool->is_caller_asleep, 1);
+  while (LOAD(pool->unfinished)) pool->wait(pool->is_done, pool->mutex);
+  ADD(pool->is_caller_asleep, -1), pool->unlock(pool->mutex);
+}
+"""
+# It reads only the parameters that a step names, and a kernel reads only its own arguments.
+# `run(NULL, NULL, pool, number)` serves as the helper with that number, until the pool is closed.
+DRIVER = f"""
+#define MOST_ARGUMENTS {MOST_ARGUMENTS}
+{PART}{_POOL}
+typedef void (*Kernel)({", ".join(["char *"] * MOST_ARGUMENTS)});
+__attribute__((visibility("hidden"))) void run({", ".join(f"char *{name}" for name in _PARAMETERS)}) {{
+  if (!p0 && !p1) return serve((Pool *)p2, (long)p3);
+  char *volatile all[] = {{{", ".join(_PARAMETERS)}}}, *volatile a[MOST_ARGUMENTS], *start = (char *)run;
+  char *volatile *given = p0 ? all : all + 2;
+  Pool *pool = p0 ? 0 : (Pool *)p1;
+  for (const unsigned long *step = (void *)(start + {TABLE_AT}); step[0]; step += 3 + 2 * (unsigned)step[2]) {{
+    const unsigned count = step[2], parts = pool && pool->threads > 1 ? step[2] >> 32 : 1;
+    char *volatile *arguments = parts > 1 ? pool->arguments : a;
+    #pragma nounroll
+    for (unsigned i = 0; i < count; i++) arguments[i] = given[step[3 + 2 * i]] + step[4 + 2 * i];
+    if (parts > 1) pool->kernel = (void *)(start + step[0]), share(pool, parts);
+    else ((Kernel)(start + step[0]))({", ".join(f"a[{i}]" for i in range(MOST_ARGUMENTS))});
+  }}
+}}"""
