@@ -17,10 +17,12 @@ _LEAVING = "_leaving"
 
 @dataclass
 class Entrant:
-    # A key of contenders.KINDS, and what it is given.
+    # A key of contenders.KINDS or THREADED, and what it is given.
     kind: str
     subject: str | Path
     settings: dict[str, str] = field(default_factory=dict)
+    # Whether the case goes on without this entrant, if the entrant cannot load or run its subject.
+    optional: bool = False
 
 
 @dataclass
@@ -29,6 +31,9 @@ class Case:
     entrants: dict[str, Entrant]
     # How closely their outputs must agree.
     tolerance: float = 1e-3
+    # For a quantized model, in place of `tolerance`: the norm of the outputs' difference, over the output's norm.
+    noise: float | None = None
+    threads: int = 1
 
 
 class Cases:

@@ -1,8 +1,8 @@
-"""One contender, given KIND SUBJECT INPUTS.npz OUTPUT.npy. It answers each line of its input with a turn's times.
+"""One contender, given KIND SUBJECT THREADS INPUTS.npz OUTPUT.npy. It answers each input line with a turn's times.
 
 The first answer is empty, and comes once it has imported its libraries. It opens no device before the second line.
 
-Inputs are already on the device, outputs stay there, and each call waits for it. One CPU thread, float32.
+Inputs are already on the device, outputs stay there, and each call waits for it.
 """
 
 import importlib
@@ -16,7 +16,7 @@ import numpy as np
 
 from modelkiln.backends.tinygrad.worker.latency import WARM_CALLS
 
-TURN_SECONDS = 0.05
+TURN_SECONDS, WARM_SECONDS = 0.05, 0.02
 
 # A call to time, and a function that fetches its first output.
 Contender = tuple[Callable[[], Any], Callable[[], Any]]
@@ -38,11 +38,11 @@ def pickled(path: str, arrays: dict[str, Any]) -> Contender:
     return lambda: (run(**keywords), device.synchronize()), output
 
 
-def session(path: str, arrays: dict[str, Any]) -> Contender:
+def session(path: str, arrays: dict[str, Any], threads: int = 1) -> Contender:
     """From arrays to arrays, as onnxruntime is called."""
     import modelkiln
 
-    run = modelkiln.Session(path).run
+    run = modelkiln.Session(path, threads=threads).run
     return lambda: run(**arrays), lambda: next(iter(run(**arrays).values()))
 
 
@@ -61,13 +61,27 @@ def one_kernel(path: str, arrays: dict[str, Any]) -> Contender:
     return lambda: (jit(**keywords), device.synchronize()), pickled(path, arrays)[1]
 
 
-def onnx_runtime(path: str, arrays: dict[str, Any]) -> Contender:
+def onnx_runtime(path: str, arrays: dict[str, Any], threads: int = 1) -> Contender:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, arrays), lambda: session.run(None, arrays)[0]
+
+
+def open_vino(path: str, arrays: dict[str, Any], threads: int = 1) -> Contender:
+    # Importing the model converter sends telemetry, and the package does without the converter.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    import psutil
+
+    openvino = importlib.import_module("openvino")
+    # Without the first hint, OpenVINO computes in bfloat16 or float16 where the processor can.
+    hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if threads > 1:  # The latency hint otherwise takes only one of two threads that share a core.
+        hints["ENABLE_HYPER_THREADING"] = threads > (psutil.cpu_count(logical=False) or threads)
+    infer = openvino.Core().compile_model(path, "CPU", hints).create_infer_request().infer
+    return lambda: infer(arrays, share_inputs=True), lambda: infer(arrays)[0]
 
 
 def opencv(name: str, arrays: dict[str, Any]) -> Contender:
@@ -143,11 +157,10 @@ def _graph(model: Any, image: Any) -> Contender:
     return lambda: (graph.replay(), torch.cuda.synchronize()), lambda: logits.cpu().numpy()
 
 
+THREADED = {"session": session, "onnxruntime": onnx_runtime, "openvino": open_vino}
 KINDS: dict[str, Callable[[str, dict[str, Any]], Contender]] = {
     "pickle": pickled,
-    "session": session,
     "one-kernel": one_kernel,
-    "onnxruntime": onnx_runtime,
     "opencv": opencv,
     "family-graph": family_graph,
     "torch": torch_eager,
@@ -156,8 +169,10 @@ KINDS: dict[str, Callable[[str, dict[str, Any]], Contender]] = {
 
 
 def turn(call: Callable[[], Any]) -> list[float]:
-    """The first call is not counted: it fills the caches that another contender has just used."""
-    call()
+    """The first calls are not counted: they wake the threads, and fill the caches that another contender has used."""
+    warm = time.perf_counter() + WARM_SECONDS
+    while time.perf_counter() < warm:
+        call()
     times: list[float] = []
     while sum(times) < TURN_SECONDS:
         started = time.perf_counter()
@@ -167,14 +182,15 @@ def turn(call: Callable[[], Any]) -> list[float]:
 
 
 def main() -> None:
-    kind, subject, inputs, result = sys.argv[1:]
+    kind, subject, threads, inputs, result = sys.argv[1:]
     if kind == "family-graph":
         importlib.import_module("tools.benchmarks.families.models")
     sys.stdin.readline()
     print([], flush=True)
     if not sys.stdin.readline():
         return
-    call, output = KINDS[kind](subject, dict(np.load(inputs)))
+    arrays = dict(np.load(inputs))
+    call, output = THREADED[kind](subject, arrays, int(threads)) if kind in THREADED else KINDS[kind](subject, arrays)
     for _ in range(WARM_CALLS):
         call()
     np.save(result, output())

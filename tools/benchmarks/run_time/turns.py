@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,10 @@ LEAST_AGREEMENT = 0.99
 
 
 class Contender:
-    """A process that has warmed up, and takes a turn whenever it is asked."""
+    """A process that has warmed up, and takes a turn whenever it is asked.
+
+    The process is stopped between turns. A thread pool spins for a while after a call, on the next contender's cores.
+    """
 
     def __init__(self, name: str, process: subprocess.Popen[str], log: Path) -> None:
         self._name, self._process, self._log = name, process, log
@@ -31,22 +35,24 @@ class Contender:
 
     def take_turn(self) -> list[float]:
         assert self._process.stdin and self._process.stdout
+        self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(BrokenPipeError):
             print(file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             raise Failed(f"{self._name} ended: {self._log.read_text().strip()[-600:]}")
+        self._process.send_signal(signal.SIGSTOP)
         resident = psutil.Process(self._process.pid).memory_info().rss
         self.figures["host_bytes"] = max(self.figures["host_bytes"], resident)
         return list(json.loads(line))
 
 
 @contextlib.contextmanager
-def _started(name: str, entrant: Entrant, inputs: Path, result: Path) -> Iterator[Contender]:
+def _started(name: str, entrant: Entrant, threads: int, inputs: Path, result: Path) -> Iterator[Contender]:
     command = [sys.executable, "-m", "tools.benchmarks.run_time.contenders", entrant.kind, entrant.subject]
     environment, pipe = subjects.clean_environment() | entrant.settings, subprocess.PIPE
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*command, inputs, result], env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True
+            [*command, str(threads), inputs, result], env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True
         )
         try:
             yield Contender(name, process, Path(log.name))
@@ -61,10 +67,12 @@ class Contest(contextlib.ExitStack):
     def __init__(self, case: Case, folder: Path) -> None:
         super().__init__()
         own = Path(self.enter_context(tempfile.TemporaryDirectory(dir=folder)))
-        self._tolerance, self._result = case.tolerance, own / "result.npy"
+        self._case, self._result = case, own / "result.npy"
+        # Why each optional entrant was left out.
+        self.left_out: dict[str, str] = {}
         np.savez(inputs := own / "inputs.npz", **case.inputs)
         self._contenders = {
-            name: self.enter_context(_started(name, entrant, inputs, self._result))
+            name: self.enter_context(_started(name, entrant, case.threads, inputs, self._result))
             for name, entrant in case.entrants.items()
         }
 
@@ -74,20 +82,35 @@ class Contest(contextlib.ExitStack):
 
     def measure(self, rounds: int, on_gpu: bool) -> Json:
         expected = None
-        for name, contender in self._contenders.items():
+        for name, contender in list(self._contenders.items()):
             before = gpu_bytes() if on_gpu else None
-            contender.take_turn()
+            try:
+                contender.take_turn()
+            except Failed as failure:
+                if not self._case.entrants[name].optional:
+                    raise
+                self.left_out[name] = " ".join(str(failure).split())
+                del self._contenders[name]
+                continue
             if before is not None:
                 contender.figures["gpu_bytes"] = (gpu_bytes() or 0) - before
             output = np.load(self._result).ravel()
             expected = output if expected is None else expected
-            agreement = float(np.isclose(output, expected, self._tolerance, self._tolerance).mean())
-            contender.figures["agreement"] = agreement
-            if agreement < LEAST_AGREEMENT:
-                raise Failed(f"{name} agrees with modelkiln in only {agreement:.1%} of its output")
+            contender.figures |= self._compare(name, output, expected)
         for contender in [*self._contenders.values()] * rounds:
             contender.times += contender.take_turn()
         return {name: summary(each.times) | each.figures for name, each in self._contenders.items()}
+
+    def _compare(self, name: str, output: np.ndarray, expected: np.ndarray) -> Json:
+        if self._case.noise is not None:
+            difference = float(np.linalg.norm(output - expected) / np.linalg.norm(expected))
+            if not difference <= self._case.noise:
+                raise Failed(f"{name} differs from modelkiln by {difference:.1%} of its output's norm")
+            return {"difference": difference}
+        agreement = float(np.isclose(output, expected, self._case.tolerance, self._case.tolerance).mean())
+        if agreement < LEAST_AGREEMENT:
+            raise Failed(f"{name} agrees with modelkiln in only {agreement:.1%} of its output")
+        return {"agreement": agreement}
 
 
 def measure(case: Case, rounds: int, on_gpu: bool, folder: Path) -> Json:
