@@ -62,7 +62,7 @@ def _list(name: str, flag: str, metavar: str, help: str, **more: Any) -> Option:
 OPTIONS = (
     Option("profiles", "NAME=MIN:OPT:MAX", "the ranges of input shapes", (), flag="", read=from_arguments),
     _list("outputs", "--output-name", "NAME", "keep only these outputs"),
-    Option("precision", "onnx|fp16", "by default, the types in the ONNX file", "onnx"),
+    Option("precision", "onnx|fp16|int8", "by default, the ONNX file's types; int8 needs samples", "onnx"),
     _list("keep_fp32", "--keep-fp32", "NAME", "an operator or node that stays in fp32"),
     Option("tf32", None, "allow TF32 arithmetic", False),
     Option("tf32_override", "0|1", "build with this NVIDIA_TF32_OVERRIDE; loaders then need it", parser={"type": int}),

@@ -52,7 +52,7 @@ TENSORRT = Form(
     ("Conv", "ConvTranspose", "Gemm", "MatMul"),
     "QInt8",
     False,
-    {"ActivationSymmetric": True, "QuantizeBias": False, "AddQDQPairToWeight": True},
+    {"ActivationSymmetric": True, "QuantizeBias": False},
 )
 
 
@@ -96,6 +96,12 @@ def _check_feeds(model: Model, feeds: Sequence[Mapping[str, Array]]) -> None:
         for port in model.graph.inputs:
             if port.name not in feed:
                 raise KilnError(f'sample {number} lacks input "{port.name}"', "For int8, give every input")
+            shape, sizes = feed[port.name].shape, port.shape
+            fixed = [(axis, size) for axis, size in enumerate(sizes or ()) if isinstance(size, int) and size > 0]
+            if sizes is not None and (len(sizes) != len(shape) or any(shape[axis] != size for axis, size in fixed)):
+                raise KilnError(
+                    f'sample {number} gives input "{port.name}" the shape {shape}, but the model takes {sizes}'
+                )
             # An infinity may be a mask, which stays in float. `_check_scales` catches the others.
             if feed[port.name].dtype.kind == "f" and np.isnan(feed[port.name]).any():
                 raise KilnError(f'sample {number} has a NaN in input "{port.name}"', "For int8, give finite samples")

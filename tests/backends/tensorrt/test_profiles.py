@@ -88,7 +88,8 @@ def test_settings_have_one_spelling():
 @pytest.mark.parametrize(
     ("kind", "options", "error"),
     [
-        (Settings, {"precision": "int8"}, "Choose from: onnx, fp16"),
+        (Settings, {"precision": "int4"}, "Choose from: onnx, fp16, int8"),
+        (Settings, {"precision": "int8", "refit": True}, "could not be refitted"),
         (Settings, {"tf32": "false"}, "Give True or False"),
         (Settings, {"optimization_level": 6}, "from 0 to 5"),
         (Settings, {"workspace": 0}, "number of bytes"),

@@ -22,7 +22,7 @@ _SAME_AS_FLAG = CHECK_ATTRS | {
     "min_gpu_memory": attr.string(doc = "The least memory that the GPU must have."),
     "onnx_sha256": attr.string(doc = "The ONNX file's pin."),
     "optimization_level": attr.string(doc = "0 to 5."),
-    "precision": attr.string(doc = "`onnx` or `fp16`."),
+    "precision": attr.string(doc = "`onnx`, `fp16`, or with `sample`, `int8`."),
     "refit": attr.bool(doc = "Allow other weights to be refitted."),
     "sparsity": attr.bool(doc = "Use kernels for 2:4 sparse weights."),
     "strip_weights": attr.bool(doc = "Leave the weights out, to be refitted from the ONNX file."),
@@ -45,6 +45,7 @@ def _profile_flags(profile):
 def _tensorrt_plan_impl(ctx):
     manifest = ctx.file.export_manifest
     companions = [".export-manifest" + (".json" if manifest.extension.lower() == "json" else "")] if manifest else []
+    companions += [".int8.onnx"] if ctx.attr.precision.strip().lower() == "int8" else []
     info, product = declare_artifact(ctx, ".plan", companions + ([".log"] if ctx.attr.log_level else []))
     pins = {file: digest for target, digest in ctx.attr.pins.items() for file in target[DefaultInfo].files.to_list()}
     words = ["plan", place_of(ctx.file.src).removesuffix(".chunkmanifest"), product]

@@ -38,6 +38,8 @@ class PlanSpec:
     outputs: Sequence[str] = ()
     reference: Path | None = None
     metric: Metrics = ()
+    # For int8, the QDQ graph: the build writes it, and the plan is compared with it.
+    quantized: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ from modelkiln.onnx.accuracy import (
 )
 from modelkiln.onnx.interface import checked_outputs
 
-MANIFEST_SUFFIX = ".export-manifest"
+MANIFEST_SUFFIX, INT8_SUFFIX = ".export-manifest", ".int8.onnx"
 LOG_SUFFIX, FAILED_LOG_SUFFIX = ".log", ".failed.log"
 _GPU = "CUDA"
 
@@ -94,6 +94,8 @@ class PlanRecipe(Recipe[PlanResolved]):
         }
         for name, value in normalized.items():
             object.__setattr__(self, name, value)
+        if self.settings.precision == "int8" and not self.sample:
+            raise KilnError("int8 needs real inputs, to find each layer's range", "Give them with sample= (--sample)")
         for plugin in self.plugins:
             plugin_kind(plugin)
         for folder in self.library_overlay:
@@ -266,11 +268,13 @@ class PlanRecipe(Recipe[PlanResolved]):
     def _spec(self, package: str, work: Workspace) -> jobs.PlanSpec:
         plugins, links = [(plugin_kind(plugin), str(plugin)) for plugin in self.plugins], work.scratch / "links"
         checking = (self.sample, self.rtol, self.atol, self.outputs, self.reference, self.metric)
-        return jobs.PlanSpec(package, work.artifact, self.onnx, self.settings, plugins, links, *checking)
+        quantized = work.companion(INT8_SUFFIX) if self.settings.precision == "int8" else None
+        return jobs.PlanSpec(package, work.artifact, self.onnx, self.settings, plugins, links, *checking, quantized)
 
     def _job(self, host: Host, work: Workspace, task: Task[Result]) -> Job[Result]:
         (links := work.scratch / "links").mkdir(exist_ok=True)
-        memory = 600 * MEGABYTE + 6 * _weight_bytes(self.onnx, work) + 2 * sample_bytes(self.sample)
+        copies = 12 if self.settings.precision == "int8" else 6
+        memory = 600 * MEGABYTE + copies * _weight_bytes(self.onnx, work) + 2 * sample_bytes(self.sample)
         return Job(host.runtime(links), task, memory, _GPU, self._import_roots())
 
     def _import_roots(self) -> Mapping[str, Path]:

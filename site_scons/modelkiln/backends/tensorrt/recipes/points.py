@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from modelkiln.backends.tensorrt.recipes.profiles import POINTS, Sizes
 from modelkiln.core.job import Json
+from modelkiln.core.requirements import ACCURACY
 
 LOADER = "loader"
 
@@ -20,7 +21,8 @@ class Point:
 
 def check_names(details: Json, has_sample: bool) -> list[str]:
     """The checks that need a GPU, in order."""
-    return ["deserialize", "context", *(point.name for point in points_of(details)), *["sample"] * has_sample]
+    names = ["deserialize", "context", *(point.name for point in points_of(details)), *["sample"] * has_sample]
+    return names + [ACCURACY] * ("quantized" in details)
 
 
 def points_of(details: Json) -> list[Point]:

@@ -11,7 +11,7 @@ from modelkiln.backends.tensorrt.runtime.packages import RTX as RTX
 from modelkiln.base.errors import KilnError
 from modelkiln.base.quantities import parse_size
 
-PRECISIONS = ("onnx", "fp16")
+PRECISIONS = ("onnx", "fp16", "int8")
 HARDWARE_LEVELS = ("ampere_plus", "same_compute_capability")
 _SWITCHES = ("tf32", "version_compatible", "strip_weights", "refit", "weak_typing", "sparsity", "gpu_fallback")
 IO_TYPES = {"fp32": "FLOAT", "fp16": "HALF"}
@@ -71,10 +71,17 @@ class Settings:
             raise KilnError(f"tf32_override={self.tf32_override} contradicts tf32={self.tf32}", "Change one of them")
         if self.keep_fp32 and (self.weak_typing or self.dla_core is not None):
             raise KilnError("keep_fp32 needs strong typing", "Set the layers' precision in a config_hook")
+        if self.precision == "int8" and self.weak_typing:
+            raise KilnError("int8 needs strong typing", "Drop weak_typing")
+        if self.precision == "int8" and (self.refit or self.strip_weights):
+            raise KilnError(
+                "an int8 plan's weights could not be refitted from the float model",
+                "Give a quantized model, and drop the precision option",
+            )
         if self.gpu_fallback and self.dla_core is None:
             raise KilnError("gpu_fallback has no effect without dla_core", "Add that, or drop it")
         if self.precision != "fp16" and self.dla_core is not None:
-            raise KilnError("a DLA does not compute in fp32", 'Add precision="fp16"')
+            raise KilnError("a plan for a DLA is built in fp16", 'Give precision="fp16"')
 
 
 def _io_formats(given: Any) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Parse, configure and build one plan."""
 
 import contextlib
+import importlib.util
 import re
 import tempfile
 import time
@@ -51,9 +52,13 @@ def build_plan(task: jobs.BuildPlan) -> jobs.BuiltPlan:
 
     by_flag, strongly_typed = uses_fp16_flag(api, settings), is_strongly_typed(api, settings)
     converts = settings.precision == "fp16" and not by_flag
+    quantized: Json = {}
     try:
-        path = _converted(api, model, onnx, settings) if converts else parsable_path(model, onnx)
-        network = Network(api, builder, model, path, strongly_typed)
+        if spec.quantized:
+            path, quantized = spec.quantized, {"quantized": _quantize(model, spec)}
+        else:
+            path = _converted(api, model, onnx, settings) if converts else parsable_path(model, onnx)
+        network = Network(api, builder, scan(path) if quantized else model, path, strongly_typed)
         network.set_formats(api, settings, strongly_typed)
         profiles = bind(read_profiles(task.profiles), network.inputs)
         add_profiles(api, builder, config, profiles, network.inputs)
@@ -61,6 +66,7 @@ def build_plan(task: jobs.BuildPlan) -> jobs.BuiltPlan:
             call("config_hook", task.config_hook, builder, network.definition, config)
         details: Json = {**network.describe(), "profiles": [_named_points(profile) for profile in profiles]}
         checks = _check_conversion(model, path, spec, details) if converts and task.checked else []
+        checks += _check_quantization(model, spec, details) if quantized and task.checked else []
     except KilnError as error:
         raise error.about(onnx) from None
 
@@ -78,10 +84,12 @@ def build_plan(task: jobs.BuildPlan) -> jobs.BuiltPlan:
         file.write(plan)
     if timings:
         timings.save()
+    usual = "int8 by quantization" if quantized else "ONNX types"
     details |= {
+        **quantized,
         "gpu": gpu,
         "no_gpu": no_gpu,
-        "precision": "fp16 by builder flag" if by_flag else "fp16 by conversion" if converts else "ONNX types",
+        "precision": "fp16 by builder flag" if by_flag else "fp16 by conversion" if converts else usual,
         "warnings": list(dict.fromkeys(api.warnings))[:_MOST_WARNINGS],
         "checks": checks,
     }
@@ -109,6 +117,30 @@ def _converted(api: Api, model: Model, onnx: Path, settings: Settings) -> Path:
     path = Path(tempfile.mkdtemp(), "fp16.onnx")
     convert(model, onnx.parent, settings.keep_fp32, path)
     return path
+
+
+def _quantize(model: Model, spec: jobs.PlanSpec) -> dict[str, int]:
+    assert spec.onnx is not None and spec.quantized is not None
+    if missing := [name for name in ("numpy", "onnx", "onnxruntime") if not importlib.util.find_spec(name)]:
+        raise KilnError(
+            f"this interpreter lacks {' and '.join(missing)}, to quantize it",
+            "Install onnx and onnxruntime there, or give a quantized model",
+        )
+    from modelkiln.oracles.quantizer import TENSORRT, quantize
+    from modelkiln.oracles.samples import load_samples
+
+    context.progress("quantizing to int8")
+    feeds = [sample.inputs for sample in load_samples(spec.sample, model)]
+    return quantize(model, spec.onnx, feeds, spec.quantized, TENSORRT)
+
+
+def _check_quantization(model: Model, spec: jobs.PlanSpec, details: Json) -> list[Check]:
+    from modelkiln.backends.tensorrt.worker.compare import Comparison
+
+    check = Comparison(model, spec, details).of_quantized()
+    if check.status == "failed":
+        raise KilnError(f"in int8, {check.note}", "Build at a higher precision, or give a looser metric")
+    return [check]
 
 
 class _Found(Exception):

@@ -1,4 +1,4 @@
-"""Compares a plan, or a converted graph, with the oracle's outputs for the original ONNX."""
+"""Compares a plan, or a converted graph, with the oracle's outputs for the original ONNX or its int8 graph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 
 from modelkiln.backends.tensorrt.recipes import jobs
 from modelkiln.backends.tensorrt.recipes.points import Point, points_of
+from modelkiln.backends.tensorrt.worker.network import parsable_path
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import NEEDS_HARDWARE, NO_ORACLE, WAIVED, Check, weaknesses
@@ -39,16 +40,24 @@ class Comparison:
     def __init__(self, model: Model, spec: jobs.PlanSpec, details: Json) -> None:
         assert spec.onnx is not None
         self._model, self._path, self._spec = model, spec.onnx, spec
+        self._reference = spec.reference
+        if spec.quantized:
+            self._model, self._path = scan(spec.quantized), spec.quantized
         # TF32 keeps as many bits of a product's factors as fp16 does.
         precision = "float16" if spec.settings.precision == "fp16" or spec.settings.tf32 else "float32"
-        self._tolerance = plan_tolerance(model, spec.rtol, spec.atol, precision)
+        self._tolerance = plan_tolerance(self._model, spec.rtol, spec.atol, precision)
         self.points = points_of(details)
         # The samples, in groups that have the same shapes.
         self._groups: list[tuple[Point, list[Sample]]] = []
         # The check of the metrics, once the samples have run.
         self.accuracy: list[Check] = []
         if spec.sample:
-            self._group(load_samples(spec.sample, model), details["profiles"])
+            samples = load_samples(spec.sample, model)
+            # The samples' outputs may be a metric's baseline. They are never what an int8 graph should give.
+            if spec.quantized and (spec.reference or not spec.metric or not all(each.outputs for each in samples)):
+                samples = [replace(each, outputs={}) for each in samples]
+                self._reference = spec.reference or parsable_path(model, spec.onnx)
+            self._group(samples, details["profiles"])
             self.points.append(self._groups[0][0])
 
     def at(self, point: Point, run: Run, where: str) -> Check:
@@ -79,13 +88,22 @@ class Comparison:
             )
         return self._judge(point, expected, actual, "on the CPU")
 
+    def of_quantized(self) -> Check:
+        """Hold the int8 graph to the metrics on the CPU, which works even on a machine that cannot run the plan."""
+        groups = [self._with_baselines(point, samples) for point, samples in self._groups]
+        calls = [call for expected in groups for call in expected.calls]
+        (check,) = accuracy(replace(groups[0], calls=calls), [call.outputs for call in calls], self._spec.metric)
+        return replace(check, name="int8 quantization", note=f"on the CPU, {check.note}")
+
+    def _with_baselines(self, point: Point, samples: Sequence[Sample]) -> Expected:
+        expected, reference = self._expected(point, samples), self._reference
+        expected = with_given_outputs(expected, self._model, samples, bool(self._spec.metric) and not reference)
+        return with_reference(expected, reference, self._values(point)) if reference else expected
+
     def _at_samples(self, run: Run, where: str) -> Check:
         spec, checks, calls, results = self._spec, [], [], []
         for point, samples in self._groups:
-            expected = self._expected(point, samples)
-            expected = with_given_outputs(expected, self._model, samples, bool(spec.metric) and not spec.reference)
-            if spec.reference:
-                expected = with_reference(expected, spec.reference, self._values(point))
+            expected = self._with_baselines(point, samples)
             actual = self._outputs(point, expected, run)
             checks.append(self._judge(point, expected, actual, where))
             calls += expected.calls
