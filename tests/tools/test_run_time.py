@@ -4,9 +4,15 @@ import json
 import shutil
 import sys
 
+import onnx
 import pytest
 
 from tests.support import ROOT, wait_until
+from tools.benchmarks.families import graphs
+from tools.benchmarks.families.__main__ import with_peer
+from tools.benchmarks.families.quantized import random_inputs
+from tools.benchmarks.run_time.cases import Case, Entrant
+from tools.benchmarks.run_time.turns import Contest
 
 COMMAND = (sys.executable, "-m", "tools.benchmarks.run_time", "--rounds", "1", "--report")
 
@@ -35,3 +41,14 @@ def test_an_unknown_case_is_an_error(project):
 def test_cuda_with_no_gpu_is_infeasible(project):
     project.run(*COMMAND, project / "report.json", "--target", "cuda", cwd=ROOT, fails=True)
     assert json.loads((project / "report.json").read_bytes())["status"] == "infeasible"
+
+
+def test_a_peer_that_cannot_load_the_model_is_left_out(tmp_path):
+    onnx.save(model := graphs.lstm(width=8, steps=2, layers=1), source := tmp_path / "m.onnx")
+    entrants = {"first": Entrant("onnxruntime", source), "onnxruntime": Entrant("onnxruntime", source)}
+    entrants["openvino"] = Entrant("openvino", tmp_path / "absent.onnx", optional=True)
+    with Contest(Case(random_inputs(model), entrants, noise=0.01, threads=2), tmp_path) as contest:
+        contest.wait_for_imports()
+        figures = with_peer(contest.measure(1, on_gpu=False), contest.left_out)
+    assert list(contest.left_out) == ["openvino"]
+    assert (figures["peer"]["name"], figures["peer"]["difference"]) == ("onnxruntime", 0)

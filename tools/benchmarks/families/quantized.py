@@ -67,6 +67,8 @@ def four_bits(proto: onnx.ModelProto, path: Path) -> None:
         }
         attributes = {"K": rows, "N": columns, "bits": 4, "block_size": BLOCK, "accuracy_level": 4}
         node.attribute.extend(helper.make_attribute(*each) for each in attributes.items())
+    if not any(node.op_type == "MatMulNBits" for node in proto.graph.node):
+        sys.exit("the model has no MatMul with constant weights")
     read = {name for node in proto.graph.node for name in node.input}
     del proto.graph.initializer[:]
     proto.graph.initializer.extend(weight for name, weight in weights.items() if name in read)
