@@ -62,6 +62,21 @@ def test_a_quantized_model_keeps_its_interface_and_stays_close(form, dtype, opse
         np.testing.assert_allclose(OnnxRuntime(result, out).run(feed)["y"], expected, atol=0.01)
 
 
+def test_outputs_and_branches_still_see_what_comes_before_a_relu(tmp_path):
+    graph = """g (T[n,4,8,8] x) => (T[n,4,8,8] a, T[n,4,8,8] y) {
+        a = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(a)  c = Conv<pads=[1,1,1,1]>(r, w)  s = Relu(c)
+        d = Conv<pads=[1,1,1,1]>(s, w)  sum = ReduceSum<keepdims=0>(x)  is_set = Cast<to=9>(sum)
+        y = If(is_set) <then_branch = t () => (T[n,4,8,8] u) { u = Add(c, d) },
+                        else_branch = e () => (T[n,4,8,8] v) { v = Neg(d) }>
+    }"""
+    path = write(tmp_path / "m.onnx", graph)
+    quantize(scan(path), path, feeds(), out := tmp_path / "q.onnx")
+    onnx.checker.check_model(out, full_check=True)
+    expected, actual = (OnnxRuntime(scan(file), file).run(feeds()[0]) for file in (path, out))
+    for name, array in expected.items():
+        assert np.linalg.norm(actual[name] - array) < 0.03 * np.linalg.norm(array)
+
+
 def test_what_cannot_be_quantized_gets_one_clear_error(tmp_path):
     def refuses(path, given, message):
         with pytest.raises(KilnError, match=message):

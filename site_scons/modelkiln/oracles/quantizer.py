@@ -77,6 +77,7 @@ def quantize(
             cause = error_text(str(error)) or type(error).__name__
             raise KilnError(f"onnxruntime cannot quantize the model: {cause}", _ADVICE) from error
     _drop_needless_rounding(proto.graph, chosen)
+    _sort_nodes(proto.graph)
     _check_scales(proto.graph)
     destination.write_bytes(proto.SerializeToString(deterministic=True))
     return dict(sorted(Counter(chosen.values()).items()))
@@ -232,11 +233,13 @@ def _between_convolutions(graph: Any, products: Sequence[Any], weights: Mapping[
 
     convolutions = [node for node in products if node.op_type == "Conv"]
     available = {name for node in convolutions for name in (node.input[0], node.output[0])}
-    # The quantizer renames tensors, but not inside subgraphs.
-    available -= {name for inner in _subgraphs(graph) for node in inner.node for name in node.input}
+    # The quantizer clamps the input of a Relu or a Clip in that node's place, and overlooks these other readers.
+    exposed = {port.name for port in graph.output}.union(*map(_inner_reads, graph.node))
     reached = []
     for node in graph.node:
         is_known = not node.domain and node.op_type in (*_JOINS, *_LINKS)
+        if node.op_type in ("Relu", "Clip") and node.input[0] in exposed:
+            continue
         if is_known and available.issuperset(operands(node)) and _keeps_zero(node, weights):
             reached.append(node)
             available.update(node.output)
@@ -258,7 +261,7 @@ def _keeps_zero(node: Any, weights: Mapping[str, Any]) -> bool:
 
 def _unshare_weights(graph: Any, products: Sequence[Any], weights: Mapping[str, Any]) -> None:
     """Give each product its own weights and a flat bias. The quantizer changes a tensor for all of its readers."""
-    readers = Counter(name for body in (graph, *_subgraphs(graph)) for node in body.node for name in node.input)
+    readers = Counter(name for node in graph.node for name in (*node.input, *_inner_reads(node)))
     readers.update(port.name for port in graph.output)
     for node in products:
         _replace(node.input, [name for name in node.input if name])
@@ -318,11 +321,21 @@ def _drop_needless_rounding(graph: Any, chosen: Mapping[str, str]) -> None:
             names |= {source: result} if result in outputs else {result: source}
     _replace(graph.node, [node for node in graph.node if not dropped.intersection(node.output)])
     _rename(graph, names)
-    read = outputs | {name for body in (graph, *_subgraphs(graph)) for node in body.node for name in node.input}
-    read |= {port.name for body in _subgraphs(graph) for port in body.output}
+    read = outputs | {name for node in graph.node for name in (*node.input, *_inner_reads(node))}
     for number in reversed(range(len(graph.initializer))):
         if graph.initializer[number].name not in read:
             del graph.initializer[number]
+
+
+def _sort_nodes(graph: Any) -> None:
+    """Move each node after those that its subgraphs read. The quantizer's own sort sees only a node's inputs."""
+    unwritten = {name for node in graph.node for name in node.output if name}
+    ordered, waiting = [], list(graph.node)
+    while waiting:
+        ready = (n for n, node in enumerate(waiting) if unwritten.isdisjoint((*node.input, *_inner_reads(node))))
+        ordered.append(waiting.pop(next(ready)))
+        unwritten.difference_update(ordered[-1].output)
+    _replace(graph.node, ordered)
 
 
 def _check_scales(graph: Any) -> None:
@@ -337,16 +350,25 @@ def _check_scales(graph: Any) -> None:
             raise KilnError(f'"{name}" is not finite on the samples, so it has no int8 range', "Give finite samples")
 
 
-def _subgraphs(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
+def _subgraphs(nodes: Sequence[Any]) -> Iterator[Any]:
+    for node in nodes:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield attribute.g
-                yield from _subgraphs(attribute.g)
+                yield from _subgraphs(attribute.g.node)
+
+
+def _inner_reads(node: Any) -> set[str]:
+    """The names that a node's subgraphs take from outside."""
+    read, own = set[str](), set[str]()
+    for body in _subgraphs([node]):
+        read.update((port.name for port in body.output), *(inner.input for inner in body.node))
+        own.update((each.name for each in (*body.input, *body.initializer)), *(inner.output for inner in body.node))
+    return read - own
 
 
 def _rename(graph: Any, names: Mapping[str, str]) -> None:
-    for body in (graph, *_subgraphs(graph)):
+    for body in (graph, *_subgraphs(graph.node)):
         for node in body.node:
             for listed in (node.input, node.output):
                 _replace(listed, [names.get(name, name) for name in listed])
