@@ -42,6 +42,12 @@ class Builder:
             self.add("Reshape", [result, integers(result.shape)], result.shape)
         return [*self.nodes[:-1], replace(self.nodes[-1], outputs=[self.original.output])]
 
+    def write(self, result: Value, output: Value | None) -> None:
+        """For a node with several outputs: make `result` one of them."""
+        if output:
+            self.add("Reshape", [result, integers(result.shape)], result.shape)
+            self.nodes[-1].outputs = [output]
+
     def kernel(self, kernel: Kernel, *inputs: Value) -> Value:
         """Launch a kernel. Each input is converted to its argument's type, and copied unless it is already dense."""
         operands = [self.convert(value, dtype) for value, dtype in zip(inputs, kernel.inputs.values(), strict=True)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from modelkiln.compiler.ir import Graph, Node
+from modelkiln.kernels.kernel import BYTES
 from modelkiln.kernels.machine import Machine
 
 # Our CUDA kernels count elements in 32 bits.
@@ -31,15 +32,25 @@ def kernel_types(graph: Graph, machine: Machine) -> tuple[str, ...]:
 
 
 def choose_kernels(
-    graph: Graph, machine: Machine, choosers: Mapping[str, Callable[[Node], Sequence[Node] | None]]
+    graph: Graph,
+    machine: Machine,
+    choosers: Mapping[str, Callable[[Node], Sequence[Node] | None]],
+    takes_bytes: Collection[str] = (),
+    has_more_outputs: bool = False,
 ) -> Graph:
-    """Rewrite each live node with the chooser for its kind. If the chooser declines, note the reason on the node."""
+    """Rewrite each live node with the chooser for its kind. If the chooser declines, note the reason on the node.
+
+    `takes_bytes` names the kinds whose first operand may hold 8-bit integers on a CPU.
+    """
 
     def choose(node: Node) -> Sequence[Node] | None:
-        if node.kind not in choosers or not node.output or not node.output.is_live:
+        outputs = node.outputs if has_more_outputs else node.outputs[:1]
+        if node.kind not in choosers or node.implementation or not any(each and each.is_live for each in outputs):
             return None
         try:
-            _require_supported(node, graph, machine)
+            _require_supported(node, graph, machine, BYTES if machine.runs_c and node.kind in takes_bytes else ())
+            is_used = any(value and value.uses for value in node.outputs[len(outputs) :])
+            require(not is_used, "more than its first output is used")
             return choosers[node.kind](node)
         except Declined as reason:
             node.why_no_kernel = str(reason)
@@ -48,16 +59,15 @@ def choose_kernels(
     return graph.rewritten(choose)
 
 
-def _require_supported(node: Node, graph: Graph, machine: Machine) -> None:
+def _require_supported(node: Node, graph: Graph, machine: Machine, more_types: Collection[str]) -> None:
     x = node.inputs[0]
     require(machine.language, machine.why_no_kernels)
     is_half = x.dtype == "float16" or graph.uses_float16
     cause = "this CPU level has no float16 instructions" if is_half else f"our kernels do not take {x.dtype}"
-    require(x.dtype in kernel_types(graph, machine), cause)
+    require(x.dtype in (*kernel_types(graph, machine), *more_types), cause)
     require(x.is_live, "its first operand is a constant")
     # Before opset 13, a Resize has an empty tensor for each input that it leaves out.
-    operands = [node.output, *filter(None, node.inputs[: 1 if node.kind == "Resize" else None])]
+    operands = [*filter(None, (node.output, *node.inputs[: 1 if node.kind == "Resize" else None]))]
     require(all(value.size for value in operands), "one of its tensors is empty")
-    require(not any(value and value.uses for value in node.outputs[1:]), "more than its first output is used")
     is_too_large = machine.runs_cuda and any(value.size >= _TOO_LARGE_ON_GPU for value in operands)
     require(not is_too_large, "one of its tensors has 2^30 elements or more")

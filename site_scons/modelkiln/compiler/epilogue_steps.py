@@ -77,6 +77,11 @@ class Affine(Expression):
     bias: Array | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Dequantized(Expression):
+    """`(sum - zero) * scale`. It is so cheap that each reader computes it again from the bytes."""
+
+
 def affine(scale: Array | None = None, bias: Array | None = None) -> Expression:
     scaled = SUM if scale is None else Affine("{0} * {1}", (SUM, _by_channel(scale)), scale=scale)
     return scaled if bias is None else Affine("{0} + {1}", (scaled, _by_channel(bias)), scale=scale, bias=bias)
@@ -126,6 +131,11 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
         return (
             replace(_by_channel(vector[:1]), text="{array}[0]") if value.is_weight else Expression(_literal(vector[0]))
         )
+    source = value.producer
+    # The two axes differ once the dequantizer has absorbed a Transpose.
+    if source and isinstance(source.epilogue, Dequantized) and source.attributes["axis"] == source.channel_axis:
+        steps = _read(builder, machine, kernel, source.inputs[0])
+        return steps and source.epilogue.applied_to(steps)
     shape, axis = kernel.output.shape, kernel.channel_axis
     if value.rank > len(shape):
         return None
@@ -137,19 +147,34 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
     array = builder.convert(
         builder.channels_last(builder.reshape(value, aligned), axis), machine.working_type(value.dtype)
     )
-    return Expression("{array}[PLACE]" if aligned == shape else f"{{array}}[(PLACE) % {value.size}]", array=array)
+    # A remainder would keep the loop from being vectorized.
+    known = {1: "0", shape[axis]: "CHANNEL", kernel.output.size: "PLACE"}
+    return Expression(f"{{array}}[{known.get(value.size, f'(PLACE) % {value.size}')}]", array=array)
 
 
 def _channel_vector(kernel: Node, value: Value) -> Array | None:
     """One number for each channel, if the value is a finite constant that varies along no other axis."""
     shape = kernel.output.shape
-    if not value.is_host_constant or value.rank > len(shape):
+    if value.is_live or value.rank > len(shape):
         return None
     aligned, channels = (1,) * (len(shape) - value.rank) + value.shape, shape[kernel.channel_axis]
     if value.size != aligned[kernel.channel_axis] or value.size not in (1, channels):
         return None
-    vector = np.broadcast_to(value.array.astype(np.float64).ravel(), channels)
-    return vector if np.isfinite(vector).all() else None
+    vector = constant_floats(value)
+    return np.broadcast_to(vector.ravel(), channels) if vector is not None and np.isfinite(vector).all() else None
+
+
+def constant_floats(value: Value) -> Array | None:
+    """The float64 elements of a stored vector, or of one that is dequantized from stored integers."""
+    if value.is_host_constant:
+        return value.array.astype(np.float64)
+    node = value.made_by("DequantizeLinear")
+    if not node or value.rank > 1 or node.attributes.get("block_size") or "int" not in node.inputs[0].dtype:
+        return None
+    if not all(each.is_host_constant for each in node.inputs if each):
+        return None
+    steps, scale, zero = (each.array.astype(np.float64) if each else 0 for each in map(node.input, range(3)))
+    return np.reshape((steps - zero) * scale, value.shape)
 
 
 def _by_channel(vector: Array) -> Expression:

@@ -14,6 +14,7 @@ _GROWTH, _SLACK_BYTES = 1.05, 8192
 # Total extra padding allowed beyond that: 5% of the model's size, or 64 KiB if that is more.
 _SPARE_SHARE, _SPARE_BYTES = 0.05, 64 << 10
 _LARGEST_WINOGRAD_FILTER = 9 * 256 * 256
+_TOO_LARGE = "its weights are over 64 MiB and over a tenth of the model, too large to repack"
 
 
 class WeightLimits:
@@ -38,8 +39,14 @@ class WeightLimits:
         if not value.is_host_constant:
             is_small = self._graph.weight_bytes <= _SMALL_MODEL
             return "" if is_small else "its weights are computed in the graph, and the model is over 256 MiB"
-        is_small = byte_size(value.dtype, value.shape) <= max(_SMALL_WEIGHT, self._graph.weight_bytes // 10)
-        return "" if is_small else "its weights are over 64 MiB and over a tenth of the model, too large to repack"
+        return "" if self._is_small(value) else _TOO_LARGE
+
+    def require_small_enough(self, value: Value) -> None:
+        """For quantized weights. Those are worth packing even if another operator, such as a Gather, reads them too."""
+        require(self._is_small(value), _TOO_LARGE)
+
+    def _is_small(self, value: Value) -> bool:
+        return byte_size(value.dtype, value.shape) <= max(_SMALL_WEIGHT, self._graph.weight_bytes // 10)
 
     def require_rearrangeable(self, value: Value) -> None:
         require(not (obstacle := self.obstacle(value)), obstacle)

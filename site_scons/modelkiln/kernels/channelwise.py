@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from modelkiln.kernels.epilogue import SUM, Epilogue, Expression
-from modelkiln.kernels.kernel import C_TYPES, FULL_WIDTH, Array, Grid, Kernel, name_of
+from modelkiln.kernels.kernel import BYTES, C_TYPES, FULL_WIDTH, Array, Grid, Kernel, name_of
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.window import Window
 
@@ -14,7 +14,7 @@ _BY_CHANNEL = """
     long image = pixel / (OUT_H * OUT_W), top = pixel / OUT_W % OUT_H * STRIDE_H - PAD_H;
     long left = pixel % OUT_W * STRIDE_W - PAD_W;
     for (long first = 0; first < CHANNELS; first += RUN) {
-      float sums[RUN];
+      TOTAL sums[RUN];
       for (long c = 0; c < RUN; c++) sums[c] = START;
       for (long i = 0; i < KERNEL_H; i++) {
         unsigned long row = top + i * DILATION_H;
@@ -22,9 +22,9 @@ _BY_CHANNEL = """
         for (long j = 0; j < KERNEL_W; j++) {
           unsigned long column = left + j * DILATION_W;
           if (column >= IN_W) continue;
-          const float *from = x + ((image * IN_H + row) * IN_W + column) * IN_C + first / COPIES;
+          const INPUT *from = x + ((image * IN_H + row) * IN_W + column) * IN_C + first / COPIES;
           for (long c = 0; c < RUN; c++)
-            sums[c] = STEP(sums[c], from[c / COPIES], (i * KERNEL_W + j) * CHANNELS + first + c);
+            sums[c] = STEP(sums[c], CENTRED(from[c / COPIES]), (i * KERNEL_W + j) * CHANNELS + first + c);
         }
       }
       for (long c = 0; c < RUN; c++) EPILOGUE(sums[c], first + c, pixel * CHANNELS + first + c)
@@ -34,7 +34,8 @@ _BY_CHANNEL = """
 # A strip of neighbouring pixels shares each load of a weight and of an input.
 _IN_STRIPS = """
   typedef float lanes __attribute__((ext_vector_type(LANES), aligned(4)));
-  typedef float inputs __attribute__((ext_vector_type(LANES / COPIES), aligned(4)));
+  typedef INPUT inputs __attribute__((ext_vector_type(LANES / COPIES), aligned(1)));
+  typedef WIDE_INPUT wide __attribute__((ext_vector_type(LANES)));
   typedef WEIGHT stored __attribute__((ext_vector_type(LANES), aligned(2)));
   EACH_TASK(line, PIXELS / OUT_W)
   for (long start = 0; start < OUT_W; start += STRIP) {
@@ -49,7 +50,7 @@ _IN_STRIPS = """
       for (long i = 0; i < KERNEL_H; i++) {
         unsigned long row = top + i * DILATION_H;
         if (row >= IN_H) continue;
-        const float *from = x + ((line / OUT_H * IN_H + (long)row) * IN_W + left) * IN_C + channel / COPIES;
+        const INPUT *from = x + ((line / OUT_H * IN_H + (long)row) * IN_W + left) * IN_C + channel / COPIES;
         lanes taps[KERNEL_W];
         #pragma unroll
         for (long j = 0; j < KERNEL_W; j++)
@@ -60,7 +61,8 @@ _IN_STRIPS = """
           int may_be_outside = column < PAD_W || (OUT_W - STRIP) * STRIDE_W - PAD_W + column >= IN_W;
           if (may_be_outside && (unsigned long)(left + column) >= IN_W) continue;
           inputs read = *(const inputs *)(from + column * IN_C);
-          lanes value = __builtin_shufflevector(read, read, COPIED);
+          wide copied = __builtin_convertvector(__builtin_shufflevector(read, read, COPIED), wide);
+          lanes value = __builtin_convertvector(CENTRED(copied), lanes);
           #pragma unroll
           for (long j = 0, at = column; j < KERNEL_W; j++, at -= DILATION_W)
             if (at >= 0 && at % STRIDE_W == 0 && at / STRIDE_W < STRIP) sums[at / STRIDE_W] += value * taps[j];
@@ -117,8 +119,17 @@ _MAXIMUM = """#define START -__builtin_inff()
 #define STEP(most, value, at) (value > most) | (value != value) ? value : most"""
 
 
+_MAXIMUM_OF_BYTES = """#define START ((INPUT)-1 < 0 ? -128 : 0)
+#define STEP(most, value, at) value > most ? value : most"""
+# Sums of up to this many products of centred bytes are whole numbers that a float32 holds exactly.
+MOST_EXACT_TAPS = 256
+
+
 def depthwise(machine: Machine, x: Array, weights: Array, window: Window, epilogue: Epilogue) -> Kernel:
-    """A convolution with one input channel in each group. `weights` are (height, width, 1, channels)."""
+    """A convolution with one input channel in each group. `weights` are (height, width, 1, channels).
+
+    If `x` holds bytes, the next input is their zero point, as it is for an average pool.
+    """
     reduction = _WEIGHTED_SUM_ON_GPU if machine.runs_cuda else _WEIGHTED_SUM
     kernel = _by_channel(machine, "depthwise", reduction, x, weights, window, epilogue)
     _, _, width, channels = kernel.shape
@@ -136,16 +147,13 @@ def depthwise(machine: Machine, x: Array, weights: Array, window: Window, epilog
         body=_IN_STRIPS,
         constants={**kernel.constants, "LANES": lanes},
         tunables={"STRIP": strips[:4]},
-        preamble=epilogue.source(machine) + macros + FULL_WIDTH,
+        preamble=f"{kernel.preamble}\n{macros}{FULL_WIDTH}",
     )
 
 
 def max_pool(machine: Machine, x: Array, window: Window) -> Kernel:
-    reduction, epilogue = (
-        _MAXIMUM_ON_GPU if machine.runs_cuda else _MAXIMUM,
-        Epilogue(SUM, machine.working_type(x.dtype)),
-    )
-    return _by_channel(machine, "max_pool", reduction, x, None, window, epilogue)
+    reduction = _MAXIMUM_ON_GPU if machine.runs_cuda else _MAXIMUM_OF_BYTES if x.dtype in BYTES else _MAXIMUM
+    return _by_channel(machine, "max_pool", reduction, x, None, window, Epilogue(SUM, machine.working_type(x.dtype)))
 
 
 def average_pool(machine: Machine, x: Array, window: Window, epilogue: Epilogue) -> Kernel:
@@ -164,14 +172,24 @@ def _by_channel(
     depth, channels, element = x.shape[-1], (weights or x).shape[-1], (weights or x).dtype
     shape, copies = window.output_shape(x.shape, channels), channels // depth
     constants = {**window.constants(*x.shape[:3]), "IN_C": depth, "CHANNELS": channels, "COPIES": copies}
+    given = x.dtype if x.dtype in BYTES else machine.working_type(element)
+    has_zero = given in BYTES and kind != "max_pool"
+    inputs = {"x": given} | ({"weights": element} if weights else {}) | ({"zero": given} if has_zero else {})
+    macros = {
+        "ELEMENT": C_TYPES[element],
+        "INPUT": C_TYPES[given],
+        "WIDE_INPUT": "int" if has_zero else "float",
+        "TOTAL": "INPUT" if kind == "max_pool" else "float",
+        "CENTRED(value)": "(value - (int)zero[0])" if has_zero else "(value)",
+    }
     kernel = Kernel(
         name_of(kind, *shape[1:], window.suffix()),
         _BY_CHANNEL,
         shape,
         epilogue.dtype,
-        {"x": machine.working_type(element), **({"weights": element} if weights else {}), **epilogue.inputs},
+        inputs | epilogue.inputs,
         constants,
-        preamble=f"{epilogue.source(machine)}#define ELEMENT {C_TYPES[element]}\n{reduction}",
+        preamble=epilogue.source(machine) + "".join(f"#define {k} {v}\n" for k, v in macros.items()) + reduction,
         operations=2 * math.prod(shape) * math.prod(window.kernel),
         tasks=math.prod(shape[:2]),
     )

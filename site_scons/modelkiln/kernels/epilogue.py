@@ -6,6 +6,20 @@ from typing import Any
 
 from modelkiln.kernels.machine import Machine
 
+QUANTIZING = """
+#define LESSER(a, b) (a < b ? a : b)
+#define GREATER(a, b) (a > b ? a : b)
+// Adding 1.5 * 2^23 rounds half to even. NaN gives the least number.
+static inline __attribute__((always_inline)) int quantized(float steps, int zero, int least, int most) {
+  #pragma clang fp contract(off)
+  const float low = least - zero, high = most - zero, above = GREATER(steps, low);
+  union { float value; int bits; } whole = {LESSER(above, high) + 12582912.f};
+  return whole.bits + (zero - 0x4b400000);
+}
+static inline __attribute__((always_inline)) float byte_scale(float low, float high) {
+  return high == low ? 1 : (high - low) / 255;
+}
+"""
 # These have no branches, so that loops over them vectorize. Each returns NaN for NaN.
 _CPU_FUNCTIONS = """
 #define FUNCTION static inline __attribute__((always_inline))
@@ -68,7 +82,7 @@ def math_functions(machine: Machine) -> str:
         return _CUDA_FUNCTIONS + _FUNCTIONS
     # By default, clang vectorizes a loop with only half of a 512-bit register.
     width = '_Pragma("clang loop vectorize_width(16) interleave_count(1)")' if machine.vector_floats == 16 else ""
-    return f"#define AT_FULL_WIDTH {width}{_CPU_FUNCTIONS}{_FUNCTIONS}"
+    return f"#define AT_FULL_WIDTH {width}{QUANTIZING}{_CPU_FUNCTIONS}{_FUNCTIONS}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +133,11 @@ class Epilogue:
     def source(self, machine: Machine, target: str = "out[PLACE]") -> str:
         """The definition of the statement `EPILOGUE(sum, channel, place)`, which assigns to `target`."""
         names = {part: f"term{i}" for i, part in enumerate(self.expression.parts)}
+        # An integer result must not pass through a float.
+        types = {self.expression: "int"} if "int" in self.dtype else {}
         steps = " ".join(
-            f"float {name} = {part.text.format(*map(names.get, part.arguments), array=f'operand{i}')};"
+            f"{types.get(part, 'float')} {name} = "
+            f"{part.text.format(*map(names.get, part.arguments), array=f'operand{i}')};"
             for i, (part, name) in enumerate(names.items())
         )
         store = f"{target} = {names[self.expression]};"

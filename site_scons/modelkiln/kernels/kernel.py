@@ -10,6 +10,7 @@ from modelkiln.kernels.machine import Language
 Shape = tuple[int, ...]
 
 C_TYPES = {"float32": "float", "float16": "__fp16", "uint8": "unsigned char", "int8": "signed char", "int32": "int"}
+BYTES = ("uint8", "int8")
 # Put before a function, this stops clang from splitting 512-bit vectors in two.
 FULL_WIDTH = "__attribute__((min_vector_width(512)))"
 # A kernel with tasks also takes `(NULL, &part)` in place of its arguments, and then does only that part of its tasks.
@@ -92,6 +93,10 @@ class Kernel:
         return "cuda" if self.grid else "c"
 
     @property
+    def uses_vnni(self) -> bool:
+        return "vpdp" in self.preamble
+
+    @property
     def buffer_size(self) -> int:
         """The number of elements that `out` must hold."""
         return self.scratch + math.prod(self.shape)
@@ -114,13 +119,13 @@ class Kernel:
         arguments = ", ".join(f"{kind} *restrict {name}" for name, kind in types.items())
         if self.grid:
             result = f'extern "C" __global__ void __launch_bounds__({self.grid.threads}, 1)'
-            return "\n".join(
-                [*lines, _CUDA_TYPES, self.preamble, f"{result} {self.name}({arguments}) {{{self.body}}}", ""]
-            )
-        if self.tasks == 1:
-            whole = f"void {self.name}({arguments}) {{\n  const unsigned long part = 0, parts = 1;{self.body}}}"
-            return "\n".join([*lines, _TASKS, self.preamble, whole, ""])
-        return "\n".join([*lines, PART, _TASKS, self.preamble, self._in_parts(arguments), ""])
+            definitions, function = _CUDA_TYPES, f"{result} {self.name}({arguments}) {{{self.body}}}"
+        elif self.tasks == 1:
+            definitions = f"{_TASKS}\nstatic const unsigned long part = 0, parts = 1;"
+            function = f"void {self.name}({arguments}) {{{self.body}}}"
+        else:
+            definitions, function = f"{_TASKS}\n{PART}", self._in_parts(arguments)
+        return "\n".join([*lines, definitions, self.preamble, function, ""])
 
     def _in_parts(self, arguments: str) -> str:
         names = [f"p{i}" for i in range(1 + len(self.inputs))]

@@ -25,10 +25,13 @@ class Packing:
     batch_axes: int = 0
     # Whether a 3x3 filter first becomes the 16 matrices of Winograd's F(2x2, 3x3).
     is_winograd: bool = False
+    # With a run, that many neighbours in depth stay together: (*batch axes, panels, runs, panel width, run).
+    run: int = 0
 
     def __str__(self) -> str:
         panels = f" in panels of {self.panel_width}" if self.panel_width else ""
-        return f"{'Winograd ' * self.is_winograd}axes {list(self.order)}{panels}"
+        runs = f" and runs of {self.run}" if self.run else ""
+        return f"{'Winograd ' * self.is_winograd}axes {list(self.order)}{panels}{runs}"
 
     def matrix_shape(self, shape: Shape) -> Shape:
         """The shape of the permuted weight, before padding."""
@@ -43,7 +46,8 @@ class Packing:
         if not self.panel_width:
             return self.matrix_shape(shape)
         *batch, depth, channels = self.matrix_shape(shape)
-        return *batch, -(-channels // self.panel_width), depth, self.panel_width
+        panel = (-(-depth // self.run), self.panel_width, self.run) if self.run else (depth, self.panel_width)
+        return *batch, -(-channels // self.panel_width), *panel
 
     def pack(self, weights: Any) -> Any:
         """Rearrange a numpy array."""
@@ -56,7 +60,11 @@ class Packing:
             return matrix
         if padding := -matrix.shape[-1] % self.panel_width:
             matrix = np.pad(matrix, [(0, 0)] * (matrix.ndim - 1) + [(0, padding)])
-        return matrix.reshape(*matrix.shape[:-1], -1, self.panel_width).swapaxes(-2, -3)
+        panels = matrix.reshape(*matrix.shape[:-1], -1, self.panel_width).swapaxes(-2, -3)
+        if not self.run:
+            return panels
+        panels = np.pad(panels, [(0, 0)] * (panels.ndim - 2) + [(0, -panels.shape[-2] % self.run), (0, 0)])
+        return panels.reshape(*panels.shape[:-2], -1, self.run, self.panel_width).swapaxes(-1, -2)
 
 
 def for_product(machine: Machine, shape: Shape, order: Shape, batch_axes: int = 0, panel_width: int = 0) -> Packing:

@@ -1,6 +1,7 @@
 """Which instructions CPU kernels may use. Always named: a kernel with AVX-512 dies with SIGILL elsewhere."""
 
 import functools
+import itertools
 import platform
 import re
 import sys
@@ -17,6 +18,13 @@ X86_LEVELS = {
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
+# The flag for VNNI at each level that can have it. The two have different encodings.
+_VNNI_FLAGS = {"x86-64-v3": "avx_vnni", "x86-64-v4": "avx512_vnni"}
+_ARM_FLAGS = {"dotprod": "asimddp", "fp16": "asimdhp"}
+# In a worker, this holds `Cpu.name`.
+CPU_VARIABLE = "MODELKILN_KERNEL_CPU"
+# In a receipt's details, this holds `Cpu.name` if a kernel uses VNNI.
+NEEDED_CPU = "needed_cpu"
 _IDENTITY = ("flags", "Features", "cpu family", "model", "CPU implementer", "CPU part")
 
 
@@ -25,8 +33,15 @@ class Cpu:
     # As tinygrad's DEV spells it, such as "x86_64,x86-64-v3".
     architecture: str
     fact: str
+    # What our own kernels are chosen for, such as "x86-64-v4+vnni" or "cortex-a55+dotprod".
+    name: str
     # In a cross build, what runs on this machine in its place.
     host: "Cpu | None" = None
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """For the key. VNNI is a fact of its own, because a tuning file for the level applies with it or without."""
+        return {"hardware CPU": self.fact} | ({"hardware CPU extension": "vnni"} if "+vnni" in self.name else {})
 
 
 def this_machine() -> str:
@@ -38,7 +53,8 @@ def this_machine() -> str:
 def unknown_cpu(name: str) -> KilnError:
     return KilnError(
         f'there is no CPU level "{name}"',
-        f"Choose from {', '.join(X86_LEVELS)}, native, or a 64-bit Arm CPU that clang knows, such as cortex-a75.",
+        f"Choose from {', '.join(X86_LEVELS)}, native, or a 64-bit Arm CPU that clang knows, such as cortex-a75. "
+        "Add +vnni to v3 or v4, or +dotprod to an Arm CPU, for those instructions.",
     )
 
 
@@ -47,33 +63,48 @@ def choose_cpu(wanted: str | None) -> Cpu:
 
     On x86-64 Linux, a name that is no level is taken for an Arm CPU. The caller asks clang whether there is one.
     """
-    machine = this_machine()
+    machine, own = this_machine(), _own_name()
     name = wanted.strip().lower() if wanted else None
-    if machine == "x86_64" and sys.platform == "linux" and name != "native":
-        runnable = _runnable_levels()
-        if name is not None and name not in X86_LEVELS:
-            if not re.fullmatch(r"\w[\w-]*", name):
-                raise unknown_cpu(name)
-            # The host's level shapes the graph. v3 gives the one that Arm gets: fp16 weights, and the same tiles.
-            return Cpu(f"arm64,{name}", name, host=choose_cpu(runnable[:3][-1]))
-        if name is not None and name not in runnable:
-            raise KilnError(
-                f"this machine cannot run, and so cannot check, {name} code", f"Choose {runnable[-1]} or less."
-            )
-        name = name or runnable[-1]
-    if name in (None, "native"):
-        return Cpu(f"{machine},native", f"{machine} native {sha256_bytes(repr(_identity()).encode())}")
-    return Cpu(f"{machine},{name}", f"{name}")
+    is_x86_linux = machine == "x86_64" and sys.platform == "linux"
+    if name == "native" or (name is None and not is_x86_linux):
+        return Cpu(f"{machine},native", f"{machine} native {sha256_bytes(repr(_identity()).encode())}", own)
+    name = name or own
+    base, _, extension = name.partition("+")
+    if not re.fullmatch(r"\w[\w-]*(\+\w+)?", name) or extension not in ("", _extension_of(base)):
+        raise unknown_cpu(name)
+    if is_x86_linux and base not in X86_LEVELS:
+        return Cpu(f"arm64,{name.replace('+', ',')}", name, name, host=choose_cpu(_runnable_levels()[:3][-1]))
+    if is_x86_linux and not can_run(name):
+        raise KilnError(f"this machine cannot run, and so cannot check, {name} code", f"Choose {own} or less.")
+    fact = name.removesuffix("+vnni")
+    return Cpu(f"{machine},{fact.replace('+', ',')}", fact, name)
+
+
+def can_run(name: str) -> bool:
+    """Whether this x86 machine has a level's instructions, such as those of "x86-64-v3+vnni"."""
+    level, _, extension = name.partition("+")
+    return level in _runnable_levels() and (not extension or _VNNI_FLAGS[level] in _flags())
+
+
+def _extension_of(base: str) -> str:
+    return "vnni" if base in _VNNI_FLAGS else "" if base in X86_LEVELS else "dotprod"
+
+
+def _own_name() -> str:
+    if this_machine() != "x86_64":
+        found = [name for name, flag in _ARM_FLAGS.items() if flag in _flags() or sys.platform == "darwin"]
+        return "+".join(["generic", *found])
+    level = _runnable_levels()[-1] if sys.platform == "linux" else "x86-64-v3"
+    return f"{level}+vnni" if _VNNI_FLAGS.get(level) in _flags() else level
+
+
+def _flags() -> set[str]:
+    return {flag for name, value in _identity() if name in ("flags", "Features") for flag in value.split()}
 
 
 def _runnable_levels() -> list[str]:
-    flags = {flag for name, value in _identity() if name == "flags" for flag in value.split()}
-    runnable = []
-    for level, needed in X86_LEVELS.items():
-        if not needed <= flags:
-            break
-        runnable.append(level)
-    return runnable
+    flags = _flags()
+    return list(itertools.takewhile(lambda level: X86_LEVELS[level] <= flags, X86_LEVELS))
 
 
 @functools.cache

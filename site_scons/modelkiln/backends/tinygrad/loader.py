@@ -500,7 +500,7 @@ class Watched:
 
     def __init__(self, function: Callable[..., Any], seconds: float, finish: Callable[[], None]) -> None:
         self._signal, self._handler = _exit_signal()
-        self.watched_function, self._finish = function, finish
+        self.watched_function, self._seconds, self._finish = function, seconds, finish
         self._interval = _Interval(0, 0, *divmod(round(seconds * 1e9), 10**9))
         self._threads = threading.local()
 
@@ -519,6 +519,10 @@ class Watched:
         finally:
             for timer in timers:
                 timer.set(_DISARMED)
+
+    def around(self, function: Callable[..., Any]) -> "Watched":
+        """The same deadline for a function that has finished its work when it returns."""
+        return Watched(function, self._seconds, lambda: None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "watched_function":  # a copy has none at first

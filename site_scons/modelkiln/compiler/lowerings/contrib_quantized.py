@@ -122,13 +122,17 @@ def qlinear_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> 
 
 @lowers("com.microsoft.DynamicQuantizeLSTM", reduces=True)
 def dynamic_quantize_lstm(x: Tensor, w: Tensor, r: Tensor, *rest: Any, **attributes: Any) -> list[Tensor]:
-    """An LSTM with quantized weights. Unlike onnxruntime's, it does not round the activations."""
+    """An LSTM with quantized weights. As onnxruntime's does, it rounds all its inputs once, and each step's state."""
+
+    def rounded(values: Tensor) -> Tensor:
+        steps, scale, zero = dynamic_quantize(values)
+        return centred(steps, zero) * scale
 
     def real(steps: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         shape = (steps.shape[0], 1, -1)
         return (centred(steps, zero.reshape(shape)) * scale.reshape(shape)).transpose(1, 2)
 
-    return lstm(x, real(w, *rest[5:7]), real(r, *rest[7:9]), *rest[:5], **attributes)
+    return lstm(rounded(x), real(w, *rest[5:7]), real(r, *rest[7:9]), *rest[:5], rounded=rounded, **attributes)
 
 
 @lowers("com.microsoft.QLinearGlobalAveragePool", reduces=True)

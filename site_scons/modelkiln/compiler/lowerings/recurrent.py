@@ -124,11 +124,20 @@ def _unroll(
 
 
 @lowers("LSTM", widen=True, reduces=True)
-def lstm(x: Tensor, w: Tensor, r: Tensor, *optional: Any, input_forget: int = 0, **attributes: Any) -> list[Tensor]:
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    *optional: Any,
+    input_forget: int = 0,
+    rounded: Activation | None = None,
+    **attributes: Any,
+) -> list[Tensor]:
+    """`rounded` is applied to the hidden state before each step's product."""
     bias, lengths, first_hidden, first_cell, peepholes = [*optional, *[None] * 5][:5]
 
     def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        hidden, cell = states
+        hidden, cell = rounded(states[0]) if rounded else states[0], states[1]
         i, o, f, c = (projected + hidden @ shared.recurrence + shared.bias).contiguous().chunk(4, -1)
         if peepholes is not None:
             see_i, see_o, see_f = peepholes[shared.index].chunk(3)
@@ -137,7 +146,7 @@ def lstm(x: Tensor, w: Tensor, r: Tensor, *optional: Any, input_forget: int = 0,
         cell = ((1 - i if input_forget else shared.gates[0](f)) * cell + i * shared.gates[1](c)).contiguous()
         return [shared.gates[0](o if peepholes is None else o + see_o * cell) * shared.plain[2](cell), cell]
 
-    variant = "usual" if peepholes is None and not input_forget else "other"
+    variant = "usual" if peepholes is None and not input_forget and not rounded else "other"
     return _unroll(
         step, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, [first_hidden, first_cell], variant, **attributes
     )

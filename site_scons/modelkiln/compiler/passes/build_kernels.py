@@ -12,7 +12,7 @@ from modelkiln.compiler.builder import Builder
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.views import strided_operand, view_of
 from modelkiln.kernels import channelwise, rows
-from modelkiln.kernels.cpu import images, product, winograd
+from modelkiln.kernels.cpu import elementwise, gathered, images, low_bit, product, winograd
 from modelkiln.kernels.cuda import attention, fragments
 from modelkiln.kernels.cuda import product as tensor_cores
 from modelkiln.kernels.epilogue import SUM, Epilogue
@@ -22,6 +22,7 @@ from modelkiln.kernels.window import Window
 
 # Reading through a permutation slows every load, so a larger operand is copied first.
 _MOST_READ_IN_PLACE = 1 << 20
+_MOST_INTERLEAVED = 8
 
 
 def build_kernels(graph: Graph, machine: Machine) -> Graph:
@@ -84,7 +85,7 @@ class _KernelBuilder(Builder):
         if product.reads_whole_rows(x.shape[-1], window, groups):
             planes = self.channels_at(x)
             if not view_of(x).is_dense and view_of(planes).is_dense:
-                x = self.kernel(product.interleave(planes.shape, window), planes)
+                x = self.kernel(product.interleave(planes, window), planes)
             else:
                 x = self.pad(x, [(0, 0), *window.pads, (0, 0)])
             window = replace(window, pads=Window().pads)
@@ -100,9 +101,45 @@ class _KernelBuilder(Builder):
         last = winograd.transform_output(self._machine, x, panels, channels, window, self._epilogue)
         return self._with_epilogue(last, products, x, panels)
 
-    def depthwise(self, x: Value, weights: Value, channels: int, groups: int, window: Window) -> Value:
-        x = self._images(x)
-        return self._with_epilogue(channelwise.depthwise(self._machine, x, weights, window, self._epilogue), x, weights)
+    def depthwise(self, x: Value, weights: Value, *zero: Value, channels: int, groups: int, window: Window) -> Value:
+        kernel = channelwise.depthwise(self._machine, x := self._images(x), weights, window, self._epilogue)
+        return self._with_epilogue(kernel, x, weights, *zero)
+
+    def _gathered_operand(self, x: Value, window: Window | None) -> Value:
+        """The input as images. With no window it is a matrix, whose rows become the pixels of one line."""
+        if not window:
+            return self.reshape(self.convert(x, self._machine.working_type(x.dtype)), (1, 1, -1, x.shape[-1]))
+        planes = self.channels_at(x := self._images(x))
+        is_planar = not view_of(x).is_dense and view_of(planes).is_dense and x.shape[-1] <= _MOST_INTERLEAVED
+        return self.kernel(product.interleave(planes, Window()), planes) if is_planar else x
+
+    def integer_product(
+        self, x: Value, weights: Value, *others: Value, channels: int, window: Window | None, has_weight_zeros: bool
+    ) -> Value:
+        x, settings = (
+            self._gathered_operand(x, window),
+            (channels, window or Window(), self._epilogue, has_weight_zeros),
+        )
+        return self._with_epilogue(gathered.integer_product(self._machine, x, weights, *settings), x, weights, *others)
+
+    def float16_product(self, x: Value, panels: Value, channels: int, window: Window | None = None, **_: Any) -> Value:
+        x, one_group = self._gathered_operand(x, window), Value((1, *panels.shape), panels.dtype)
+        kernel = gathered.float16_product(self._machine, x, one_group, channels, window or Window(), self._epilogue)
+        return self._with_epilogue(kernel, x, panels)
+
+    def low_bit_product(self, x: Value, *weights: Value, form: low_bit.Form, channels: int) -> Value:
+        has_zeros = len(weights) == 3
+        kernel = low_bit.multiply(self._machine, form, x.shape[0], channels, weights[1], has_zeros, self._epilogue)
+        rounded = self.kernel(low_bit.round_blocks(self._machine, form, x.size), x) if form.rounds else x
+        return self._with_epilogue(kernel, rounded, *weights)
+
+    def elementwise(self, x: Value, axis: int) -> Value:
+        x = self.contiguous(self.channels_last(x, axis), self._machine)
+        return self._with_epilogue(elementwise.elementwise(self._machine, x, self._epilogue), x)
+
+    def extremes(self, x: Value) -> Value:
+        # The order of the elements does not matter.
+        return self.kernel(elementwise.extremes(x.size), view_of(x).base)
 
     def attention(self, queries: Value, keys: Value, values: Value, operands: str) -> Value:
         def last_two_swapped(x: Value) -> Value:
@@ -123,14 +160,14 @@ class _KernelBuilder(Builder):
         x = self._images(x)
         return self.kernel(channelwise.max_pool(self._machine, x, window), x)
 
-    def average_pool(self, x: Value, divisors: Value, window: Window) -> Value:
+    def average_pool(self, x: Value, divisors: Value, *zero: Value, window: Window) -> Value:
         x, averaged = self._images(x), self._epilogue.expression.applied_to(channelwise.averaged(divisors))
         self._epilogue = replace(self._epilogue, expression=averaged)
-        return self._with_epilogue(channelwise.average_pool(self._machine, x, window, self._epilogue), x)
+        return self._with_epilogue(channelwise.average_pool(self._machine, x, window, self._epilogue), x, *zero)
 
-    def mean(self, x: Value) -> Value:
+    def mean(self, x: Value, *zero: Value) -> Value:
         x = self._images(x)
-        return self.kernel(images.mean(x.shape), x)
+        return self._with_epilogue(images.mean(self._machine, x, self._epilogue), x, *zero)
 
     def group_norm(self, x: Value, groups: int, epsilon: float) -> Value:
         x = self._channels_last(x)
@@ -144,4 +181,4 @@ class _KernelBuilder(Builder):
     def concatenate(self, *parts: Value, **_: Any) -> Value:
         matrices = [self.reshape(self._channels_last(part), (-1, part.shape[1])) for part in parts]
         buffers, places = zip(*map(strided_operand, matrices), strict=True)
-        return self.kernel(images.concatenate(places), *buffers)
+        return self.kernel(images.concatenate(places, matrices[0].dtype), *buffers)

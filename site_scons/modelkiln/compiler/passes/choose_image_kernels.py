@@ -14,10 +14,11 @@ import numpy as np
 from modelkiln.compiler import epilogue_steps
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
 from modelkiln.compiler.ir import Graph, Node, Value
+from modelkiln.compiler.quantization import number, steps_behind
 from modelkiln.compiler.resampling import samplings
 from modelkiln.compiler.shapes import window_over
 from modelkiln.kernels.cpu import images
-from modelkiln.kernels.epilogue import SUM
+from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.window import Window
 from modelkiln.onnx.arrays import Array
@@ -31,9 +32,18 @@ def choose_image_kernels(graph: Graph, machine: Machine) -> Graph:
         require(machine.runs_c or node.kind in ("AveragePool", "MaxPool"), "our kernel for it runs only on a CPU")
         candidates = node.inputs if node.kind == "Concat" else node.inputs[:1]
         require(any(value.is_channels_last for value in candidates), "its input is not channels-last")
-        return [replace(_CHOOSERS[node.kind](node), outputs=node.outputs[:1], channel_axis=1)]
+        chosen = replace(_CHOOSERS[node.kind](node), outputs=node.outputs[:1], channel_axis=1)
+        return [_reading_bytes(chosen) if machine.runs_c else chosen]
 
-    return choose_kernels(graph, machine, dict.fromkeys(_CHOOSERS, choose))
+    return choose_kernels(graph, machine, dict.fromkeys(_CHOOSERS, choose), takes_bytes=("Concat", "MaxPool"))
+
+
+def _reading_bytes(node: Node) -> Node:
+    """An average of dequantized values as the average of their bytes, which the epilogue then scales."""
+    if node.implementation not in ("average_pool", "mean") or not (found := steps_behind(node.inputs[0])):
+        return node
+    steps, (scale, zero) = found
+    return replace(node, inputs=[steps, *node.inputs[1:], zero], epilogue=Expression("{0} * {1}", (SUM, number(scale))))
 
 
 def _require_two_dimensions(node: Node) -> None:
@@ -50,7 +60,7 @@ def _pool_window(node: Node, placement: tuple[str, ...], *others: str) -> Window
 
 
 def _max_pool(node: Node) -> Node:
-    window = _pool_window(node, ("auto_pad", "ceil_mode", "dilations", "pads", "strides"))
+    window = _pool_window(node, ("auto_pad", "ceil_mode", "dilations", "pads", "strides"), "storage_order")
     return replace(node, attributes={"window": window}, implementation="max_pool")
 
 
@@ -74,7 +84,7 @@ def _mean(node: Node) -> Node:
         axes = sorted(axis % 4 for axis in np.ravel(node.setting(1, "axes", ())))
         require(axes == [2, 3] and node.output.rank == 4, "it is not a mean over each image's pixels")
     require(x.shape[1] <= images.MOST_CHANNELS, f"it has more than {images.MOST_CHANNELS} channels")
-    return replace(node, inputs=[x], attributes={}, implementation="mean")
+    return replace(node, inputs=[x], attributes={}, implementation="mean", epilogue=SUM)
 
 
 def _norm(node: Node) -> Node:

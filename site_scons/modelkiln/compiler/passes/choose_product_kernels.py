@@ -7,8 +7,6 @@ import functools
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from modelkiln.compiler import epilogue_steps
 from modelkiln.compiler.builder import Builder
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
@@ -16,7 +14,7 @@ from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.shapes import PLACEMENT, window_over
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels import packing
-from modelkiln.kernels.cpu import winograd
+from modelkiln.kernels.cpu import gathered, winograd
 from modelkiln.kernels.epilogue import SUM
 from modelkiln.kernels.kernel import Shape
 from modelkiln.kernels.machine import Machine
@@ -38,6 +36,7 @@ def choose_product_kernels(graph: Graph, machine: Machine) -> Graph:
 class _Chooser:
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._machine, self._limits = machine, WeightLimits(graph)
+        self._multiplies_float16 = machine.multiplies_float16 and graph.uses_float16
         # The steps of an unrolled loop share their filters.
         self._flat_filters = functools.cache(_flat_filters)
 
@@ -47,7 +46,8 @@ class _Chooser:
         require_attributes(node, (*PLACEMENT, "group", "kernel_shape"))
         require(x.rank in (3, 4, 5), "it has more than three spatial axes")
         require(w.rank == x.rank and w.shape[1] * groups == x.shape[1], "its weights do not fit its input")
-        require(not bias or (bias.is_host_constant and bias.shape == w.shape[:1]), "its bias is computed in the graph")
+        addend = epilogue_steps.constant_floats(bias) if bias and bias.shape == w.shape[:1] else None
+        require(not bias or addend is not None, "its bias is computed in the graph")
         self._require_operands(node)
         placement = {name: node.attributes[name] for name in PLACEMENT if name in node.attributes}
         window = window_over(x.shape[2:], w.shape[2:], **placement)
@@ -59,7 +59,7 @@ class _Chooser:
         images = (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1])
         implementation, layout = self._convolution(images, w, window, groups)
         settings = {"channels": w.shape[0], "groups": groups, "window": window, "packing": layout}
-        epilogue = epilogue_steps.affine(bias=bias.array.astype(np.float64) if bias else None)
+        epilogue = epilogue_steps.affine(bias=addend)
         chosen = replace(node, inputs=[x, w], attributes=settings, implementation=implementation)
         return [*builder.nodes, replace(chosen, epilogue=epilogue, channel_axis=1)]
 
@@ -71,6 +71,8 @@ class _Chooser:
             if is_faster and self._limits.allows_winograd(w):
                 return "winograd", replace(panels, is_winograd=True)
             if self._has_room_for_panels(w, channels):
+                if halves := self._in_float16(w, order):
+                    return "float16_product", halves
                 return "convolution", panels
         if groups == depth and w.size <= channels * _MOST_DEPTHWISE_TAPS:
             return "depthwise", Packing(order)
@@ -106,7 +108,16 @@ class _Chooser:
         require(self._has_room_for_panels(b, channels), _TOO_MUCH_PADDING)
         settings = {"channels": channels, "packing": packing.for_product(self._machine, b.shape, order, b.rank - 2)}
         chosen = replace(node, inputs=[a, b], attributes=settings, implementation="matmul")
+        if b.rank == 2 and (halves := self._in_float16(b, order)):
+            chosen = replace(chosen, attributes=settings | {"packing": halves}, implementation="float16_product")
         return replace(chosen, epilogue=SUM, channel_axis=node.output.rank - 1)
+
+    def _in_float16(self, weights: Value, order: Shape) -> Packing | None:
+        """The packing for a product in float16 arithmetic, if the machine has that and the user allows it."""
+        channels = weights.shape[order[-1]]
+        if not self._multiplies_float16 or not weights.is_host_constant or weights.size > channels * gathered.DEEPEST:
+            return None
+        return Packing(order, 2 * PANEL if -channels % (2 * PANEL) < PANEL else PANEL, run=1)
 
     def _require_operands(self, node: Node) -> None:
         require(len({value.dtype for value in node.inputs if value}) == 1, "its operands differ in type")

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 from modelkiln.compiler import epilogue_steps
 from modelkiln.compiler.builder import Builder
+from modelkiln.compiler.epilogue_steps import Dequantized
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.passes.fold_batch_norms import scale_and_shift
 from modelkiln.compiler.passes.fuse_attention import scores_of
-from modelkiln.kernels.epilogue import Expression
+from modelkiln.compiler.quantization import encoding_of, quantized
+from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.machine import Machine
 
 # The most nodes in an activation that is written out.
@@ -20,10 +22,11 @@ def fuse_epilogues(graph: Graph, machine: Machine) -> Graph:
     needs_no_buffer = functools.cache(lambda value: value.uses == 1 or _feeds_one_activation(value, positions))
 
     def rewrite(node: Node) -> list[Node] | None:
-        for value in () if node.implementation else node.inputs[:2]:
-            kernel = value and value.producer
+        # Any kernel can read a dequantized value's bytes, so another operand's kernel is the better choice.
+        for value in () if node.implementation else sorted(filter(None, node.inputs[:2]), key=_is_dequantized):
+            kernel, is_free = value.producer, _is_dequantized(value) or needs_no_buffer(value)
             # The attention kernel, which will replace its last product, has no epilogue of its own.
-            if kernel and kernel.epilogue and needs_no_buffer(value) and not scores_of(kernel, machine):
+            if kernel and kernel.epilogue and is_free and not scores_of(kernel, machine):
                 fused = _transposed(kernel, node) if node.kind == "Transpose" else _fused(kernel, node, machine)
                 if fused:
                     node.output.is_channels_last = fused[-1].channel_axis != node.output.rank - 1
@@ -33,11 +36,21 @@ def fuse_epilogues(graph: Graph, machine: Machine) -> Graph:
     return graph.rewritten(rewrite)
 
 
+def _is_dequantized(value: Value) -> bool:
+    return bool(value.producer and isinstance(value.producer.epilogue, Dequantized))
+
+
 def _fused(kernel: Node, node: Node, machine: Machine) -> list[Node] | None:
     """A copy of the kernel that also does `node`. The original is dropped once all its readers are fused."""
     assert kernel.epilogue
     builder, given, epilogue = Builder(node), [value for value in node.inputs if value], None
-    if node.inputs[0] is kernel.output and kernel.channel_axis == 1 and (folded := scale_and_shift(node)):
+    if "int" in kernel.output.dtype:
+        is_widened = node.kind == "Cast" and node.output.dtype == "float32" and kernel.epilogue is SUM
+        epilogue = SUM if is_widened else None
+    elif node.kind == "QuantizeLinear":
+        wanted = encoding_of(node) if machine.runs_c and node.inputs[0] is kernel.output else None
+        epilogue = wanted and quantized(kernel.epilogue, wanted)
+    elif node.inputs[0] is kernel.output and kernel.channel_axis == 1 and (folded := scale_and_shift(node)):
         epilogue = epilogue_steps.scaled_and_shifted(kernel.epilogue, *folded)
     elif (text := epilogue_steps.formula(node)) and all(value.dtype == kernel.output.dtype for value in given):
         operands = [_step_of(kernel, value) or value for value in given]

@@ -20,16 +20,16 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
     def rewrite(node: Node) -> list[Node] | None:
         if not node.implementation or not (packing := node.attributes.get("packing")):
             return None
-        (x, weights), builder = node.inputs, Builder(node)
+        (x, weights, *others), builder = node.inputs, Builder(node)
         if (weights, packing) not in packed:
-            dtype = "float16" if graph.uses_float16 else weights.dtype
+            dtype = "float16" if graph.uses_float16 and weights.dtype != "int8" else weights.dtype
             if weights.is_host_constant:
                 packed[weights, packing] = packed_constant(weights, packing, dtype)
             else:
                 dtype = machine.working_type(dtype) if weights.is_live else dtype
                 packed[weights, packing] = builder.convert(_packed_by_nodes(builder, weights, packing), dtype)
         attributes = {name: value for name, value in node.attributes.items() if name != "packing"}
-        return [*builder.nodes, replace(node, inputs=[x, packed[weights, packing]], attributes=attributes)]
+        return [*builder.nodes, replace(node, inputs=[x, packed[weights, packing], *others], attributes=attributes)]
 
     return graph.rewritten(rewrite)
 

@@ -61,7 +61,7 @@ def _tensorrt(session: Session) -> Facts:
 # In groups, so that machines share the actions that do not depend on how they differ.
 GROUPS: dict[str, Callable[[Session], Facts]] = {
     "software": _software,
-    "cpu": lambda session: {"hardware CPU": choose_cpu(None).fact},
+    "cpu": lambda session: choose_cpu(None).facts,
     "native": lambda session: {"hardware CPU": choose_cpu("native").fact},
     "gpu": _gpu,
     "tensorrt": _tensorrt,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from modelkiln.kernels.epilogue import Epilogue
-from modelkiln.kernels.kernel import Kernel, Shape, Strided, name_of
+from modelkiln.kernels.kernel import BYTES, Array, Kernel, Shape, Strided, name_of
 from modelkiln.kernels.machine import Machine
 
 # These kernels keep a few numbers for each channel, and for each tap, on the stack.
@@ -62,18 +62,21 @@ _GROUP_NORM = """
         EPILOGUE((x[pixel * CHANNELS + c] - means[c]) * spreads[c], c, (image * PIXELS + pixel) * CHANNELS + c)
   }
 """
+# A task is a run of one image's channels. A sum in two stages loses fewer digits.
 _MEAN = """
-  for (long image = 0; image < IMAGES; image++, out += CHANNELS) {
-    double totals[CHANNELS];
-    for (long c = 0; c < CHANNELS; c++) totals[c] = 0;
+  EACH_TASK(task, IMAGES * CHANNELS / RUN) {
+    const long image = task / (CHANNELS / RUN), channel = task % (CHANNELS / RUN) * RUN;
+    const __typeof__(*x) *from = x + image * PIXELS * CHANNELS + channel;
+    double totals[RUN];
+    for (long c = 0; c < RUN; c++) totals[c] = 0;
     for (long first = 0; first < PIXELS; first += 64) {
-      float sums[CHANNELS];  // a sum in two stages loses fewer digits
-      for (long c = 0; c < CHANNELS; c++) sums[c] = *x++;
+      TOTAL sums[RUN];
+      for (long c = 0; c < RUN; c++) sums[c] = from[first * CHANNELS + c];
       for (long pixel = first + 1; pixel < first + 64 && pixel < PIXELS; pixel++)
-        for (long c = 0; c < CHANNELS; c++) sums[c] += *x++;
-      for (long c = 0; c < CHANNELS; c++) totals[c] += sums[c];
+        for (long c = 0; c < RUN; c++) sums[c] += from[pixel * CHANNELS + c];
+      for (long c = 0; c < RUN; c++) totals[c] += sums[c];
     }
-    for (long c = 0; c < CHANNELS; c++) out[c] = totals[c] / PIXELS;
+    for (long c = 0; c < RUN; c++) EPILOGUE(totals[c] / PIXELS - ZERO, channel + c, image * CHANNELS + channel + c)
   }
 """
 _TRANSPOSE = """
@@ -134,29 +137,41 @@ def group_norm(machine: Machine, x: Shape, groups: int, epsilon: float, epilogue
     )
 
 
-def mean(x: Shape) -> Kernel:
-    """The mean of each channel of each image."""
-    images, height, width, channels = x
-    constants = {"IMAGES": images, "PIXELS": height * width, "CHANNELS": channels}
-    name, shape = name_of("mean", *x[1:]), (images, channels)
-    return Kernel(name, _MEAN, shape, "float32", {"x": "float32"}, constants, operations=math.prod(x))
+def mean(machine: Machine, x: Array, epilogue: Epilogue) -> Kernel:
+    """The mean of each channel of each image. If `x` holds bytes, the next input is their zero point."""
+    images, height, width, channels = x.shape
+    has_zero = x.dtype in BYTES
+    run = next((run for run in (64, 48, 32, 16) if channels % run == 0), channels)
+    macros = "#define TOTAL int\n#define ZERO zero[0]" if has_zero else "#define TOTAL float\n#define ZERO 0"
+    return Kernel(
+        name_of("mean", *x.shape[1:]),
+        _MEAN,
+        (images, channels),
+        epilogue.dtype,
+        {"x": x.dtype} | ({"zero": x.dtype} if has_zero else {}) | epilogue.inputs,
+        {"IMAGES": images, "PIXELS": height * width, "CHANNELS": channels, "RUN": run},
+        preamble=epilogue.source(machine) + macros,
+        operations=math.prod(x.shape),
+        tasks=images * channels // run,
+    )
 
 
-def concatenate(parts: Sequence[Strided]) -> Kernel:
+def concatenate(parts: Sequence[Strided], dtype: str) -> Kernel:
     """Join (pixels, channels) matrices along their channels, reading each part in place."""
     *starts, channels = itertools.accumulate((part.shape[1] for part in parts), initial=0)
     pixels = parts[0].shape[0]
     copies = "".join(
         f"\n    for (long c = 0; c < {part.shape[1]}; c++)"
-        f" out[pixel * CHANNELS + {start} + c] = part{i}[{part.offset} + pixel * {part.strides[0]} + c * {part.strides[1]}];"
+        f" out[pixel * CHANNELS + {start} + c] ="
+        f" part{i}[{part.offset} + pixel * {part.strides[0]} + c * {part.strides[1]}];"
         for i, (part, start) in enumerate(zip(parts, starts, strict=True))
     )
     return Kernel(
         name_of("concat", pixels, channels),
         f"\n  EACH_TASK(pixel, PIXELS) {{{copies}\n  }}\n",
         (pixels, channels),
-        "float32",
-        {f"part{i}": "float32" for i in range(len(parts))},
+        dtype,
+        {f"part{i}": dtype for i in range(len(parts))},
         {"PIXELS": pixels, "CHANNELS": channels},
         tasks=pixels,
     )

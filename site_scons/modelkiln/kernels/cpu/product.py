@@ -19,21 +19,30 @@ _SHALLOW = 8
 # A running sum of more terms loses accuracy, so a deeper one is added up in stages.
 _DEEP = 8192
 
-_PRODUCT = """
+# A loop over the panels of each block of tiles. A task is one panel of one tile. Of the `size` tasks from `first_tile`
+# on, this part has those from `first_task` to `end_task`, and both of these may lie outside the block.
+EACH_PANEL = """const long tiles = (PIXELS + ROWS - 1) / ROWS;
+  long first_task = FIRST_TASK(BATCHES * tiles * panels), end_task = END_TASK(BATCHES * tiles * panels);
+  for (long batch = 0; batch < BATCHES && end_task > 0; batch++)
+  for (long first_tile = 0; first_tile < tiles && end_task > 0; first_tile += BLOCK)
+  for (long p = 0, size = tiles - first_tile < BLOCK ? tiles - first_tile : BLOCK; p < panels;
+       p++, first_task -= size, end_task -= size)"""
+# With only 16 registers, clang would keep the epilogue's constants in them and the sums in memory.
+KEEP_SUMS_IN_REGISTERS = """
+    #if defined(__x86_64__) && !defined(__AVX512F__)
+    __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
+      "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "memory");
+    #endif"""
+
+_PRODUCT = f"""
   #pragma clang fp contract(fast)
   typedef float panel __attribute__((ext_vector_type(PANEL), aligned(4)));
   typedef WEIGHT stored __attribute__((ext_vector_type(PANEL), aligned(2)));
-  static const float zeros[PADDED ? DEPTH : 1] = {0};
+  static const float zeros[PADDED ? DEPTH : 1] = {{0}};
   const long panels = (CHANNELS + PANEL - 1) / PANEL;
-  const long tiles = (PIXELS + ROWS - 1) / ROWS;
-  // A task is a tile. These two count from the start of the panel at hand.
-  long first_task = FIRST_TASK(BATCHES * tiles * panels), end_task = END_TASK(BATCHES * tiles * panels);
-  for (long batch = 0; batch < BATCHES; batch++)
-  for (long block = 0; block < tiles; block += BLOCK)
-  for (long p = 0, size = tiles - block < BLOCK ? tiles - block : BLOCK; p < panels;
-       p++, first_task -= size, end_task -= size)
-  for (long task = first_task > 0 ? first_task : 0, end = end_task < size ? end_task : size; task < end; task++) {
-    const long start = (block + task) * ROWS;
+  {EACH_PANEL}
+  for (long task = first_task > 0 ? first_task : 0, end = end_task < size ? end_task : size; task < end; task++) {{
+    const long start = (first_tile + task) * ROWS;
     // The last tile overlaps the one before it, so that every tile is whole. It stores only its own rows.
     const long first = PIXELS % ROWS == 0 || start + ROWS <= PIXELS ? start : PIXELS - ROWS;
     const long group = GROUPS > 1 ? p * PANEL / (CHANNELS / GROUPS) : 0;
@@ -41,54 +50,49 @@ _PRODUCT = """
     long summed = 0;
     long top[ROWS], left[ROWS], corner[ROWS];
     #pragma unroll
-    for (int r = 0; r < ROWS; r++) {
+    for (int r = 0; r < ROWS; r++) {{
       unsigned long pixel = first + r;
       top[r] = (long)(pixel / OUT_W % OUT_H) * STRIDE_H - PAD_H;
       left[r] = (long)(pixel % OUT_W) * STRIDE_W - PAD_W;
       long image = batch * (PIXELS / (OUT_H * OUT_W)) + pixel / (OUT_H * OUT_W);
       corner[r] = ((image * IN_H + top[r]) * IN_W + left[r]) * IN_C;
       sums[r] = totals[r] = 0;
-    }
+    }}
     const stored *w = (const stored *)weights + (batch * panels + p) * KERNEL_H * KERNEL_W * DEPTH;
     #pragma nounroll
-    for (long tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {
+    for (long tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {{
       long down = tap / KERNEL_W * DILATION_H, across = tap % KERNEL_W * DILATION_W;
       const float *rows[ROWS];
       #pragma unroll
-      for (int r = 0; r < ROWS; r++) {
+      for (int r = 0; r < ROWS; r++) {{
         int outside = ((unsigned long)(top[r] + down) >= IN_H) | ((unsigned long)(left[r] + across) >= IN_W);
         rows[r] = PADDED && outside ? zeros : x + (corner[r] + (down * IN_W + across) * IN_C + group * DEPTH);
-      }
-      for (long from = 0; from < DEPTH; from += STAGE) {
+      }}
+      for (long from = 0; from < DEPTH; from += STAGE) {{
         const long to = from + STAGE < DEPTH ? from + STAGE : DEPTH;
         #pragma clang loop unroll_count(UNROLL)
-        for (long k = from; k < to; k++, w++) {
+        for (long k = from; k < to; k++, w++) {{
           if (AHEAD) __builtin_prefetch(w + AHEAD);
           panel column = __builtin_convertvector(*w, panel);
           #pragma unroll
           for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k] * column;
-        }
-        if (IS_DEEP && (summed += to - from) >= STAGE) {
+        }}
+        if (IS_DEEP && (summed += to - from) >= STAGE) {{
           summed = 0;
           #pragma unroll
           for (int r = 0; r < ROWS; r++) totals[r] += sums[r], sums[r] = 0;
-        }
-      }
-    }
+        }}
+      }}
+    }}
     float tile[ROWS][PANEL];
     #pragma unroll
-    for (int r = 0; r < ROWS; r++) *(panel *)tile[r] = IS_DEEP ? totals[r] + sums[r] : sums[r];
-    // With only 16 registers, clang would keep the epilogue's constants in them and the sums in memory.
-    #if defined(__x86_64__) && !defined(__AVX512F__)
-    __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
-      "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "memory");
-    #endif
+    for (int r = 0; r < ROWS; r++) *(panel *)tile[r] = IS_DEEP ? totals[r] + sums[r] : sums[r];{KEEP_SUMS_IN_REGISTERS}
     #define STORE(width, hint) _Pragma("nounroll") for (long r = start - first; r < ROWS; r++) \\
       _Pragma(#hint) for (long c = 0; c < width; c++) \\
         EPILOGUE(tile[r][c], p * PANEL + c, (batch * PIXELS + first + r) * CHANNELS + p * PANEL + c)
     if (p < CHANNELS / PANEL) STORE(PANEL, clang loop vectorize_width(LANES) interleave(disable) unroll(disable))
     else STORE(CHANNELS % PANEL, clang loop vectorize_width(FEWER_LANES) interleave(disable) unroll(disable))
-  }
+  }}
 """
 _INTERLEAVE = """
   EACH_TASK(line, IMAGES * HEIGHT) {
@@ -126,14 +130,14 @@ def convolve(
     return _product(machine, name_of("conv", *shape[1:], window.suffix(depth)), panels, shape, constants, epilogue)
 
 
-def interleave(planes: Shape, window: Window) -> Kernel:
+def interleave(planes: Array, window: Window) -> Kernel:
     """Turn channels-first images, such as a model's input, into channels-last ones with the window's padding."""
-    images, depth, *size = planes
+    images, depth, *size = planes.shape
     height, width = (length + sum(pads) for length, pads in zip(size, window.pads, strict=True))
     constants = {**window.constants(images, *size), "IMAGES": images, "HEIGHT": height, "WIDTH": width, "IN_C": depth}
     shape = (images, height, width, depth)
     name = name_of("interleave", *shape[1:])
-    return Kernel(name, _INTERLEAVE, shape, "float32", {"x": "float32"}, constants, tasks=images * height)
+    return Kernel(name, _INTERLEAVE, shape, planes.dtype, {"x": planes.dtype}, constants, tasks=images * height)
 
 
 def multiply(machine: Machine, a: Shape, panels: Array, channels: int, epilogue: Epilogue) -> Kernel:
@@ -165,14 +169,21 @@ def _product(
     )
 
 
+def best_rows(pixels: int, most: int, overhead: float) -> list[int]:
+    """The rows that a tile may have, the best first. Fewer are better if the last tile then repeats less work."""
+    counts = range(1, max(min(most, pixels), 1) + 1)
+    return sorted(counts, key=lambda count: -(-pixels // count) * max(count + overhead, 5))
+
+
 def _tile_sizes(machine: Machine, panels: Array, channels: int, constants: dict[str, int]) -> dict[str, list[int]]:
     """The tunables. A block of tiles should keep its inputs in the cache while every panel passes over them."""
     pixels, width = constants["PIXELS"], panels.shape[-1]
     weight_bytes = math.prod(panels.shape) * (2 if panels.dtype == "float16" else 4)
-    # As many rows as leave registers for a panel of weights, or fewer if the last tile then repeats less work.
-    most = {4: 3, 16: 10}.get(machine.vector_floats, 6 if width >= PANEL else 8)
-    overhead = 0.25 if width > PANEL else 1
-    rows = sorted(range(1, min(most, pixels) + 1), key=lambda count: -(-pixels // count) * max(count + overhead, 5))
+    # As many rows as leave registers for a panel of weights.
+    vectors = -(-width // machine.vector_floats)
+    most = min((machine.vector_registers - max(vectors, 2) - 2) // vectors, 10 if width >= PANEL else 8)
+    most = max(most, 3)
+    rows = best_rows(pixels, most, 0.25 if width > PANEL else 1)
     pixel_bytes = 4 * constants["IN_C"] * constants["STRIDE_H"] * constants["STRIDE_W"]
     if weight_bytes <= machine.cache_bytes:  # the weights stay cached, so make room for the block's outputs too
         pixel_bytes += 4 * channels

@@ -1,15 +1,18 @@
 """All the steps of an RNN, a GRU or an LSTM in one direction, as one kernel."""
 
 import math
+from dataclasses import replace
 
+from modelkiln.kernels.cpu import dots
 from modelkiln.kernels.epilogue import math_functions
-from modelkiln.kernels.kernel import Kernel, Shape, name_of
+from modelkiln.kernels.kernel import FULL_WIDTH, Kernel, Shape, name_of
 from modelkiln.kernels.machine import Machine
 
 # The sums for this many columns stay in registers. The recurrence matrix comes in panels of this width.
 COLUMNS = 64
 
-_RECURRENT = """
+_FLOAT_PRODUCT = """
+#define PREPARE(states)
 #define PRODUCT(vector, from, to) for (long p = (from) / 64; p * 64 < (to); p++) { \\
   const lanes *w = (const lanes *)panels + p * H * 4; lanes *sums = (lanes *)s + p * 4; \\
   lanes s0 = 0, s1 = 0, s2 = 0, s3 = 0; \\
@@ -17,15 +20,44 @@ _RECURRENT = """
     float v = vector[k]; s0 += v * w[0]; s1 += v * w[1]; s2 += v * w[2]; s3 += v * w[3]; } \\
   const lanes *b = (const lanes *)bias + p * 4; \\
   sums[0] = s0 + b[0]; sums[1] = s1 + b[1]; sums[2] = s2 + b[2]; sums[3] = s3 + b[3]; }
+"""
+# As in onnxruntime, each step rounds the hidden states of the whole batch to uint8, with one scale.
+_INTEGER_PRODUCT = """
+#define DEPTH ((H + RUN * STEPS - 1) / (RUN * STEPS) * RUN * STEPS)
+#define PREPARE(states) float low = 0, high = 0; \\
+  for (long i = 0; i < BATCH * H; i++) { \\
+    union { float value; int bits; } state = {states[i]}, least = {low}, most = {high}; \\
+    least.bits = GREATER((unsigned)state.bits, (unsigned)least.bits), most.bits = GREATER(state.bits, most.bits); \\
+    low = least.value, high = most.value; } \\
+  low = LESSER(low, 0); \\
+  const float scale = byte_scale(low, high); const int zero = quantized(-low / scale, 0, 0, 255);
+#define STEP(step) if (k + step * RUN < H) _Pragma("unroll") for (int v = 0; v < 64 / LANES; v++, w += LANES * RUN) \\
+  DOT(sums[v], numbers, COLUMN(w), step);
+#define PRODUCT(vector, from, to) { \\
+  operand rounded[DEPTH]; int total = 0, dots[PADDED]; const int shift = SHIFT; \\
+  for (long k = 0; k < H; k++) total += rounded[k] = quantized(vector[k] / scale, zero, 0, 255) - shift; \\
+  for (long k = H; k < DEPTH; k++) rounded[k] = 0; \\
+  for (long turn = 0; turn < PADDED / 64; turn++) { \\
+    /* Every other step goes backwards, and so starts with the panels that are still cached. */ \\
+    const long p = time % 2 ? PADDED / 64 - 1 - turn : turn; \\
+    const signed char *w = panels + p * 64 * ((H + RUN - 1) / RUN * RUN); sums_type sums[64 / LANES] = {0}; \\
+    for (long k = 0; k < H; k += RUN * STEPS) { row_type numbers = ROW(rounded + k); EACH_STEP(STEP) } \\
+    _Pragma("unroll") for (int v = 0; v < 64 / LANES; v++) *(ints *)(dots + p * 64 + v * LANES) = sums[v]; } \\
+  for (long j = 0; j < to; j++) \\
+    s[j] = (dots[j] - weight_zeros[j] * total - (zero - shift) * column_sums[j]) * (scale * scales[j]); }
+"""
+_RECURRENT = """
 #define EACH _Pragma("clang loop vectorize(assume_safety)") for (long j = 0; j < H; j++)
   typedef float lanes __attribute__((ext_vector_type(16), aligned(4), may_alias));
-  float s[PADDED], gated[H], z[H], *cells = out + STEPS * BATCH * H;
+  float s[PADDED], gated[H], z[H], *cells = out + LENGTH * BATCH * H;
   for (long i = 0; i < BATCH * H; i++) cells[i] = first[(GATES == 4) * BATCH * H + i];
-  for (long step = 0; step < STEPS; step++) for (long row = 0; row < BATCH; row++) {
-    long at = (BACK ? STEPS - 1 - step : step) * BATCH + row;
-    const float *in = projected + at * GATES * H;
-    const float *old = step ? out + (at + (BACK ? BATCH : -BATCH)) * H : first + row * H;
-    float *new = out + at * H, *cell = cells + row * H;
+  for (long time = 0; time < LENGTH; time++) {
+  const long now = (BACK ? LENGTH - 1 - time : time) * BATCH;
+  const float *states = time ? out + (now + (BACK ? BATCH : -BATCH)) * H : first;
+  PREPARE(states)
+  for (long row = 0; row < BATCH; row++) {
+    const float *in = projected + (now + row) * GATES * H, *old = states + row * H;
+    float *new = out + (now + row) * H, *cell = cells + row * H;
     PRODUCT(old, 0, (RESETS_FIRST ? 2 : GATES) * H)
     if (GATES == 1) EACH new[j] = hyperbolic_tangent(in[j] + s[j]);
     if (GATES == 4) EACH {
@@ -42,7 +74,7 @@ _RECURRENT = """
       EACH new[j] = (1 - z[j]) * hyperbolic_tangent(in[2 * H + j] + (RESETS_FIRST ? s[2 * H + j] : gated[j]))
         + z[j] * old[j];
     }
-  }
+  }}
 """
 
 
@@ -52,7 +84,7 @@ def recur(machine: Machine, projected: Shape, hidden: int, backwards: bool, rese
     `projected` is (steps, batch, gates * hidden). `resets_first` applies a GRU's reset gate before its product.
     """
     steps, batch, width = projected
-    sizes = {"STEPS": steps, "BATCH": batch, "H": hidden, "GATES": width // hidden, "PADDED": width + -width % COLUMNS}
+    sizes = {"LENGTH": steps, "BATCH": batch, "H": hidden, "GATES": width // hidden, "PADDED": width + -width % COLUMNS}
     return Kernel(
         name_of("recur", *projected, f"k{hidden}"),
         _RECURRENT,
@@ -60,6 +92,21 @@ def recur(machine: Machine, projected: Shape, hidden: int, backwards: bool, rese
         "float32",
         dict.fromkeys(("projected", "panels", "bias", "first"), "float32"),
         {**sizes, "BACK": backwards, "RESETS_FIRST": resets_first},
-        preamble=math_functions(machine),
+        preamble=math_functions(machine) + _FLOAT_PRODUCT,
         operations=2 * math.prod(projected) * hidden,
+    )
+
+
+def quantized_lstm(machine: Machine, projected: Shape, backwards: bool) -> Kernel:
+    """`recur` for an LSTM with int8 panels, which have a scale, a zero point and a centred sum for each column."""
+    kernel, dot = recur(machine, projected, projected[-1] // 4, backwards, False), dots.of_bytes(machine)
+    shift = {"int16": "zero", "uint8": "0", "int8": "128"}[dot.operand]
+    vectors = {"scales": "float32", "weight_zeros": "int32", "column_sums": "int32"}
+    macros = f"{dot.text}{dot.each_step}#define SHIFT {shift}{_INTEGER_PRODUCT}{FULL_WIDTH}"
+    return replace(
+        kernel,
+        name=f"int8_{kernel.name}",
+        inputs={"projected": "float32", "panels": "int8", **vectors, "first": "float32"},
+        constants={**kernel.constants, **dot.constants},
+        preamble=math_functions(machine) + macros,
     )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Receipt
 from modelkiln.shipping.release import provenance
-from modelkiln.toolchain.cpu import X86_LEVELS, choose_cpu, this_machine
+from modelkiln.toolchain.cpu import NEEDED_CPU, X86_LEVELS, can_run, choose_cpu, this_machine
 from modelkiln.toolchain.gpus import ADRENO
 
 _NVIDIA = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # a PC, a Jetson, WSL
@@ -27,7 +27,7 @@ def misfits(name: str, receipt: Receipt, targets: Collection[str], cpu: str | No
         yield KilnError("was built for qcom-cl, a rehearsal", "Build it for the target qcom.", name)
     if built_for := provenance.cpu_in(receipt):
         architecture, level = built_for.split(",")[:2]
-        if not _runs(architecture, level, cpu):
+        if not _runs(architecture, level := receipt.details.get(NEEDED_CPU, level), cpu):
             where = f"the CPU {cpu}" if cpu else f"this {this_machine()} machine"
             fix = f"Build it for that CPU. To install it for another machine, give --cpu {architecture}."
             yield KilnError(f"holds {architecture} code ({level}), which {where} cannot run", fix, name)
@@ -42,6 +42,9 @@ def _has(device: str) -> bool:
 def _runs(architecture: str, level: str, cpu: str | None) -> bool:
     """`cpu` is an architecture, an x86-64 level, an Arm CPU, or None for this machine."""
     named = (cpu or "native").strip().lower()
+    if level.endswith("+vnni") and named not in ("x86_64", "amd64"):
+        return can_run(level) if named == "native" else named == level
+    named, level = named.partition("+")[0], level.partition("+")[0]
     if named == "native":
         has_architecture, has_level = choose_cpu(None).architecture.split(",")[:2]
     elif named in (*X86_LEVELS, "x86_64", "amd64"):

@@ -16,7 +16,7 @@ from tinygrad import Device, helpers
 
 from modelkiln.backends.tinygrad.constants import JOINED, JOINED_V1, uses_hcq2
 from modelkiln.backends.tinygrad.internals.buffers import Array, copy_in, host_memory, to_array, to_tensor
-from modelkiln.backends.tinygrad.loader import buffer_of
+from modelkiln.backends.tinygrad.loader import Watched, buffer_of
 from modelkiln.native.driver import TABLE_AT
 
 # The widest vector that a CPU kernel loads or stores as aligned.
@@ -119,7 +119,13 @@ def is_misaligned(buffer: Any) -> bool:
 
 
 def repeatable(function: Any, keywords: Mapping[str, Any]) -> Callable[[], Any]:
-    """`function(**keywords)`, which has just succeeded. A TinyJit then need not examine its arguments again."""
+    """`function(**keywords)`, which has just succeeded. A TinyJit then need not examine its arguments again.
+
+    A `DirectCall` is under no watchdog, even if the function is.
+    """
+    if isinstance(function, Watched):
+        unwatched = repeatable(function.watched_function, keywords)
+        return unwatched if isinstance(unwatched, DirectCall) else functools.partial(function, **keywords)
     with contextlib.suppress(ImportError, AttributeError):
         from tinygrad.engine.jit import _prepare_jit_inputs
 

@@ -30,11 +30,27 @@ def lowered(lower: Callable[[], Any]) -> Any:
     for_host = lower()
     if architecture is None:
         return for_host
-    with Context(DEV=replace(Device["CPU"].renderer.target, arch=architecture)):
+    with _for_the_device():
         for_device = lower()
     pairs = zip(cpu_kernels(for_device), cpu_kernels(for_host), strict=True)
     _host_kernels.update({kernel.key: twin for kernel, twin in pairs})
     return for_device
+
+
+def twin_of(program: Any) -> Any:
+    return _host_kernels[program.key]
+
+
+def with_twin(program: Callable[[bool], Any]) -> Any:
+    """A finished program for the artifact's CPU. `program(True)` makes it, and `program(False)` the host's."""
+    with _for_the_device():
+        for_device = program(True)
+    _host_kernels[for_device.key] = program(False)
+    return for_device
+
+
+def _for_the_device() -> Any:
+    return Context(DEV=replace(Device["CPU"].renderer.target, arch=architecture))
 
 
 def finish(artifact: object, scratch: Path) -> None:

@@ -163,7 +163,8 @@ def _new_uop(buffer: Buffer) -> Any:
 
 
 def _generated(program: Any) -> Any:
-    return generation.generator()(program, Device["CPU"].renderer)
+    """The finished program. A cross build's is finished already."""
+    return program if hasattr(program.arg, "outs") else generation.generator()(program, Device["CPU"].renderer)
 
 
 def _record_of(call: Any) -> Any:

@@ -20,7 +20,7 @@ from modelkiln.backends.tinygrad.internals.contract import CAPTURE, KERNELS, use
 from modelkiln.kernels.kernel import Grid, Kernel
 from modelkiln.kernels.machine import Machine
 from modelkiln.native import compilers
-from modelkiln.toolchain.cpu import choose_cpu
+from modelkiln.toolchain.cpu import CPU_VARIABLE, X86_LEVELS, choose_cpu
 from modelkiln.workers.process import forks
 
 # Set where kernels can be tuned. A program then holds its `Kernel` until the kernel cache sees the whole schedule.
@@ -30,6 +30,8 @@ binaries: dict[str, bytes] = {}
 newly_compiled = 0
 # For the linker: `Kernel.parts`, by the kernel's code.
 parts_by_code: dict[bytes, int] = {}
+# Whether a launched kernel needs more than its x86 level has.
+uses_vnni = False
 
 
 def machine() -> Machine:
@@ -43,16 +45,36 @@ def machine() -> Machine:
         return Machine(device, None, "our kernels are off on this tinygrad tree; `modelkiln doctor` says why")
     renderer = Device[device].renderer
     if device == "CPU":
-        return Machine.cpu(architecture_of(renderer).split(",")[1])
+        return _cpu(architecture_of(renderer))
     if type(renderer).__name__ != "CUDARenderer" or int("".join(filter(str.isdigit, architecture_of(renderer)))) < 80:
         return Machine(device, None, "our CUDA kernels need NVRTC, and an Ampere or later GPU")
     return Machine.cuda(bool(getattr(helpers, "ALLOW_TF32", False)))
 
 
+def cpu_name(architecture: str) -> str:
+    """The CPU that our kernels are chosen for. In a cross build, that is not the one that tinygrad's device has."""
+    if name := os.environ.get(CPU_VARIABLE):
+        return name
+    family, name, *extensions = architecture.split(",")
+    if name == "native":
+        return choose_cpu(name).name
+    return "+".join([name, *extensions]) if family != "x86_64" else name if name in X86_LEVELS else "x86-64-v3"
+
+
+def _cpu(architecture: str) -> Machine:
+    wanted, level = Machine.cpu(cpu_name(architecture)), architecture.split(",")[1]
+    # The host compiles a cross build's kernels too.
+    lacks_float16 = level in X86_LEVELS and not Machine.cpu(level).has_float16
+    return dataclasses.replace(wanted, has_float16=False, multiplies_float16=False) if lacks_float16 else wanted
+
+
 def architecture_of(renderer: Any) -> str:
     """Such as "sm_90" or "x86_64,x86-64-v3". If the tree names no CPU, modelkiln's default one is used."""
     named = getattr(getattr(renderer, "target", renderer), "arch", None)
-    return str(named or choose_cpu(None).architecture)
+    architecture = str(named or choose_cpu(None).architecture)
+    # A clang that does not know this Arm CPU would refuse instructions that the CPU has.
+    extensions = choose_cpu("native").name.split("+")[1:] if architecture == "arm64,native" else []
+    return ",".join([architecture, *extensions])
 
 
 def prepare(kernels: Sequence[Kernel]) -> None:
@@ -72,6 +94,8 @@ def prepare(kernels: Sequence[Kernel]) -> None:
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
+    global uses_vnni
+    uses_vnni |= kernel.uses_vnni
     memory = Tensor.empty(kernel.buffer_size, dtype=tinygrad_dtype(kernel.dtype))
     prepare([kernel])
     kernel = dataclasses.replace(kernel, traffic=sum(tensor.nbytes() for tensor in (memory, *inputs)))

@@ -1,5 +1,6 @@
 """Joins the kernels of a CPU's capture into linked programs, and takes those apart again for a profile."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,32 +8,56 @@ from typing import Any
 from tinygrad import Device
 
 from modelkiln.backends.tinygrad.constants import JOINED, JOINED_V1, JOINED_V1_TABLE_AT
-from modelkiln.backends.tinygrad.internals import launch
+from modelkiln.backends.tinygrad.internals import cross_cpu, generation, launch
 from modelkiln.backends.tinygrad.internals.extract import Launch, extract
+from modelkiln.backends.tinygrad.internals.inventory import cpu_kernels
 from modelkiln.native import compilers, link
 from modelkiln.native.driver import DRIVER, TABLE_AT
+from modelkiln.native.schedule import Schedule
 
 
 def link_kernels(capture: Any) -> None:
     """Replace each run of a model's CPU kernels by one linked program. Nothing else may hold the model's weights."""
     if not launch.machine().runs_c:
         return
-    if sum(step.parts for step in (found := extract(capture)).schedule.steps if link.can_link(step)) < 2:
+    found = extract(capture)
+    if sum(step.parts for step in found.schedule.steps if link.can_link(step)) < 2:
         return
-    architecture = launch.architecture_of(Device["CPU"].renderer)
-    driver = launch.relocatable(compilers.compiled(DRIVER, architecture))
-    assert driver
+    architecture, twins = launch.architecture_of(Device["CPU"].renderer), _twins(capture)
+
+    def program_of(run: Schedule, is_for_other_cpu: bool = False) -> Any:
+        written = {slot for slot, buffer in enumerate(run.buffers) if buffer.is_written}
+        names, parameters = "\n".join(step.name for step in run.steps), [*map(found.parameter, run.buffers)]
+        if not is_for_other_cpu:
+            run = Schedule([replace(step, code=twins.get(step.code, step.code)) for step in run.steps])
+        cpu = str(cross_cpu.architecture) if is_for_other_cpu else architecture
+        program = launch.linked_program(JOINED, parameters, written, names, link.link(run, _driver(cpu), cpu))
+        return generation.generator()(program, Device["CPU"].renderer) if cross_cpu.architecture else program
+
     launches, done = list[Launch](), 0
     for run in link.runs(link.pool_scratch(link.pool_weights(found.schedule))):
-        if link.can_link(run.steps[0]):
-            written = {slot for slot, buffer in enumerate(run.buffers) if buffer.is_written}
-            names, code = "\n".join(step.name for step in run.steps), link.link(run, driver, architecture)
-            parameters = [*map(found.parameter, run.buffers)]
-            launches.append((launch.linked_program(JOINED, parameters, written, names, code), run.buffers))
-        else:
+        if not link.can_link(run.steps[0]):
             launches.append(done)
+        elif cross_cpu.architecture:
+            launches.append((cross_cpu.with_twin(functools.partial(program_of, run)), run.buffers))
+        else:
+            launches.append((program_of(run), run.buffers))
         done += len(run.steps)
     found.set_launches(launches)
+
+
+@functools.cache
+def _driver(architecture: str) -> bytes:
+    driver = launch.relocatable(compilers.compiled(DRIVER, architecture))
+    assert driver
+    return driver
+
+
+def _twins(capture: Any) -> dict[bytes | None, bytes | None]:
+    """In a cross build, the host's code for the code of each kernel."""
+    programs = dict.fromkeys(cpu_kernels(capture._linear)) if cross_cpu.architecture else ()
+    pairs = ((program, cross_cpu.twin_of(program)) for program in programs)
+    return {launch.relocatable(own.src[-1].arg): launch.relocatable(twin.src[-1].arg) for own, twin in pairs}
 
 
 def unlinked(call: Any) -> Iterator[Any]:

@@ -16,7 +16,7 @@ from modelkiln.core.key import Key
 from modelkiln.core.session import Session
 from modelkiln.toolchain import compiler_tree, gpus
 from modelkiln.toolchain.compilers import NoClang, find_clang, find_llvm, require_arm_cpu
-from modelkiln.toolchain.cpu import choose_cpu
+from modelkiln.toolchain.cpu import CPU_VARIABLE, choose_cpu
 from modelkiln.toolchain.gpus import find_mesa
 from modelkiln.toolchain.interpreter import Interpreter, find_interpreter
 from modelkiln.toolchain.opencl import find_opencl
@@ -97,7 +97,8 @@ def find_host(target: Target, session: Session) -> Host:
             renderer = "LLVM" if llvm else "CLANG"
         if not architecture or "native" in architecture:
             cpu = choose_cpu("native" if architecture else target.cpu)
-            facts["hardware CPU"], architecture = cpu.fact, architecture or cpu.architecture
+            facts, architecture = facts | cpu.facts, architecture or cpu.architecture
+            environment[CPU_VARIABLE] = cpu.name
             if cpu.host:
                 require_arm_cpu(cpu.fact, clang, interpreter, session)
                 _require_cross_buildable(target, cpu.fact)

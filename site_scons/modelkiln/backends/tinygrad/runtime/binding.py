@@ -18,6 +18,7 @@ from modelkiln.backends.tinygrad.internals.buffers import (
     to_tensor,
 )
 from modelkiln.backends.tinygrad.internals.calls import DirectCall, Port, is_synchronous, repeatable
+from modelkiln.backends.tinygrad.loader import Watched
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
 from modelkiln.backends.tinygrad.runtime.ports import refusals_of, refuse_if_invalid, state_pairs, trimmed
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
@@ -39,7 +40,7 @@ class Binding:
         self._required = self.inputs.keys() - self._state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
         self._repeat: Callable[[], Any] | None = None
-        self._team: Team | None = None
+        self._in_threads: Callable[[int | None], Any] | None = None
         self._is_private = False
         self._busy_devices: list[Any] = []
         self._redirected: list[Port] = []
@@ -105,7 +106,7 @@ class Binding:
             port.write(array)
         for port in self._redirected:
             port.redirect()
-        result = self._team.run(threads) if self._team else (self._repeat or self._call_afresh)()
+        result = self._in_threads(threads) if self._in_threads else (self._repeat or self._call_afresh)()
         for device in self._busy_devices:
             device.synchronize()
         if not self._outputs and self._returns_output:
@@ -142,6 +143,9 @@ class Binding:
         if isinstance(self._repeat, DirectCall):  # from now on, no call goes through the device's queue
             while self._busy_devices:
                 self._busy_devices.pop().synchronize()
-            self._team = Team(self._repeat) if self._repeat.most_threads > 1 else None
+            self._in_threads = Team(self._repeat).run if self._repeat.most_threads > 1 else None
+            if isinstance(self._function, Watched):
+                direct = self._repeat
+                self._in_threads = self._function.around(self._in_threads or (lambda _: direct()))
         self._is_private = bool(self._outputs) and not self._busy_devices and all(port.is_fixed for port in ports)
         return result

@@ -15,10 +15,12 @@ from modelkiln.backends.tinygrad.loader import buffer_of, watch
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, watch_forks
 from modelkiln.backends.tinygrad.runtime.intact import Stamps, read_intact
 from modelkiln.backends.tinygrad.runtime.ports import state_pairs
+from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Receipt
 from modelkiln.pickles.diagnose import refuse_other_tree
+from modelkiln.toolchain.cpu import NEEDED_CPU, can_run, choose_cpu
 
 
 class Loaded(NamedTuple):
@@ -61,6 +63,9 @@ def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
 
     def read(receipt: Receipt | None) -> tuple[dict[Any, Any], Json]:
         details = receipt.details if receipt else {}
+        if (needed := details.get(NEEDED_CPU)) and not can_run(needed):
+            fix = f"Build it here, or with MODELKILN_CPU={choose_cpu(None).name}."
+            raise KilnError(f"holds {needed} code, which this CPU cannot run", fix, display_path(path))
         if tree := tree_in_use():
             # Another tree may load the pickle with no error and then misread it.
             refuse_other_tree(path, tree)

@@ -17,6 +17,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.core.code_digest import code_digest
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Check
+from modelkiln.toolchain.cpu import NEEDED_CPU
 from modelkiln.workers.process import context
 
 
@@ -56,9 +57,8 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
 
         drop_cpu_binaries(artifact)
         details["retargetable"] = True
-    if task.cross_cpu:
-        cross_cpu.finish(artifact, context.scratch)
-        details["cross_cpu"] = task.cross_cpu
+    if launch.uses_vnni:
+        details[NEEDED_CPU] = launch.cpu_name(launch.architecture_of(Device["CPU"].renderer))
     details["counts"] = counts.count(artifact)
     if approximations := approximations_on(Device.DEFAULT, is_exact):
         details["approximations"] = approximations
@@ -71,7 +71,10 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
 
         unbind(artifact)
     if not isinstance(task.spec, jobs.ScriptSpec):
-        finish_captures(artifact, links=isinstance(task.spec, jobs.ModelSpec) and not task.cross_cpu)
+        finish_captures(artifact, links=isinstance(task.spec, jobs.ModelSpec))
+    if task.cross_cpu:
+        cross_cpu.finish(artifact, context.scratch)
+        details["cross_cpu"] = task.cross_cpu
     write_artifact(storable(artifact), task.artifact, task.container)
     generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
     generated, reused = generated + launch.newly_compiled, reused + len(launch.binaries) - launch.newly_compiled

@@ -1,0 +1,172 @@
+"""Chooses an integer kernel for each convolution and matrix product of bytes with stored 8-bit weights.
+
+Those are the quantized operators, and the float ones whose operands are both dequantized. A chosen node's inputs are
+the bytes, the weights, and what the kernel needs to undo the zero points. Scales and biases move into its epilogue.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from modelkiln.compiler import epilogue_steps, quantization
+from modelkiln.compiler.builder import Builder
+from modelkiln.compiler.declining import choose_kernels, require, require_attributes
+from modelkiln.compiler.ir import Graph, Node, Value
+from modelkiln.compiler.quantization import encoding, steps_behind, stored_steps
+from modelkiln.compiler.shapes import PLACEMENT, window_over
+from modelkiln.compiler.weights import WeightLimits
+from modelkiln.kernels.channelwise import MOST_EXACT_TAPS
+from modelkiln.kernels.cpu import dots, gathered
+from modelkiln.kernels.epilogue import SUM, Expression
+from modelkiln.kernels.kernel import BYTES, Shape
+from modelkiln.kernels.machine import Machine
+from modelkiln.kernels.packing import Packing
+from modelkiln.kernels.window import Window
+from modelkiln.onnx.arrays import Array
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Stored bytes. `order` permutes their axes into (output channels, input channels, window...)."""
+
+    steps: Value
+    order: Shape
+    zero: Value | None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.steps.shape[axis] for axis in self.order)
+
+    def by_channel(self, value: Value | None, what: str) -> Array:
+        """A parameter as one float64 for each output channel."""
+        if not value:
+            return np.zeros(self.shape[0])
+        require(value.is_host_constant, f"its {what} is computed in the graph")
+        require(value.size == 1 or value.shape == self.shape[:1], f"its {what} does not go by output channel")
+        return np.broadcast_to(value.array.astype(np.float64).ravel(), self.shape[:1])
+
+    def zeros(self) -> Array:
+        """The zero points that go with `signed`."""
+        zeros = self.by_channel(self.zero, "weights' zero point") - 128 * (self.steps.dtype == "uint8")
+        return zeros.astype(np.int32)
+
+    def signed(self) -> Array:
+        array = self.steps.array.transpose(self.order)
+        return array if array.dtype == np.int8 else (array ^ 128).view(np.int8)
+
+    def centred(self) -> Array:
+        return np.asarray(self.signed() - self.zeros().reshape(-1, *[1] * (len(self.order) - 1)), np.float32)
+
+    def centred_sums(self) -> Array:
+        sums = self.signed().sum(tuple(range(1, len(self.order))), np.int32)
+        return np.asarray(sums - self.zeros() * math.prod(self.shape[1:]), np.int32)
+
+
+def choose_integer_kernels(graph: Graph, machine: Machine) -> Graph:
+    if not machine.runs_c:
+        return graph
+    chooser = _Chooser(graph, machine)
+    choosers = dict.fromkeys(("Conv", "Gemm", "MatMul"), chooser.dequantized)
+    choosers |= dict.fromkeys(("ConvInteger", "MatMulInteger"), chooser.integer)
+    choosers |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "com.microsoft.QGemm"), chooser.linear)
+    return choose_kernels(graph, machine, choosers, takes_bytes=choosers.keys())
+
+
+class _Chooser:
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self._machine, self._limits = machine, WeightLimits(graph)
+        # The steps of an unrolled loop share their weights.
+        self._stored, self._grouped = functools.cache(stored_steps), functools.cache(_grouped)
+
+    def integer(self, node: Node) -> list[Node]:
+        x, w, x_zero, w_zero = map(node.input, range(4))
+        return self._product(node, x, x_zero, self._weights(node, w, w_zero), SUM)
+
+    def linear(self, node: Node) -> list[Node]:
+        x, x_scale, x_zero, w, w_scale, w_zero = node.inputs[:6]
+        bias, scale, zero = map(node.input, (6, 7, 8) if node.kind.endswith("QGemm") else (8, 6, 7))
+        weights = self._weights(node, w, w_zero)
+        require(x_scale.is_host_constant and x_scale.size == 1, "its input has no single, stored scale")
+        factor = weights.by_channel(w_scale, "weights' scale") * x_scale.array.item() * node.attributes.get("alpha", 1)
+        epilogue = epilogue_steps.affine(factor, weights.by_channel(bias, "bias") * factor if bias else None)
+        if scale:
+            wanted = encoding(scale, zero, node.output.dtype)
+            require(wanted, "its result has no single float32 scale")
+            assert wanted
+            epilogue = quantization.quantized(epilogue, wanted)
+        return self._product(node, x, x_zero, weights, epilogue)
+
+    def dequantized(self, node: Node) -> list[Node] | None:
+        """If this declines, the node may still get a float kernel."""
+        given, real, c = steps_behind(node.inputs[0]), node.inputs[1], node.input(2)
+        transpose = real.made_by("Transpose") if real.rank == 2 else None
+        is_transposed = bool(transpose and list(transpose.attributes.get("perm", (1, 0))) == [1, 0])
+        source = (transpose.inputs[0] if transpose and is_transposed else real).made_by("DequantizeLinear")
+        if not given or not source or real.is_live:
+            return None
+        (x, (x_scale, x_zero)), (w, w_scale, w_zero) = given, map(source.input, range(3))
+        weights = self._weights(node, w, w_zero, is_transposed)
+        is_by_channel = source.attributes.get("axis", 1) % w.rank == weights.order[0]
+        require(w_scale.size == 1 or is_by_channel, "its weights' scale does not go by output channel")
+        factor = weights.by_channel(w_scale, "weights' scale") * x_scale.array.item() * node.attributes.get("alpha", 1)
+        bias = epilogue_steps.constant_floats(c) if c and c.shape[-1:] == (c.size,) == weights.shape[:1] else None
+        require(not c or bias is not None, "its bias is not a stored vector")
+        bias = None if bias is None else bias.ravel() * node.attributes.get("beta", 1)
+        return self._product(node, x, x_zero, weights, epilogue_steps.affine(factor, bias))
+
+    def _weights(self, node: Node, w: Value, zero: Value | None, is_transposed: bool = False) -> Weights:
+        require(steps := self._stored(w), "its weights are not stored 8-bit integers")
+        assert steps
+        if "Conv" in node.kind:
+            return Weights(steps, tuple(range(w.rank)), zero)
+        require(w.rank == 2, "its weights are not a matrix")
+        return Weights(steps, (0, 1) if bool(node.attributes.get("transB")) != is_transposed else (1, 0), zero)
+
+    def _product(self, node: Node, x: Value, zero: Value | None, weights: Weights, epilogue: Expression) -> list[Node]:
+        (channels, depth, *taps), builder = weights.shape, Builder(node)
+        require(x.dtype in BYTES and (not zero or zero.size == 1), "its input is not bytes with one zero point")
+        require(depth * math.prod(taps) <= gathered.DEEPEST, f"its sums have more than {gathered.DEEPEST} terms")
+        self._limits.require_small_enough(weights.steps)
+        zero, groups = zero or Value.of_array(np.zeros(1, x.dtype)), node.attributes.get("group", 1)
+        if taps:
+            window, axis = _window(node, x, weights), 1
+        else:
+            require_attributes(node, ("alpha", "beta", "transA", "transB"))
+            x = builder.transpose(x, (1, 0)) if node.attributes.get("transA") else x
+            require(x.rank and x.shape[-1] == depth, "its operands' inner dimensions differ")
+            window, axis = None, node.output.rank - 1
+        settings: dict[str, Any] = {"channels": channels, "window": window}
+        chosen = replace(node, outputs=node.outputs[:1], epilogue=epilogue, channel_axis=axis)
+        if window and groups > 1 and depth == 1 and math.prod(taps) <= MOST_EXACT_TAPS:
+            settings |= {"groups": groups, "packing": Packing((*range(2, len(taps) + 2), 1, 0))}
+            inputs = [x, Value.constant(weights.shape, "float32", weights.centred), zero]
+            return [replace(chosen, inputs=inputs, attributes=settings, implementation="depthwise")]
+        width = gathered.panel_width(self._machine, channels // groups, node.output.size // channels)
+        order = (0, *range(3, len(taps) + 3), 2, 1)
+        settings["packing"] = Packing(order, width, batch_axes=1, run=dots.of_bytes(self._machine).run)
+        inputs = [x, self._grouped(weights, groups), zero]
+        if gathered.needs_column_sums(self._machine):
+            inputs.append(Value.constant((channels,), "int32", weights.centred_sums))
+        settings["has_weight_zeros"] = bool(weights.zeros().any())
+        inputs += [Value.of_array(weights.zeros())] * settings["has_weight_zeros"]
+        return [*builder.nodes, replace(chosen, inputs=inputs, attributes=settings, implementation="integer_product")]
+
+
+def _window(node: Node, x: Value, weights: Weights) -> Window:
+    require_attributes(node, (*PLACEMENT, "group", "kernel_shape"))
+    require(x.rank in (3, 4), "our integer kernel takes at most two spatial axes")
+    groups, (channels, depth, *taps) = node.attributes.get("group", 1), weights.shape
+    fits = len(taps) == x.rank - 2 and depth * groups == x.shape[1] and channels % groups == 0
+    require(fits, "its weights do not fit its input")
+    placement = {name: node.attributes[name] for name in PLACEMENT if name in node.attributes}
+    window = window_over(x.shape[2:], taps, **placement)
+    require(min(map(min, window.pads)) >= 0, "its padding is negative")
+    return window.in_two_dimensions()
+
+
+def _grouped(weights: Weights, groups: int) -> Value:
+    shape = (groups, weights.shape[0] // groups, *weights.shape[1:])
+    return replace(Value.constant(shape, "int8", lambda: weights.signed().reshape(shape)), name=weights.steps.name)
