@@ -1,5 +1,7 @@
 """The programs that can say what an ONNX model computes: onnxruntime, and onnx's reference evaluator."""
 
+import functools
+import importlib.util
 import shutil
 import tempfile
 import warnings
@@ -13,6 +15,7 @@ from modelkiln.base.chunks import parts
 from modelkiln.onnx.arrays import Array, blocks, in_whole_bytes, numpy_dtype
 from modelkiln.onnx.graph import Model
 from modelkiln.oracles.legacy import unsqueeze_operands
+from modelkiln.oracles.unsigned import make_weights_unsigned, may_saturate
 
 Edit = Callable[[Any], None]
 
@@ -50,8 +53,8 @@ class OnnxRuntime(Runtime):
         # The graph as written: fusions change rounding, and packing holds a second copy of the weights.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
-        # Without this, 8-bit products saturate on processors that lack VNNI.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        if may_saturate(model) and importlib.util.find_spec("onnx"):
+            edit = functools.partial(_with_exact_products, edit)
         source: str | bytes = str(path)
         if (
             edit
@@ -140,6 +143,12 @@ def _proto(model: Model, edit: Edit | None) -> Any:
     if edit:
         edit(proto)
     return proto
+
+
+def _with_exact_products(edit: Edit | None, proto: Any) -> None:
+    if edit:
+        edit(proto)
+    make_weights_unsigned(proto.graph, {})
 
 
 def _widen_halves(body: Any) -> None:
