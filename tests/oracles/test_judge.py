@@ -15,7 +15,7 @@ from modelkiln.oracles.samples import Sample
 from modelkiln.oracles.tolerance import tolerance_for
 from tests.onnx_models import floats, save
 from tools.benchmarks.planted_faults import models
-from tools.benchmarks.planted_faults.trial import RIGHT, trial
+from tools.benchmarks.planted_faults.trial import RIGHT, Trial
 
 TOP = """(float[40,4] x) => (float[20,4] rows, float[20,1] scores) {
     all = MatMul(x, w) scores, at = TopK<axis=0>(all, k) flat = Squeeze(at, one) rows = Gather(x, flat)
@@ -89,12 +89,13 @@ def test_a_half_graph_that_onnxruntime_refuses_runs_as_a_float32_copy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("driving", "fp16"), ("top_rows", "fp16"), ("segmenter", "fp32"), ("deep", "int8")]
+    ("name", "precision"), [("driving", "fp16"), ("top_rows", "fp16"), ("segmenter", "fp32"), ("deep", "int8-dynamic")]
 )
-def test_no_planted_fault_is_verified_and_no_right_model_refused(name, precision, cli, tmp_path):
+def test_no_planted_fault_is_verified_and_no_right_model_refused(name, precision, session, tmp_path):
     models.write(subject := models.SYNTHETIC[name](), precision, tmp_path / "m.onnx")
-    cli("model", "m.onnx", "m.pkl")
-    results = list(trial(subject, tmp_path / "m.onnx", tmp_path / "m.pkl", seed=1, share=0.5))
+    results = list(Trial(subject, tmp_path / "m.onnx", session).results(seed=1, share=0.5))
     assert [r for r in results if r.fault == RIGHT and r.outcome == "refused"] == []
     large = [result for result in results if result.is_large]
     assert len(large) >= 10 and [result for result in large if result.outcome == "verified"] == []
+    if precision.startswith("int8"):
+        assert {result.outcome for result in large if result.check == "tinygrad"} == {"refused"}

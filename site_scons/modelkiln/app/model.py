@@ -100,7 +100,7 @@ OPTIONS = (
     BUDGET,
     VERIFY,
     choice_option("frontend", FRONTENDS, "whose ONNX operators to use: ours, or the compiler tree's"),
-    choice_option("precision", PRECISIONS, "the arithmetic of Conv, Gemm and MatMul"),
+    choice_option("precision", PRECISIONS, "the arithmetic of Conv, Gemm and MatMul; int8 needs --sample"),
     file_option("tuning", "FILE", "the kernel choices to replay; with --tune, OUT.tuning by default"),
     Option("tune", "SECONDS", "search this long for faster kernels", parser={"type": float}),
 )

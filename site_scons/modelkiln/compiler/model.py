@@ -1,6 +1,6 @@
 """The compiler's entry point. The flow is: record the model as a graph, run the passes, emit tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +18,10 @@ from modelkiln.compiler.interpreter.noise import Unsized
 from modelkiln.compiler.interpreter.recorder import Recorder
 from modelkiln.compiler.interpreter.refusals import Refusals
 from modelkiln.compiler.interpreter.scope import Item
-from modelkiln.compiler.ir import Graph, Value
+from modelkiln.compiler.ir import PADDED, Graph, Value
 from modelkiln.compiler.passes.order import run_passes
 from modelkiln.compiler.traced import Traced
+from modelkiln.compiler.views import View, view_of
 from modelkiln.kernels.kernel import Shape
 from modelkiln.kernels.machine import Machine
 from modelkiln.onnx.arrays import Array, numpy_dtype
@@ -54,6 +55,10 @@ class Compiler:
     uses_float16: bool = False
     # Whether an output that is no tensor, such as a sequence, is dropped. Otherwise it is an error.
     keeps_only_tensors: bool = False
+    # The names of values that the graph also returns. They are added after the passes, and so change no kernel.
+    exposed: Sequence[str] = ()
+    # For each of those that the passes kept, where it lies in the output that `exposed_output` names.
+    views: dict[str, View] = field(default_factory=dict, init=False)
     live_slices: LiveSlices = field(default_factory=LiveSlices, init=False)
     _graphs: dict[tuple[Machine, int], Graph] = field(default_factory=dict, init=False)
     _uploaded: dict[Value, Traced] = field(default_factory=dict, init=False)
@@ -86,8 +91,26 @@ class Compiler:
         """The graph after all passes. `show` is called with each pass's name and result."""
         key = backend.machine, self.live_slices.failures
         if key not in self._graphs or show:
-            self._graphs[key] = run_passes(self.record(backend), backend.machine, show)
+            graph, machine = self.record(backend), backend.machine
+            self._graphs[key] = self._exposing(graph, machine) if self.exposed else run_passes(graph, machine, show)
         return self._graphs[key]
+
+    def _exposing(self, recorded: Graph, machine: Machine) -> Graph:
+        """Run the passes, and then make an output of the buffer in which each exposed value lies."""
+        wanted, values = set(self.exposed), dict[str, Value]()
+        # A function or a subgraph may use the same names.
+        spans = {node.span for node in self.model.graph.nodes}
+
+        def collect(_: str, graph: Graph) -> None:
+            for node in graph.nodes:
+                if any(source.span in spans for source in node.sources) and not node.kind.startswith(PADDED):
+                    values.update({value.name: value for value in node.outputs if value and value.name in wanted})
+
+        graph = run_passes(recorded, machine, collect)
+        computed = {value for node in graph.nodes for value in node.outputs}
+        self.views = {name: view for name, value in values.items() if (view := view_of(value)).base in computed}
+        added = {exposed_output(name): view.base for name, view in self.views.items()}
+        return replace(graph, outputs={**graph.outputs, **added})
 
     def emit(self, backend: Backend, inputs: Mapping[str, Tensor]) -> Emitted:
         """Call the model on tensors. The caller must hold `using(backend)` while it reads the results."""
@@ -100,6 +123,10 @@ class Compiler:
 
     def _interpreter(self, recorder: Recorder | None) -> Interpreter:
         return Interpreter(self.model, self.folder, self.memory, self.live_slices, recorder)
+
+
+def exposed_output(name: str) -> str:
+    return f"{name} (exposed)"
 
 
 def _placeholder(name: str, shapes: Mapping[str, Shape], dtype: str) -> Traced | None:

@@ -89,7 +89,7 @@ def disturb(
             if node.op == "TopK":
                 axis = node.attributes.get("axis", -1)
                 editor.nodes.append(helper.make_node("GatherElements", [node.inputs[0], given], outputs[:1], axis=axis))
-        elif node := rounding.get(outputs):
+        elif (node := rounding.get(outputs)) and node.op == entry.op_type:  # `held.py` replaces some nodes
             _disturb_node(editor, entry, node, model, flow, arithmetic)
         else:
             editor.nodes.append(entry)

@@ -11,6 +11,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.onnx.accuracy import DECLARED_STATE_STEPS, STATE_STEPS
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.graph import Model
+from modelkiln.onnx.interface import Interface
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles import edge_inputs
 from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Expected
@@ -108,9 +109,11 @@ def with_given_outputs(expected: Expected, model: Model, samples: Sequence[Sampl
     return replace(expected, oracle=oracle, calls=calls, layouts=layouts)
 
 
-def with_reference(expected: Expected, path: Path, constants: Mapping[str, Array]) -> Expected:
+def with_reference(
+    expected: Expected, path: Path, constants: Mapping[str, Array], interface: Interface | None = None
+) -> Expected:
     """Give each sample the reference model's outputs as its baseline."""
-    model, failures = scan(path), []
+    model, failures = scan(path, interface=interface), []
     for kind in (kind for kind in RUNTIMES if kind.suits(model)):
         try:
             runtime, calls = kind(model, path), list(expected.calls)

@@ -110,7 +110,7 @@ _tinygrad_model = rule(
         "container": attr.string(doc = "`plain`, `frames` or `arena`."),
         "expected": attr.label(doc = "Recorded outputs to check against, with no oracle.", allow_single_file = True),
         "frontend": attr.string(doc = "`builtin`, or `tinygrad` for the compiler tree's own OnnxRunner."),
-        "precision": attr.string(doc = "`fp32`, `tf32` or `fp16`."),
+        "precision": attr.string(doc = "`fp32`, `tf32`, `fp16`, or `int8`, which needs `sample`."),
         "tuning": attr.label(doc = "A tuning file to replay.", allow_single_file = True),
         "verify": _VERIFY_ATTR,
     },

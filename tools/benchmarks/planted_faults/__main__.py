@@ -2,13 +2,15 @@
 
 import argparse
 import logging
+import os
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
+from modelkiln.app.variables import open_session
 from tools.benchmarks.planted_faults import models
-from tools.benchmarks.planted_faults.trial import RIGHT, compile_model, trial
+from tools.benchmarks.planted_faults.trial import RIGHT, Trial
 
 _OUTCOMES = ("refused", "weak", "verified")
 
@@ -21,13 +23,11 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args, counts, errors = parser.parse_args(), Counter[tuple[str, ...]](), 0
     logging.disable(logging.WARNING)  # the quantizer's advice
-    with tempfile.TemporaryDirectory() as folder:
-        source, artifact = Path(folder, "m.onnx"), Path(folder, "m.pkl")
+    with tempfile.TemporaryDirectory() as folder, open_session(os.environ, jobs=1) as session:
         for name in args.model or subjects:
             for precision in args.precision or models.PRECISIONS:
-                models.write(subject := subjects[name](), precision, source)
-                compile_model(source, artifact, subject.shapes)
-                for result in trial(subject, source, artifact, args.seed):
+                models.write(subject := subjects[name](), precision, source := Path(folder, f"{name} {precision}.onnx"))
+                for result in Trial(subject, source, session).results(args.seed):
                     kind = "right" if result.fault == RIGHT else "large" if result.is_large else "small"
                     counts[result.check, precision, kind, result.outcome] += 1
                     is_error = (kind, result.outcome) in (("right", "refused"), ("large", "verified"))

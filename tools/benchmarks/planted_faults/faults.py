@@ -53,22 +53,26 @@ IN_OUTPUTS: dict[str, Callable[[Array, Random], Array]] = {
 }
 
 
-def _in_a_weight(change: Callable[[Array], Array]) -> Callable[[onnx.GraphProto, Random], None]:
-    def plant(graph: onnx.GraphProto, random: Random) -> None:
+def _in_a_weight(change: Callable[[Array], Array]) -> Callable[[onnx.GraphProto, Random], bool]:
+    def plant(graph: onnx.GraphProto, random: Random) -> bool:
         weights = [tensor for tensor in graph.initializer if 16 <= np.prod(tensor.dims) <= 1 << 20]
         tensor = weights[random.integers(len(weights))]
         array = numpy_helper.to_array(tensor)
         tensor.CopyFrom(numpy_helper.from_array(change(array).astype(array.dtype), tensor.name))
+        return True
 
     return plant
 
 
-def _without_an_activation(graph: onnx.GraphProto, random: Random) -> None:
+def _without_an_activation(graph: onnx.GraphProto, random: Random) -> bool:
     nodes = [node for node in graph.node if node.op_type in ("Erf", "Relu", "Sigmoid", "Tanh")]
-    nodes[random.integers(len(nodes))].op_type = "Identity"
+    if nodes:
+        nodes[random.integers(len(nodes))].op_type = "Identity"
+    return bool(nodes)
 
 
-IN_GRAPHS: dict[str, Callable[[onnx.GraphProto, Random], None]] = {
+# Each says whether the graph had a place for its fault.
+IN_GRAPHS: dict[str, Callable[[onnx.GraphProto, Random], bool]] = {
     "a weight dropped": _in_a_weight(np.zeros_like),
     "a weight read backwards": _in_a_weight(np.flip),
     "a weight's tail dropped": _in_a_weight(

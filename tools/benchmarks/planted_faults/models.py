@@ -1,4 +1,4 @@
-"""The models in which faults are planted, each in float32, float16 and int8."""
+"""The models in which faults are planted, each in float32, float16 and three forms of int8."""
 
 import base64
 import pickle
@@ -12,7 +12,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-PRECISIONS = ("fp32", "fp16", "int8")
+from modelkiln.onnx.preflight import scan
+from modelkiln.onnx.shapes import bind_shapes
+from modelkiln.oracles.inputs import Generator
+
+PRECISIONS = ("fp32", "fp16", "int8-dynamic", "int8-qdq", "int8-qoperator")
 
 
 @dataclass(frozen=True)
@@ -123,14 +127,34 @@ REAL: dict[str, Callable[[], Subject]] = {"minilm": minilm, "resnet18": resnet18
 
 def write(subject: Subject, precision: str, path: Path) -> None:
     """Save the model, converted by onnxruntime's own tools."""
-    if precision == "int8":
+    if precision == "int8-dynamic":
         from onnxruntime.quantization import QuantType, quantize_dynamic
 
         onnx.save(subject.model, path)
         quantize_dynamic(path, path, weight_type=QuantType.QUInt8, op_types_to_quantize=["Conv", "MatMul"])
+    elif precision.startswith("int8"):
+        _write_calibrated(subject, "QDQ" if precision == "int8-qdq" else "QOperator", path)
     elif precision == "fp16":
         from onnxruntime.transformers.float16 import convert_float_to_float16
 
         onnx.save(convert_float_to_float16(subject.model, op_block_list=[]), path)
     else:
         onnx.save(subject.model, path)
+
+
+def _write_calibrated(subject: Subject, form: str, path: Path) -> None:
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+    onnx.save(subject.model, path)
+    model = scan(path)
+    generator = Generator(model, path.parent, bind_shapes(model.graph.inputs, subject.shapes, set()))
+    feeds = iter([generator.inputs("unit", turn) for turn in range(4)])
+
+    class Reader:
+        def get_next(self) -> Any:
+            return next(feeds, None)
+
+    # A final Concat stays in float, or its smallest part would be all zeros.
+    operators = ["Add", "Conv", "Gemm", "GlobalAveragePool", "MatMul", "MaxPool", "Relu", "Sigmoid"]
+    options = {"quant_format": QuantFormat[form], "activation_type": QuantType.QUInt8, "per_channel": True}
+    quantize_static(path, path, Reader(), op_types_to_quantize=operators, **options)

@@ -29,6 +29,7 @@ CONTAINERS = ("plain", "frames", "arena")
 ABIS = ("dict", "jit")
 # A larger job gets the GPU to itself, as the memory budget knows only the host's.
 LARGEST_SHARING_JOB = 512 * MEGABYTE
+_MAY_SHARE = (jobs.Compile, jobs.CompileTwin, jobs.Verify)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +104,13 @@ class TinygradRecipe(Recipe[TinygradResolved]):
 
     @property
     def shares_device(self) -> bool:
-        # Users' scripts, and these settings, may time kernels.
-        is_timed = any(self.target.all_settings.get(name, "0") != "0" for name in ("BEAM", "JITBEAM", "NOLOCALS"))
-        return self.device == "CUDA" and self.kind != "capture" and not self.target.runs_scripts and not is_timed
+        # Users' scripts may time kernels too.
+        return self.device == "CUDA" and self.kind != "capture" and not self.target.runs_scripts and not self._is_timed
+
+    @property
+    def _is_timed(self) -> bool:
+        """Whether a setting makes the compile choose kernels by timing them."""
+        return any(self.target.all_settings.get(name, "0") != "0" for name in ("BEAM", "JITBEAM", "NOLOCALS"))
 
     def portable_facts(self) -> dict[str, str]:
         """The part of the key that the recipe alone decides, the same on any machine."""
@@ -180,12 +185,15 @@ class TinygradRecipe(Recipe[TinygradResolved]):
     def _compile_warm_up(self, resolved: TinygradResolved, session: Session) -> jobs.WarmUp:
         return jobs.WarmUp("tinygrad")
 
-    def _compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+    def _compile_task(self, resolved: TinygradResolved, artifact: Path) -> jobs.Compile:
         host, tuning = resolved.host, resolved.tuning.section if resolved.tuning else None
         scope, stand_in = self._kernel_scope(host), self.target.is_stand_in
-        task = jobs.Compile(resolved.spec, work.artifact, self.container, scope, tuning, stand_in, host.cross_cpu)
+        task = jobs.Compile(resolved.spec, artifact, self.container, scope, tuning, stand_in, host.cross_cpu)
+        return replace(task, retargetable=self.retargetable)
+
+    def _compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         metadata_file = next(iter(staged_others(self, work)), None)
-        task = replace(task, abi=self.abi, retargetable=self.retargetable, metadata_file=metadata_file)
+        task = replace(self._compile_task(resolved, work.artifact), abi=self.abi, metadata_file=metadata_file)
         task = replace(task, base_key=base_key(self, resolved, work.session).digest)
         compiled = work.run(self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session))
         work.cost["kernels"] = {"generated": compiled.generated_kernels, "reused": compiled.reused_kernels}
@@ -197,7 +205,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         runtime = replace(resolved.host.runtime, preload=warm_up)
         unused = {} if isinstance(task, jobs.Verify) else self.check_roots()
         roots = {tag: root for tag, root in self.import_roots().items() if tag not in unused}
-        is_small = isinstance(task, jobs.Compile | jobs.Verify) and resolved.memory <= LARGEST_SHARING_JOB
+        is_small = isinstance(task, _MAY_SHARE) and resolved.memory <= LARGEST_SHARING_JOB
         job = Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)
         return self._for_users_code(job, resolved.host, session) if roots else job
 

@@ -24,6 +24,16 @@ class _Task(Task[Result]):
 
 
 @dataclass(frozen=True)
+class Twin:
+    """A second compile of a quantized model, for its check alone, which also returns its quantizers' integers."""
+
+    file: Path
+    is_cross_built: bool
+    # Whether it is known to launch all the artifact's kernels, and so must give the artifact's outputs.
+    runs_the_same_kernels: bool
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """An ONNX file, with the options that its compile and its check need."""
 
@@ -37,13 +47,21 @@ class ModelSpec:
     atol: float | None = None
     # The coarsest float type that the target computes in, which sets the tolerance.
     precision: str = "float32"
-    # The user's `precision=`: "fp32", "tf32" or "fp16".
+    # The user's `precision=`: "fp32", "tf32", "fp16" or "int8".
     arithmetic: str = "fp32"
     memory_ceiling: int | None = None
     interface: Interface = field(default_factory=Interface)
     reference: Path | None = None
     metric: Metrics = ()
     frontend: str = "builtin"
+    # For a twin's compile, the values inside the graph that it also returns. For a check, that twin.
+    exposed: Sequence[str] = ()
+    twin: Twin | None = None
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the build quantizes the model, from its samples."""
+        return self.arithmetic == "int8"
 
     def scan(self) -> "Model":
         """The graph that is compiled, and that the oracle must run."""
@@ -114,6 +132,21 @@ class Compile(_Task[Compiled]):
     metadata_file: Path | None = None
     # The digest of the base key, which sets this artifact's buffers apart from another's.
     base_key: str = ""
+
+
+class CompileTwin(_Task[Compiled]):
+    """A compile that leaves all its files in the folder of its artifact."""
+
+    doing = "compiling the twin for its check"
+    compile: Compile
+
+
+class Quantize(_Task[Json]):
+    """Write the model in int8, calibrated on its samples. The result goes in the receipt's details."""
+
+    doing = "quantizing"
+    model: ModelSpec
+    destination: Path
 
 
 @dataclass(frozen=True)
@@ -244,8 +277,15 @@ class CheckTogether(_Task[None]):
     function: tuple[Path, str]
 
 
-class AskOracle(_Task[bool]):
-    """Leave a model's expected outputs in the scratch folder. The result says whether there are any."""
+@dataclass(frozen=True)
+class Asked:
+    has_outputs: bool
+    # The names of the quantizers' integers to which the oracle can be held.
+    holdable: Sequence[str] = ()
+
+
+class AskOracle(_Task[Asked]):
+    """Leave a model's expected outputs in the scratch folder."""
 
     doing = "running the oracle"
     model: ModelSpec

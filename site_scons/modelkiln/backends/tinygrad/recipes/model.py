@@ -1,6 +1,7 @@
 """The recipe of a model."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,13 +15,14 @@ from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
 from modelkiln.backends.tinygrad.recipes.tree_scripts import ScriptableRecipe
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning, checked_budget, checked_precision
 from modelkiln.base import chunks
-from modelkiln.base.errors import KilnError, about
-from modelkiln.base.files import sha256_bytes
+from modelkiln.base.errors import CheckFailed, KilnError, about
+from modelkiln.base.files import sha256_bytes, sha256_file
 from modelkiln.base.paths import display_path
 from modelkiln.base.quantities import checked_tolerance
+from modelkiln.core.freshness import base_key
 from modelkiln.core.job import Job, Json
 from modelkiln.core.memo import Watch
-from modelkiln.core.receipt import WAIVED, Check, Receipt
+from modelkiln.core.receipt import NO_ORACLE, WAIVED, Check, Receipt
 from modelkiln.core.samples import RECORDED_SAMPLES
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
@@ -37,6 +39,9 @@ from modelkiln.onnx.interface import Interface
 
 FRONTENDS = ("builtin", "tinygrad")
 _LONGEST_SPELLED_CONSTANTS = 200
+_QUANTIZED_FILE = "int8.onnx"
+# onnxruntime's tools hold about this many more copies of the weights than a compile does.
+_QUANTIZER_COPIES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +90,22 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
             raise KilnError("the tuning file is also the model or the output", "Give it a name of its own.")
         ours = {"shapes": self.shapes, "constants": self.constants, **self.interface_options(), "tuning": self.tuning}
         self._refuse_with_scripts({**ours, "precision": self.precision != "fp32"})
+        if self.precision == "int8":
+            self._check_int8()
+
+    def _check_int8(self) -> None:
+        if self.expected:
+            raise KilnError(
+                "int8 quantizes with onnxruntime, so it cannot go with expected=",
+                "Leave out expected= (--expected), or record it for a model that is already quantized.",
+            )
+        if self.random_inputs:
+            raise KilnError("int8 cannot go with random_inputs", "Give a model that is already quantized.")
+        if not self.sample:
+            raise KilnError(
+                "int8 needs samples of the model's inputs, to find each layer's range",
+                "Give a folder of them with sample= (--sample).",
+            )
 
     def _check_frontend(self) -> None:
         object.__setattr__(self, "frontend", str(self.frontend).strip().lower())
@@ -131,7 +152,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         return replace(resolved, facts=facts, tuning=tuning, unfinished=unfinished)
 
     def spec(self, session: Session) -> jobs.ModelSpec:
-        is_exact = self.target.all_settings.get("FLOAT16", "0") == "0" and self.precision == "fp32"
+        is_exact = self.target.all_settings.get("FLOAT16", "0") == "0" and self.precision in ("fp32", "int8")
         interface = self.interface(self.shapes)
         return jobs.ModelSpec(
             self.source,
@@ -171,7 +192,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         if cpu:
             raise KilnError(f"tune= times kernels, and this machine cannot run {cpu} code", "Tune on the device.")
         self._refuse_early(resolved, work)
-        task = jobs.Search(self.spec(work.session), self._kernel_scope(resolved.host), tuning)
+        task = jobs.Search(_spec_of(self._quantized(resolved, work)), self._kernel_scope(resolved.host), tuning)
         job = self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session)
         if summary := work.run(
             replace(job, device=self.target.device, timeout=2 * tuning.budget + 3600, is_timing=True)
@@ -181,10 +202,25 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         self._refuse_early(resolved, work)
-        details = super().compile(resolved, work)
+        file, is_int8 = work.scratch / _QUANTIZED_FILE, self.precision == "int8"
+        details = work.run(self._quantizing(resolved, file, work.session)) if is_int8 else {}
+        details |= super().compile(self._quantized(resolved, work), work)
         for remark in resolved.tuning.remarks(details["tuning"]) if resolved.tuning else ():
             work.session.report(f"{display_path(self.output)}: {remark}.")
         return details
+
+    def _quantized(self, resolved: TinygradResolved, work: Workspace) -> TinygradResolved:
+        """With int8, the quantized file takes the source's place, and the source becomes its reference."""
+        if self.precision != "int8":
+            return resolved
+        if not (file := work.scratch / _QUANTIZED_FILE).exists():
+            work.run(self._quantizing(resolved, file, work.session))
+        return _with_spec(resolved, source=file, reference=self.reference or self.source)
+
+    def _quantizing(self, resolved: TinygradResolved, file: Path, session: Session) -> Job[Json]:
+        runtime = replace(resolved.host.runtime, preload=jobs.WarmUp("onnxruntime"))
+        memory = resolved.memory + _QUANTIZER_COPIES * self._survey(session)["weight_bytes"]
+        return Job(runtime, jobs.Quantize(_spec_of(resolved), file), memory)
 
     def _refuse_early(self, resolved: TinygradResolved, work: Workspace) -> None:
         """Refuse a model that is too large, or a wrong `expected` file, before any time is spent."""
@@ -201,32 +237,82 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         """The model's graph after each of the compiler's passes, as text."""
         if self.target.runs_scripts or self.frontend != "builtin":
             raise KilnError("only our own compiler has passes", "Leave out --driver and --frontend.")
+        import tempfile
+
         resolved = self.resolve(session)
-        task = jobs.PrintPasses(self.spec(session), self.target.is_stand_in)
-        return session.run(self._job(resolved, task, self._compile_warm_up(resolved, session), session))
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+            if self.precision == "int8":
+                session.run(self._quantizing(resolved, file := Path(folder, _QUANTIZED_FILE), session))
+                resolved = _with_spec(resolved, source=file)
+            task = jobs.PrintPasses(_spec_of(resolved), self.target.is_stand_in)
+            return session.run(self._job(resolved, task, self._compile_warm_up(resolved, session), session))
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
         if not self.checked:
             return [Check("outputs", "not run", "the check was turned off", gap=WAIVED)]
+        can_quantize = "library onnx" in resolved.facts and any("library onnxruntime" in f for f in resolved.facts)
+        if self.precision == "int8" and not can_quantize:
+            return [Check("outputs", "not run", "quantizing it again needs onnx and onnxruntime", gap=NO_ORACLE)]
         if self.expected:
             self._take_expected(resolved, work)
             details |= {RECORDED_SAMPLES: True} if (work.scratch / HAS_SAMPLES).exists() else {}
-        # The oracle has a process of its own, so that the weights are never in memory twice.
-        elif not self._ask_oracle(resolved, work, details, onnxruntime_only=True):
-            self._ask_oracle(resolved, work, details, onnxruntime_only=False)
+        else:
+            resolved = self._quantized(resolved, work)
+            # The oracle has a process of its own, so that the weights are never in memory twice.
+            asked = self._ask_oracle(resolved, work, details, onnxruntime_only=True)
+            if not asked.has_outputs:
+                asked = self._ask_oracle(resolved, work, details, onnxruntime_only=False)
+            if asked.holdable and self._can_have_twin(resolved):
+                resolved = _with_spec(resolved, twin=self.compile_twin(resolved, work, details, asked.holdable))
         return super().verify(resolved, work, details)
 
+    def _can_have_twin(self, resolved: TinygradResolved) -> bool:
+        """Only our compiler returns values from inside a graph, and a search by timing would run all over again."""
+        settings = self.target.all_settings
+        is_searched = any(settings.get(name, "0") != "0" for name in ("BEAM", "JITBEAM"))
+        return self.frontend == "builtin" and not (self.target.runs_scripts or is_searched or resolved.on_device)
+
+    def compile_twin(
+        self, resolved: TinygradResolved, work: Workspace, details: Json, names: Sequence[str]
+    ) -> jobs.Twin | None:
+        """Compile the model again, so that it also returns the named integers. `details` are the artifact's."""
+        file = work.scratch / "twin" / "twin.pkl"
+        task = self._compile_task(_with_spec(resolved, exposed=names), file)
+        task = replace(task, base_key=f"twin of {base_key(self, resolved, work.session).digest}")
+        warm_up = self._compile_warm_up(resolved, work.session)
+        try:
+            twin = work.run(self._job(resolved, jobs.CompileTwin(task), warm_up, work.session)).details
+        except KilnError as error:
+            if work.interrupted:
+                raise
+            work.session.report(f"{display_path(self.output)}: cannot be checked layer by layer: {error.cause}.")
+            return None
+        ours, its = (Counter({k["name"]: k["launches"] for k in each.get("kernels", ())}) for each in (details, twin))
+        was_compiled_here = "kernels" in work.cost  # not so in `modelkiln verify`
+        is_same = was_compiled_here and bool(ours) and ours <= its and not self._is_timed
+        return jobs.Twin(file, bool(resolved.host.cross_cpu), is_same)
+
     def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
-        return super().recheck(receipt, work) if self.checked else replace(self, checked=True).recheck(receipt, work)
+        if not self.checked:
+            return replace(self, checked=True).recheck(receipt, work)
+        try:
+            return super().recheck(receipt, work)
+        except CheckFailed:
+            file = work.scratch / _QUANTIZED_FILE
+            if not file.exists() or sha256_file(file) == receipt.details["quantized_sha256"]:
+                raise
+        return [Check("outputs", "not run", "this machine quantizes the model differently from the one that built it")]
 
     def _take_expected(self, resolved: TinygradResolved, work: Workspace) -> None:
         if not (work.scratch / EXPECTATION).exists():
             work.run(Job(resolved.host.runtime, jobs.AskOracle(self.spec(work.session), {}, {})))
 
-    def _ask_oracle(self, resolved: TinygradResolved, work: Workspace, details: Json, onnxruntime_only: bool) -> bool:
+    def _ask_oracle(
+        self, resolved: TinygradResolved, work: Workspace, details: Json, onnxruntime_only: bool
+    ) -> jobs.Asked:
         inputs, outputs = ({port["name"]: port["shape"] for port in details[side]} for side in ("inputs", "outputs"))
         outputs = {name: shape for name, shape in outputs.items() if name not in details.get("counts_of", ())}
-        task = jobs.AskOracle(self.spec(work.session), inputs, outputs, onnxruntime_only)
+        task = jobs.AskOracle(_spec_of(resolved), inputs, outputs, onnxruntime_only)
         warm_up = jobs.WarmUp("onnxruntime" if onnxruntime_only else "any oracle")
         return work.run(Job(replace(resolved.host.runtime, preload=warm_up), task, resolved.memory))
 
@@ -237,6 +323,15 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
     def _survey(self, session: Session) -> Json:
         interface, is_ours = self.interface(self.shapes), not self.target.runs_scripts
         return cached_survey(self.source, self.shapes, self.constants, is_ours, session, interface, self.frontend)
+
+
+def _spec_of(resolved: TinygradResolved) -> jobs.ModelSpec:
+    assert isinstance(resolved.spec, jobs.ModelSpec)
+    return resolved.spec
+
+
+def _with_spec(resolved: TinygradResolved, **changes: Any) -> TinygradResolved:
+    return replace(resolved, spec=replace(_spec_of(resolved), **changes))
 
 
 def cached_survey(

@@ -13,7 +13,7 @@ from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 
 LONGEST_SEARCH = 7 * 24 * 3600
-PRECISIONS = ("fp32", "tf32", "fp16")
+PRECISIONS = ("fp32", "tf32", "fp16", "int8")
 
 
 def checked_budget(tune: object) -> int | None:
@@ -29,7 +29,7 @@ def checked_precision(precision: object, target: Target) -> str:
         raise KilnError(f'there is no precision "{precision!s:.40}"', f"Choose from {', '.join(PRECISIONS)}.")
     if name == "tf32" and target.device not in ("CUDA", "NV"):
         raise KilnError(
-            f"tf32 needs NVIDIA's tensor cores, which the {target.name} target lacks", "Choose fp32 or fp16."
+            f"tf32 needs NVIDIA's tensor cores, which the {target.name} target lacks", "Choose fp32, fp16 or int8."
         )
     return name
 

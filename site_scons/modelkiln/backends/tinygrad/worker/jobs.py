@@ -14,6 +14,10 @@ def run(task: Task[Any]) -> Any:
             from modelkiln.backends.tinygrad.worker.warmup import warm_up as function
         case jobs.Compile():
             from modelkiln.backends.tinygrad.worker.steps import compile_artifact as function
+        case jobs.CompileTwin():
+            from modelkiln.backends.tinygrad.worker.twin import compile_twin as function
+        case jobs.Quantize():
+            from modelkiln.backends.tinygrad.worker.model.calibration import calibrate as function
         case jobs.Verify():
             from modelkiln.backends.tinygrad.worker.steps import verify_artifact as function
         case jobs.Probe():

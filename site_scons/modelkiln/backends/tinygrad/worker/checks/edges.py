@@ -12,7 +12,6 @@ from modelkiln.base.errors import KilnError
 from modelkiln.onnx.arrays import is_float
 from modelkiln.oracles import scales
 from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Rounding
-from modelkiln.oracles.edge_inputs import TINY
 from modelkiln.oracles.edge_noise import EdgeNoise
 from modelkiln.oracles.judge import Failure, failure_of
 from modelkiln.workers.process import context
@@ -39,7 +38,7 @@ def judge_edges(run: Callable[[Arrays], Arrays], expectation: Expectation, spec:
 
     passed: list[str] = []
     for edge in expected.edges:
-        if edge.style == TINY and tolerance.may_flush and tolerance.arithmetic == "float16":
+        if expectation.leaves_out(edge):
             continue
         try:
             actual = run(edge.inputs)

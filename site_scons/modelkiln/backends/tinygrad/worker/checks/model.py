@@ -6,12 +6,14 @@ import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tinygrad import Device
 
 from modelkiln.backends.tinygrad.constants import EXPECTATION
+from modelkiln.backends.tinygrad.internals.unpickle import unpickle
+from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.backends.tinygrad.runtime.runner import call, call_in_sequence
 from modelkiln.backends.tinygrad.worker.checks.edges import judge_edges
@@ -26,6 +28,9 @@ from modelkiln.oracles.judge import judge
 from modelkiln.oracles.metrics import accuracy, measured_outputs
 from modelkiln.oracles.rounding import measure
 from modelkiln.workers.process import context
+
+if TYPE_CHECKING:
+    from modelkiln.backends.tinygrad.worker.checks.held import Twin
 
 _USE_A_RECORDING = "; `modelkiln expect` records its outputs on a machine with onnxruntime"
 
@@ -63,15 +68,49 @@ def _checks(
             return [no_oracle(name, expected), *_accuracy(expected, actual, spec)]
         if (wanted := {key for each in expected.calls for key in each.outputs}) - actual[0].keys():
             raise CheckFailed(f"the artifact returns {quoted(actual[0])}, not {quoted(sorted(wanted))}")
-        ordinary = _judged(actual, expectation, spec, name, rounding)
-        checks = [
-            with_edges(ordinary, functools.partial(call, loaded), expectation, spec),
-            *_accuracy(expected, actual, spec),
-        ]
+        run, passed = functools.partial(call, loaded), None
+        if spec.twin and (twin := _load_twin(spec.twin)):
+            passed = check_held(twin, run, actual, expectation, spec, spec.twin.runs_the_same_kernels)
+        passed = passed or with_edges(_judged(actual, expectation, spec, name, rounding), run, expectation, spec)
+        checks = [passed, *_accuracy(expected, actual, spec)]
     if for_device:
         measured = measured_outputs(expected, actual[0], spec.metric)
         keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding(), measured), for_device)
     return checks
+
+
+def _load_twin(twin: jobs.Twin) -> "Twin | None":
+    from modelkiln.backends.tinygrad.worker.checks.held import twin_of
+
+    if twin.is_cross_built:
+        from modelkiln.backends.tinygrad.internals.cross_cpu import use_host_kernels
+
+        use_host_kernels(twin.file.parent)
+    return twin_of(loaded) if "exposed" in (loaded := unpickle(twin.file, None)) else None
+
+
+def check_held(
+    twin: "Twin",
+    run: Callable[[Arrays], Arrays],
+    actual: list[Arrays],
+    plain: Expectation,
+    spec: ModelSpec,
+    runs_the_same_kernels: bool,
+) -> Check | None:
+    """Check a quantized model layer by layer. None if that settles nothing, so that the plain check must decide."""
+    from modelkiln.backends.tinygrad.worker.checks.held import Holding
+
+    try:
+        held = (holding := Holding(twin, actual, plain, spec)).expectation()
+        return with_edges(_judged(actual, held, spec, "outputs", _rounding_of(held, spec)), run, held, spec)
+    except CheckFailed:
+        if holding.is_decisive(run, runs_the_same_kernels):
+            raise
+    except MemoryError:
+        raise
+    except Exception:  # The oracle cannot run the edited graph. Each runtime has exception types of its own.
+        pass
+    return None
 
 
 def compare_with_oracle(
@@ -98,7 +137,9 @@ def with_edges(
 
 def _differing(cause: str, failed: Call, expectation: Expectation, spec: ModelSpec) -> CheckFailed:
     where = "A build with onnxruntime and no expected= names the first node that diverges"
-    if (runtime := expectation.expected.runtime) is not None:
+    if expectation.is_held:
+        where = "The fault lies after the last quantizers, which all agree"
+    elif (runtime := expectation.expected.runtime) is not None:
         from modelkiln.backends.tinygrad.worker.checks.divergence import first_divergence
 
         where = first_divergence(spec, runtime, failed, expectation.tolerance)

@@ -13,7 +13,7 @@ from modelkiln.compiler import tensors
 from modelkiln.compiler.backend import Backend, using
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import live_axes, masked
 from modelkiln.compiler.interpreter.refusals import refused_output
-from modelkiln.compiler.model import Compiler, Emitted
+from modelkiln.compiler.model import Compiler, Emitted, exposed_output
 from modelkiln.compiler.sizes import tensor_of
 from modelkiln.compiler.traced import Traced
 from modelkiln.onnx.arrays import Array
@@ -29,8 +29,9 @@ class BuiltinFrontend:
         self, spec: ModelSpec, model: Model, shapes: Mapping[str, tuple[int, ...]], constants: Mapping[str, Array]
     ) -> None:
         self._model, self.shapes = model, dict(shapes)
+        folder, is_half = spec.source.parent, spec.arithmetic == "fp16"
         self.compiler = Compiler(
-            model, spec.source.parent, self.shapes, constants, spec.memory_ceiling, spec.arithmetic == "fp16"
+            model, folder, self.shapes, constants, spec.memory_ceiling, is_half, exposed=spec.exposed
         )
         if unsized := [name for name in model.noise if name not in {*shapes, *constants}]:
             self.shapes |= self.compiler.noise_shapes(tinygrad_backend(), unsized)
@@ -57,7 +58,7 @@ class BuiltinFrontend:
         results = Results(outputs, {}, emitted.refusals.messages, emitted.refusals.number(), emitted)
         olds = {self._model.successor_of(name): tensor for name, tensor in inputs.items()}
         for name, item in emitted.outputs.items():
-            if item.extent:
+            if item.extent and name in outputs:
                 if item.slices and (name in olds or live_axes(item.extent)[1:]):
                     self.compiler.live_slices.blame([item])
                     raise KilnError(f'output "{name}" needs a fixed size')
@@ -68,6 +69,10 @@ class BuiltinFrontend:
                 # State stays as it was, so that the next call can go on.
                 is_state = name in olds and (olds[name].shape, olds[name].dtype) == (output.shape, output.dtype)
                 outputs[name] = is_refused.where(olds[name] if is_state else refused_output(output), output)
+        for name, view in self.compiler.views.items():
+            added = exposed_output(name)
+            outputs[added] = emitted.outputs[added].tensor.flatten()
+            results.exposed[name] = added, view.base.dtype, [("reshape", view.base.shape), *view.moves]
         return results
 
     def _add_count(self, name: str, padded: Traced, results: Results) -> None:

@@ -65,7 +65,7 @@ def capture_model(program: Program, arithmetic: str = "fp32") -> tuple[Json, Jso
         report.outputs = placeholders(program.output_specs)
         jit = capture(run, report.observe, output_buffers=report.outputs, **named)
     # Other pickles keep the four keys that their readers know. The counts are known only after a trace.
-    extras = {"state": state, "counts_of": program.counts_of}
+    extras = {"state": state, "counts_of": program.counts_of, "exposed": program.last_call.exposed}
     artifact = {
         "metadata": program.metadata,
         "run": wrapped(_RENAME_SELF, jit) if "self" in inputs else jit,

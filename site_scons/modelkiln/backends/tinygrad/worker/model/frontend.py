@@ -22,6 +22,9 @@ class Results:
     refusal_number: Tensor | None = None
     # From our compiler, the graph and its tensors.
     emitted: "Emitted | None" = None
+    # For each value that a twin returns from inside the graph: its flat output, its type, and the numpy methods that
+    # give it its shape, each with its argument.
+    exposed: dict[str, tuple[str, str, list[Any]]] = field(default_factory=dict)
 
 
 class Frontend(Protocol):

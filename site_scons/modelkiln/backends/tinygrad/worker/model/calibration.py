@@ -1,0 +1,28 @@
+"""The job behind `precision="int8"`: quantize a model, with the ranges that its samples produce."""
+
+import importlib.util
+import sys
+
+from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.base.errors import KilnError, about
+from modelkiln.base.files import sha256_file
+from modelkiln.core.job import Json
+from modelkiln.onnx.shapes import bind_shapes
+from modelkiln.oracles.inputs import constant_inputs
+from modelkiln.oracles.quantizer import quantize
+from modelkiln.oracles.samples import read_samples
+
+
+def calibrate(task: jobs.Quantize) -> Json:
+    spec, model = task.model, task.model.scan()
+    with about(spec.display_name):
+        if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")):
+            raise KilnError(
+                "quantizing it to int8 needs onnx and onnxruntime",
+                f"Install them for {sys.executable}, or give a model that is already quantized",
+            )
+        shapes = bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants))
+        constants = constant_inputs(model, spec.constants, spec.shapes)
+        feeds = [sample.inputs | constants for sample in read_samples(spec.sample, model, shapes)]
+        nodes = quantize(model, spec.source, feeds, task.destination)
+    return {"quantized": nodes, "quantized_sha256": sha256_file(task.destination)}
