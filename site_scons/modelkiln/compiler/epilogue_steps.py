@@ -16,7 +16,7 @@ from modelkiln.onnx.arrays import Array
 # Each array is one more argument of the kernel.
 _MOST_PARTS, _MOST_ARRAYS = 48, 12
 
-_ERF_GELU = "0.5f * {0} * (1 + rough_error_function({0} * 0.70710678f))"
+_ERF_GELU = "0.5f * {0} * one_plus_error_function({0} * 0.70710678f)"
 _TANH_GELU = "{0} * sigmoid(1.59576912f * ({0} + 0.044715f * {0} * {0} * {0}))"
 # By operator: its C expression, and the defaults of its attributes. Each expression returns NaN for NaN.
 _FORMULAS: dict[str, tuple[str, dict[str, float]]] = {
@@ -105,6 +105,9 @@ def with_addend(builder: Builder, machine: Machine, kernel: Node, addend: Value)
     """The kernel node's epilogue with a value added. Its first constant by channel becomes the bias."""
     assert kernel.epilogue
     parts, bias = affine_parts(kernel.epilogue), _channel_vector(kernel, addend)
+    # In a GELU that is written out. The sum is cheaper than its term, which must be accurate near zero.
+    if kernel.epilogue.text == _FORMULAS["Erf"][0] and bias is not None and (bias == 1).all():
+        return Expression("one_plus_error_function({0})", kernel.epilogue.arguments)
     # A second constant is a step of its own, because adding the two constants first would round differently.
     if parts and parts[1] is None and bias is not None:
         return affine(parts[0], bias)

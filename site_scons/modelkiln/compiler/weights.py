@@ -62,7 +62,11 @@ class WeightLimits:
             self._extra_padding.setdefault(value, padded - size)
         return value in self._extra_padding
 
+    def may_grow(self, value: Value) -> bool:
+        """Whether a filter is small enough for Winograd's transform, which makes it larger."""
+        return self._graph.weight_bytes <= _SMALL_MODEL and value.size <= _LARGEST_WINOGRAD_FILTER
+
     def allows_winograd(self, value: Value) -> bool:
-        """Winograd's transformed weights are larger, and need the digits of float32."""
-        is_small = self._graph.weight_bytes <= _SMALL_MODEL and value.size <= _LARGEST_WINOGRAD_FILTER
-        return is_small and value.is_host_constant and value.dtype == "float32" and not self._graph.uses_float16
+        """Transformed floats need the digits of float32."""
+        is_float32 = value.dtype == "float32" and not self._graph.uses_float16
+        return is_float32 and value.is_host_constant and self.may_grow(value)

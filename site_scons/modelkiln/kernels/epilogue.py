@@ -24,15 +24,18 @@ static inline __attribute__((always_inline)) float byte_scale(float low, float h
 _CPU_FUNCTIONS = """
 #define FUNCTION static inline __attribute__((always_inline))
 #pragma clang fp contract(fast)
-FUNCTION float exponential(float x) {
-  union { float value; unsigned bits; } whole = {x * 1.44269504f + 12582912.f}, power;
-  float n = whole.value - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  float series = ((((1.98756915e-4f * r + 1.39819995e-3f) * r + 8.33345191e-3f) * r + 4.16657959e-2f) * r
-    + 1.66666655e-1f) * r + 0.5f;
+// For -127 to 128, where the exponent's bits are those of zero and of infinity. The polynomials here are evaluated in
+// pairs of terms, because one long chain of products would leave the processor waiting.
+FUNCTION float power_of_two(float x) {
+  union { float value; unsigned bits; } whole = {x + 12582912.f}, power;
+  const float r = x - (whole.value - 12582912.f), s = r * r;
   power.bits = (whole.bits << 23) + 0x3f800000;
-  float result = (series * r * r + r + 1) * power.value;
-  result = x < -87.f ? 0 : result;
-  return x > 88.f ? __builtin_inff() : result;
+  const float high = (0.24022242f + r * 0.0555073375f) + s * (0.00967151667f + r * 0.00132647387f);
+  return ((1 + r * 0.693146978f) + s * high) * power.value;
+}
+FUNCTION float exponential(float x) {
+  const float exponent = x * 1.44269504f, above = GREATER(-127.f, exponent);
+  return power_of_two(LESSER(128.f, above));
 }
 FUNCTION float rounded_product(float a, float b) {
   #pragma clang fp contract(off)
@@ -44,6 +47,7 @@ FUNCTION float rounded_product(float a, float b) {
 _CUDA_FUNCTIONS = """
 #define FUNCTION __device__ __forceinline__
 #define exponential __expf
+#define power_of_two(x) __expf((x) * 0.69314718f)
 #define rounded_product __fmul_rn
 #define magnitude fabsf
 #define square_root sqrtf
@@ -61,16 +65,20 @@ FUNCTION float exponential_less_one(float x) {
   float elsewhere = exponential(x) - 1;
   return magnitude(x) < 0.1f ? near_zero : elsewhere;
 }
-// Abramowitz and Stegun, 7.1.26. Its error is absolute, which does for 1 + erf(x).
-FUNCTION float rough_error_function(float x) {
-  float t = 1 / (1 + 0.3275911f * magnitude(x));
-  float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  float size = 1 - series * exponential(-x * x);
-  return x < 0 ? -size : size;
+// 1 - erf(|x|), within 2e-7. The polynomial is a minimax fit of its logarithm, and reaches -127 at the limit.
+FUNCTION float tail_of_error_function(float x) {
+  const float a = at_most(magnitude(x), 7.499f), s = a * a;
+  const float low = (-1.62791011f - a * 0.918389762f) + s * (-0.148632053f + a * 0.0286381722f);
+  const float high = (-0.00127790933f - a * 0.00114170359f) + s * (0.000325587806f - a * 2.9189987e-5f);
+  return power_of_two(a * (low + s * s * high));
+}
+FUNCTION float one_plus_error_function(float x) {
+  float tail = tail_of_error_function(x), rest = 2 - tail;
+  return x < 0 ? tail : rest;
 }
 FUNCTION float error_function(float x) {
   float s = x * x, near_zero = x * (1.12837917f + s * (-0.37612639f + s * (0.11283792f - s * 0.02686617f)));
-  float elsewhere = rough_error_function(x);
+  float size = 1 - tail_of_error_function(x), elsewhere = x < 0 ? -size : size;
   return s < 0.0625f ? near_zero : elsewhere;
 }
 """

@@ -9,7 +9,14 @@ from modelkiln.kernels.machine import Language
 
 Shape = tuple[int, ...]
 
-C_TYPES = {"float32": "float", "float16": "__fp16", "uint8": "unsigned char", "int8": "signed char", "int32": "int"}
+C_TYPES = {
+    "float32": "float",
+    "float16": "__fp16",
+    "uint8": "unsigned char",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+}
 BYTES = ("uint8", "int8")
 # Put before a function, this stops clang from splitting 512-bit vectors in two.
 FULL_WIDTH = "__attribute__((min_vector_width(512)))"

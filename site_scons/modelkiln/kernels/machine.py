@@ -5,7 +5,7 @@ from typing import Literal
 
 Language = Literal["c", "cuda"]
 # The instruction that multiplies 8-bit integers: x86's for pairs of 16 bits, or for four bytes, and Arm's for one
-# 16-bit number, or for four bytes. x86's pmaddubsw is not among them, because it saturates.
+# 16-bit number, or for four bytes. Each is exact for all weights.
 IntegerProduct = Literal["pmaddwd", "vpdpbusd", "smlal", "sdot"]
 
 

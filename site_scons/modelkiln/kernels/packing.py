@@ -53,8 +53,7 @@ class Packing:
         """Rearrange a numpy array."""
         matrix = weights.transpose(self.order)
         if self.is_winograd:
-            by_column = _winograd_transform(*matrix.astype(np.float64).swapaxes(0, 1))
-            matrix = _winograd_transform(*by_column.swapaxes(0, 1))
+            matrix = winograd_filters(matrix)
         matrix = matrix.reshape(self.matrix_shape(weights.shape))
         if not self.panel_width:
             return matrix
@@ -74,6 +73,12 @@ def for_product(machine: Machine, shape: Shape, order: Shape, batch_axes: int = 
     # With two vectors in a panel, each input that is loaded serves two multiply-adds.
     is_double = machine.vector_floats == PANEL and -shape[order[-1]] % (2 * PANEL) < PANEL
     return Packing(order, panel_width or (2 * PANEL if is_double else PANEL), batch_axes)
+
+
+def winograd_filters(filters: Any) -> Any:
+    """(3, 3, ...) filters as (4, 4, ...) ones, in float64."""
+    by_column = _winograd_transform(*filters.astype(np.float64).swapaxes(0, 1))
+    return _winograd_transform(*by_column.swapaxes(0, 1))
 
 
 def _winograd_transform(a: Any, b: Any, c: Any) -> Any:

@@ -113,14 +113,10 @@ class _KernelBuilder(Builder):
         is_planar = not view_of(x).is_dense and view_of(planes).is_dense and x.shape[-1] <= _MOST_INTERLEAVED
         return self.kernel(product.interleave(planes, Window()), planes) if is_planar else x
 
-    def integer_product(
-        self, x: Value, weights: Value, *others: Value, channels: int, window: Window | None, has_weight_zeros: bool
-    ) -> Value:
-        x, settings = (
-            self._gathered_operand(x, window),
-            (channels, window or Window(), self._epilogue, has_weight_zeros),
-        )
-        return self._with_epilogue(gathered.integer_product(self._machine, x, weights, *settings), x, weights, *others)
+    def integer_product(self, x: Value, panels: Value, *others: Value, window: Window | None, **settings: Any) -> Value:
+        x, settings = self._gathered_operand(x, window), settings | {"window": window or Window()}
+        kernel = gathered.integer_product(self._machine, x=x, panels=panels, epilogue=self._epilogue, **settings)
+        return self._with_epilogue(kernel, x, panels, *others)
 
     def float16_product(self, x: Value, panels: Value, channels: int, window: Window | None = None, **_: Any) -> Value:
         x, one_group = self._gathered_operand(x, window), Value((1, *panels.shape), panels.dtype)

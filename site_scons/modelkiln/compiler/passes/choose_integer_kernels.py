@@ -19,11 +19,11 @@ from modelkiln.compiler.quantization import encoding, steps_behind, stored_steps
 from modelkiln.compiler.shapes import PLACEMENT, window_over
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels.channelwise import MOST_EXACT_TAPS
-from modelkiln.kernels.cpu import dots, gathered
+from modelkiln.kernels.cpu import dots, gathered, saturation
 from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.kernel import BYTES, Shape
 from modelkiln.kernels.machine import Machine
-from modelkiln.kernels.packing import Packing
+from modelkiln.kernels.packing import Packing, winograd_filters
 from modelkiln.kernels.window import Window
 from modelkiln.onnx.arrays import Array
 
@@ -79,7 +79,7 @@ class _Chooser:
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._machine, self._limits = machine, WeightLimits(graph)
         # The steps of an unrolled loop share their weights.
-        self._stored, self._grouped = functools.cache(stored_steps), functools.cache(_grouped)
+        self._stored, self._packed = functools.cache(stored_steps), functools.cache(_packed)
 
     def integer(self, node: Node) -> list[Node]:
         x, w, x_zero, w_zero = map(node.input, range(4))
@@ -145,13 +145,12 @@ class _Chooser:
             inputs = [x, Value.constant(weights.shape, "float32", weights.centred), zero]
             return [replace(chosen, inputs=inputs, attributes=settings, implementation="depthwise")]
         width = gathered.panel_width(self._machine, channels // groups, node.output.size // channels)
-        order = (0, *range(3, len(taps) + 3), 2, 1)
-        settings["packing"] = Packing(order, width, batch_axes=1, run=dots.of_bytes(self._machine).run)
-        inputs = [x, self._grouped(weights, groups), zero]
-        if gathered.needs_column_sums(self._machine):
-            inputs.append(Value.constant((channels,), "int32", weights.centred_sums))
-        settings["has_weight_zeros"] = bool(weights.zeros().any())
-        inputs += [Value.of_array(weights.zeros())] * settings["has_weight_zeros"]
+        output = (node.output.shape[0], *node.output.shape[2:], channels)
+        is_winograd = groups == 1 and len(taps) == 2 and channels % width == 0 and self._limits.may_grow(weights.steps)
+        is_winograd = is_winograd and gathered.is_winograd_faster(self._machine, window or Window(), depth, output)
+        dot, panels, corrections = self._packed(self._machine, weights, groups, width, is_winograd)
+        settings |= {"dot": dot, "corrections": tuple(corrections)}
+        inputs = [x, panels, zero, *corrections.values()]
         return [*builder.nodes, replace(chosen, inputs=inputs, attributes=settings, implementation="integer_product")]
 
 
@@ -167,6 +166,30 @@ def _window(node: Node, x: Value, weights: Weights) -> Window:
     return window.in_two_dimensions()
 
 
-def _grouped(weights: Weights, groups: int) -> Value:
-    shape = (groups, weights.shape[0] // groups, *weights.shape[1:])
-    return replace(Value.constant(shape, "int8", lambda: weights.signed().reshape(shape)), name=weights.steps.name)
+def _packed(
+    machine: Machine, weights: Weights, groups: int, width: int, is_winograd: bool
+) -> tuple[dots.Dot, Value, dict[str, Value]]:
+    """The instruction that suits the weights, their panels, and the kernel's corrections by name."""
+    (channels, depth, *taps), dot = weights.shape, dots.of_bytes(machine, width)
+    shape, corrections = (groups, channels // groups, depth, *((4, 4) if is_winograd else taps)), dict[str, Value]()
+
+    def packing(dot: dots.Dot) -> Packing:
+        return Packing((0, *range(3, len(shape)), 2, 1), width, batch_axes=1, run=dot.run)
+
+    def panels(dot: dots.Dot) -> Array:
+        if not is_winograd:
+            return np.asarray(packing(dot).pack(weights.signed().reshape(shape)))
+        filters = 4 * winograd_filters(weights.centred().transpose(2, 3, 0, 1)).transpose(2, 3, 0, 1)
+        return np.asarray(packing(dot).pack(filters.astype(np.int16).reshape(shape)))
+
+    load = functools.partial(panels, dot)
+    faster = None if is_winograd else dots.of_safe_bytes(machine, width)
+    if faster and (extras := saturation.extras_of(panels(faster))):
+        dot, load = faster, functools.partial(lambda: saturation.without_extras(panels(faster)))
+        corrections = {"extra_places": Value.of_array(extras.places), "extra_weights": Value.of_array(extras.weights)}
+    if dot.operand != "int16":
+        corrections["column_sums"] = Value.constant((channels,), "int32", weights.centred_sums)
+    if not is_winograd and weights.zeros().any():
+        corrections["weight_zeros"] = Value.of_array(weights.zeros())
+    stored = Value.constant(packing(dot).packed_shape(shape), "int16" if is_winograd else "int8", load)
+    return dot, replace(stored, name=weights.steps.name), corrections

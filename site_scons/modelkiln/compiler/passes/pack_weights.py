@@ -22,7 +22,7 @@ def pack_weights(graph: Graph, machine: Machine) -> Graph:
             return None
         (x, weights, *others), builder = node.inputs, Builder(node)
         if (weights, packing) not in packed:
-            dtype = "float16" if graph.uses_float16 and weights.dtype != "int8" else weights.dtype
+            dtype = "float16" if graph.uses_float16 else weights.dtype
             if weights.is_host_constant:
                 packed[weights, packing] = packed_constant(weights, packing, dtype)
             else:

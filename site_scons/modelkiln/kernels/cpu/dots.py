@@ -12,9 +12,12 @@ from typing import NamedTuple
 from modelkiln.kernels.machine import Machine
 
 _TYPES = """
+#ifndef STORED
+#define STORED signed char
+#endif
 #define VECTOR(type, length) type __attribute__((ext_vector_type(length), aligned(1), may_alias))
 typedef VECTOR(int, LANES) ints;
-typedef VECTOR(signed char, LANES * RUN) stored_type;
+typedef VECTOR(STORED, LANES * RUN) stored_type;
 typedef int __attribute__((aligned(1), may_alias)) word;
 """
 _X86 = """
@@ -29,6 +32,16 @@ typedef VECTOR(short, LANES * 2) column_type;
 typedef short words __attribute__((vector_size(LANES * 4)));
 #define DOT(sums, row, column, step) { \\
   sums_type sum = sums + (ints)__builtin_ia32_pmaddwdBITS((words)(row), (words)(column)); \\
+  __asm__("" : "+v"(sum)); sums = sum; }
+"""
+_PMADDUBSW = """
+typedef unsigned char operand;
+typedef stored_type column_type;
+typedef char bytes __attribute__((vector_size(LANES * 4)));
+typedef short words __attribute__((vector_size(LANES * 4)));
+#define DOT(sums, row, column, step) { \\
+  words pairs = __builtin_ia32_pmaddubswBITS((bytes)(row), (bytes)(column)); \\
+  sums_type sum = sums + (ints)__builtin_ia32_pmaddwdBITS(pairs, (words)(ints)0x10001); \\
   __asm__("" : "+v"(sum)); sums = sum; }
 """
 _VNNI = """
@@ -59,8 +72,8 @@ typedef VECTOR(short, 4) column_type;
 #define COLUMN(pointer) __builtin_convertvector(*(const stored_type *)(pointer), column_type)
 #ifdef __aarch64__
 // One widening serves two vectors of sums.
-typedef VECTOR(signed char, 8) eight_bytes;
-#define TWO_COLUMNS(pointer) __builtin_convertvector(*(const eight_bytes *)(pointer), row_type)
+typedef VECTOR(STORED, 8) two_stored;
+#define TWO_COLUMNS(pointer) __builtin_convertvector(*(const two_stored *)(pointer), row_type)
 #define TWO_DOTS(low, high, row, columns, step) \\
   __asm__("smlal %0.4s, %1.4h, %2.h[" #step "]" : "+w"(low) : "w"(columns), "x"(row)); \\
   __asm__("smlal2 %0.4s, %1.8h, %2.h[" #step "]" : "+w"(high) : "w"(columns), "x"(row))
@@ -76,9 +89,9 @@ typedef VECTOR(float, 8) wide_type;
 #ifdef __aarch64__
 #define DOT(sums, row, column, step) __asm__("fmla %0.8h, %1.8h, %2.h[" #step "]" : "+w"(sums) : "w"(column), "x"(row))
 #else
-#define WIDE(vector) __builtin_convertvector(vector, wide_type)
+#define WIDENED(vector) __builtin_convertvector(vector, wide_type)
 #define DOT(sums, row, column, step) \\
-  sums = __builtin_convertvector(WIDE(sums) + WIDE(column) * WIDE(row)[step], sums_type)
+  sums = __builtin_convertvector(WIDENED(sums) + WIDENED(column) * WIDENED(row)[step], sums_type)
 #endif
 """
 
@@ -122,6 +135,14 @@ def of_pairs(machine: Machine, lanes: int) -> Dot:
     if machine.integer_product == "vpdpbusd":
         return Dot(_vnni(machine, "vpdpwssd", "short", "short"), lanes, 2, 1, "int16")
     return Dot(_TYPES + _PMADDWD.replace("BITS", str(32 * lanes)) + _X86, lanes, 2, 1, "int16")
+
+
+def of_safe_bytes(machine: Machine, channels: int) -> Dot | None:
+    """A faster form for AVX2, which is exact only for weights that went through `saturation`."""
+    if machine.integer_product != "pmaddwd" or machine.vector_floats < 8:
+        return None
+    lanes = min(machine.vector_floats, channels)
+    return Dot(_TYPES + _PMADDUBSW.replace("BITS", str(32 * lanes)) + _X86, lanes, 4, 1, "uint8")
 
 
 def of_float16() -> Dot:

@@ -3,7 +3,7 @@
 import math
 
 from modelkiln.kernels.epilogue import QUANTIZING, Epilogue
-from modelkiln.kernels.kernel import FULL_WIDTH, Array, Kernel, Shape, name_of
+from modelkiln.kernels.kernel import BYTES, FULL_WIDTH, Array, Kernel, Shape, name_of
 from modelkiln.kernels.machine import Machine
 
 # The elements in a task, and the most pieces in which a tensor's extremes are found.
@@ -11,10 +11,19 @@ _TASK, _PIECES = 1024, 32
 
 _EACH_ELEMENT = """
   EACH_TASK(row, (SIZE + WIDTH - 1) / WIDTH) {
-    #define ROW(width) BYTES_AT_ONCE for (long c = 0; c < width; c++) EPILOGUE(x[row * WIDTH + c], c, row * WIDTH + c)
+    #define ROW(width) AT_ONCE for (long c = 0; c < width; c++) EPILOGUE(x[row * WIDTH + c], c, row * WIDTH + c)
     if (row < SIZE / WIDTH) ROW(WIDTH) else ROW(SIZE % WIDTH)
   }
 """
+# A function of one byte has only 256 results.
+_BY_TABLE = """
+  __typeof__(*out) table[256];
+  AT_ONCE for (int byte = 0; byte < 256; byte++) EPILOGUE((__typeof__(*x))byte, 0, byte)
+  const long end = END_TASK(SIZE);
+  _Pragma("clang loop vectorize(disable) unroll_count(8)")
+  for (long at = FIRST_TASK(SIZE); at < end; at++) out[at] = table[(unsigned char)x[at]];
+"""
+_COSTLY = ("error_function", "exponential", "hyperbolic_tangent", "sigmoid")
 # Zero is always within the range, and NaN is passed over.
 _EXTREMES = """
   EACH_TASK(piece, PIECES) {
@@ -39,19 +48,21 @@ _PARAMETER = """
 
 def elementwise(machine: Machine, x: Array, epilogue: Epilogue) -> Kernel:
     """Apply the epilogue to each element. The last axis is the channel."""
-    size = math.prod(x.shape)
-    width = x.shape[-1] if any("CHANNEL" in part.text for part in epilogue.expression.parts) else min(size, _TASK)
+    size, text = math.prod(x.shape), " ".join(part.text for part in epilogue.expression.parts)
+    width = x.shape[-1] if "CHANNEL" in text else min(size, _TASK)
+    is_of_one_byte = x.dtype in BYTES and "CHANNEL" not in text and "PLACE" not in text
+    is_table = is_of_one_byte and size > _TASK and any(name in text for name in _COSTLY)
     lanes = 16 if width % 16 == 0 or width > 64 else 8 if width >= 8 else 4
-    hint = f'#define BYTES_AT_ONCE _Pragma("clang loop vectorize_width({lanes}) interleave(disable) unroll(disable)")\n'
+    hint = f'#define AT_ONCE _Pragma("clang loop vectorize_width({lanes}) interleave(disable) unroll(disable)")\n'
     return Kernel(
         name_of("elementwise", size, width),
-        _EACH_ELEMENT,
+        _BY_TABLE if is_table else _EACH_ELEMENT,
         x.shape,
         epilogue.dtype,
         {"x": x.dtype, **epilogue.inputs},
         {"SIZE": size, "WIDTH": width},
-        preamble=epilogue.source(machine) + hint + FULL_WIDTH,
-        operations=8 * size * len(epilogue.expression.parts),
+        preamble=epilogue.source(machine, "table[PLACE]" if is_table else "out[PLACE]") + hint + FULL_WIDTH,
+        operations=3 * size * len(epilogue.expression.parts),
         tasks=-(-size // width),
     )
 

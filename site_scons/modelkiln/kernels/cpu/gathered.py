@@ -8,9 +8,10 @@ sum(a w) - w0 sum(a) - a0 sum(w - w0). The last sum is the input `column_sums`. 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from modelkiln.kernels.cpu import dots
+from modelkiln.kernels.cpu import dots, winograd
 from modelkiln.kernels.cpu.dots import Dot
 from modelkiln.kernels.cpu.product import EACH_PANEL, KEEP_SUMS_IN_REGISTERS, best_rows
 from modelkiln.kernels.epilogue import Epilogue
@@ -21,9 +22,11 @@ from modelkiln.kernels.window import Window
 # No sum of this many products of bytes overflows 32 bits, and one window fits the stack.
 DEEPEST = 1 << 15
 # The gathered block takes at most this much of the stack. It is smaller where the weights are cheap to read again.
-_LARGEST_BLOCK, _SMALL_BLOCK = 96 << 10, 12 << 10
+_LARGEST_BLOCK, _SMALL_BLOCK = 128 << 10, 12 << 10
 # A float16 sum moves into a float32 one after this many terms.
 _FLOAT16_TERMS = 64
+# The inputs that an integer kernel may have. The last two are those of `saturation.Extras`.
+_CORRECTIONS = {"column_sums": "int32", "weight_zeros": "int32", "extra_places": "int32", "extra_weights": "int8"}
 
 _GATHER = """
   #pragma nounroll
@@ -97,7 +100,7 @@ _STEP = """
 _INTEGERS = """
 #define SHIFTED(value) (value - shift)
 #define TOTAL int
-#define KEEP(is_first) EACH_SUM *(ints *)&tile[r][v * LANES] = sums[r][v];
+#define KEEP(is_first) EACH_SUM *(ints *)&tile[(TILES > 1 ? from / STAGE : 0) * ROWS + r][v * LANES] = sums[r][v];
 #if HAS_WEIGHT_ZEROS
 #define WEIGHT_TERM(channel) (unsigned)weight_zeros[channel] * row_sums[task * ROWS + r]
 #else
@@ -116,22 +119,81 @@ _FLOATS = """
   __builtin_convertvector(sums[r][v], wide_type) + (is_first ? 0 : *(wide_type *)&tile[r][v * LANES]);
 #define RESULT(channel) tile[r][c]
 """
+_STORE = """
+      const long rows = PIXELS % ROWS == 0 || first + ROWS <= PIXELS ? ROWS : PIXELS - first;
+      #define STORE(width, hint) _Pragma("nounroll") for (long r = 0; r < rows; r++) \\
+        _Pragma(#hint) for (long c = 0; c < width; c++) \\
+          EPILOGUE(RESULT(channel + c), channel + c, (first + r) * CHANNELS + channel + c)
+      if (p < GROUP_CHANNELS / PANEL) STORE(PANEL, clang loop vectorize_width(WIDE) interleave(disable) unroll(disable))
+      else STORE(GROUP_CHANNELS % PANEL, clang loop vectorize_width(FEWER_LANES) interleave(disable) unroll(disable))
+"""
+# Winograd's F(2x2, 3x3) in integers. A row of the block is a patch's 16 transformed pixels, and each has a tile of its
+# own. The weights are transformed at twice their size along each axis, so that they stay whole.
+_GATHER_PATCHES = """
+  #pragma nounroll
+  for (long r = 0; r < count; r++) {
+    typedef VECTOR(ELEMENT, 16) given;
+    typedef VECTOR(short, 16) numbers;
+    const unsigned long patch = start + r < PIXELS ? start + r : PIXELS - 1;
+    const ELEMENT *from[16];
+    #pragma unroll
+    for (long i = 0; i < 16; i++) {
+      unsigned long row = patch / ACROSS % DOWN * 2 + i / 4 - PAD_H, column = patch % ACROSS * 2 + i % 4 - PAD_W;
+      from[i] = row < IN_H && column < IN_W ? x + ((patch / (DOWN * ACROSS) * IN_H + row) * IN_W + column) * IN_C : zeros;
+    }
+    #define AT(i, j) __builtin_convertvector(*(const given *)(from[i * 4 + j] + c), numbers)
+    #define MIX(i, j) (i == 0 ? AT(0, j) - AT(2, j) : i == 1 ? AT(1, j) + AT(2, j) - (short)(2 * shift) \\
+      : i == 2 ? AT(2, j) - AT(1, j) : AT(1, j) - AT(3, j))
+    #define TO(j) *(numbers *)&block[r][(i * 4 + j) * IN_C + c]
+    #pragma nounroll
+    for (long c = 0; c < IN_C; c += 16)
+      #pragma unroll
+      for (long i = 0; i < 4; i++) {
+        numbers m0 = MIX(i, 0), m1 = MIX(i, 1), m2 = MIX(i, 2), m3 = MIX(i, 3);
+        TO(0) = m0 - m2, TO(1) = m1 + m2, TO(2) = m2 - m1, TO(3) = m1 - m3;
+      }
+  }
+"""
+_STORE_PATCHES = """
+      #pragma nounroll
+      for (long r = 0; r < ROWS && first + r < PIXELS; r++) {
+        typedef VECTOR(unsigned, LANES) wrapping;
+        int corners[4][PANEL];
+        #define SUM(i, j) *(wrapping *)&tile[(i * 4 + j) * ROWS + r][v * LANES]
+        #define ALONG(i, j) (i ? SUM(1, j) - SUM(2, j) - SUM(3, j) : SUM(0, j) + SUM(1, j) + SUM(2, j))
+        _Pragma("unroll") for (int v = 0; v < PANEL / LANES; v++) _Pragma("unroll") for (int i = 0; i < 2; i++) {
+          *(ints *)&corners[2 * i][v * LANES] = (ints)(ALONG(i, 0) + ALONG(i, 1) + ALONG(i, 2)) >> 2;
+          *(ints *)&corners[2 * i + 1][v * LANES] = (ints)(ALONG(i, 1) - ALONG(i, 2) - ALONG(i, 3)) >> 2;
+        }
+        const unsigned long patch = first + r;
+        #pragma nounroll
+        for (long corner = 0; corner < 4; corner++) {
+          const long row = patch / ACROSS % DOWN * 2 + corner / 2, column = patch % ACROSS * 2 + corner % 2;
+          const long pixel = (patch / (DOWN * ACROSS) * OUT_H + row) * OUT_W + column;
+          if (row < OUT_H && column < OUT_W)
+            _Pragma("clang loop vectorize_width(WIDE) interleave(disable) unroll(disable)")
+            for (long c = 0; c < PANEL; c++) EPILOGUE(corners[corner][c], channel + c, pixel * CHANNELS + channel + c)
+        }
+      }
+"""
 _PRODUCT = f"""
   #pragma clang fp contract(fast)
   const operand shift = SHIFT, padding = SHIFTED((operand)ZERO);
   operand block[BLOCK * ROWS][BLOCK_WIDTH] __attribute__((aligned(64)));
   int row_sums[BLOCK * ROWS];
+  ELEMENT zeros[TILES > 1 ? IN_C : 1];
+  for (long c = 0; TILES > 1 && c < IN_C; c++) zeros[c] = ZERO;
   const long panels = (GROUP_CHANNELS + PANEL - 1) / PANEL;
   {EACH_PANEL} {{
     if (first_task >= size || end_task <= 0) continue;
     const long group = batch, start = first_tile * ROWS;
     // The first panel of a part gathers for all the others.
     if (p == 0 || first_task >= 0) {{
-      const long count = size * ROWS;{_GATHER}
+      const long count = size * ROWS;<gather>
     }}
     for (long task = first_task > 0 ? first_task : 0, end = end_task < size ? end_task : size; task < end; task++) {{
       const WEIGHT *w = weights + (group * panels + p) * PANEL * PADDED_DEPTH;
-      TOTAL tile[ROWS][PANEL];
+      TOTAL tile[TILES * ROWS][PANEL];
       #pragma nounroll
       for (long from = 0; from < PADDED_DEPTH; from += STAGE) {{
         const long to = from + STAGE < PADDED_DEPTH ? from + STAGE : PADDED_DEPTH;
@@ -144,15 +206,16 @@ _PRODUCT = f"""
           MULTIPLY(k, STEPS)
         }}
         if (PADDED_DEPTH % (RUN * STEPS) && k < to) MULTIPLY(k, PADDED_DEPTH / RUN % STEPS)
+        #if HAS_EXTRA_PLACES
+        const int *ends = extra_places + group * panels + p, *places = extra_places + BATCHES * panels + 1;
+        w = extra_weights + ends[0] * PANEL * RUN;
+        #pragma nounroll
+        for (long extra = ends[0]; extra < ends[1]; extra++) MULTIPLY(places[extra] * RUN, 1)
+        #endif
         KEEP(from == 0)
       }}{KEEP_SUMS_IN_REGISTERS}
       const long first = start + task * ROWS, channel = group * GROUP_CHANNELS + p * PANEL;
-      const long rows = PIXELS % ROWS == 0 || first + ROWS <= PIXELS ? ROWS : PIXELS - first;
-      #define STORE(width, hint) _Pragma("nounroll") for (long r = 0; r < rows; r++) \\
-        _Pragma(#hint) for (long c = 0; c < width; c++) \\
-          EPILOGUE(RESULT(channel + c), channel + c, (first + r) * CHANNELS + channel + c)
-      if (p < GROUP_CHANNELS / PANEL) STORE(PANEL, clang loop vectorize_width(WIDE) interleave(disable) unroll(disable))
-      else STORE(GROUP_CHANNELS % PANEL, clang loop vectorize_width(FEWER_LANES) interleave(disable) unroll(disable))
+      <store>
     }}
   }}
 """
@@ -167,40 +230,42 @@ def panel_width(machine: Machine, channels: int, rows: int) -> int:
     return min(widths, key=lambda width: -(-channels // width) * (max(width, machine.vector_floats) + 1.5))
 
 
-def needs_column_sums(machine: Machine) -> bool:
-    return dots.of_bytes(machine).operand != "int16"
+def is_winograd_faster(machine: Machine, window: Window, depth: int, output: Shape) -> bool:
+    """It pays only where bytes are multiplied as 16-bit numbers in any case. Up to 256 channels, no sum overflows."""
+    is_suited = dots.of_bytes(machine).operand == "int16" and depth % 16 == 0 and depth <= 256
+    return is_suited and winograd.is_faster(window, depth, output)
 
 
 def integer_product(
     machine: Machine,
+    dot: Dot,
     x: Array,
     panels: Array,
     channels: int,
     window: Window,
     epilogue: Epilogue,
-    has_weight_zeros: bool,
+    corrections: Collection[str],
 ) -> Kernel:
     """Convolve channels-last images of bytes. `panels` are (groups, panels, runs, panel width, run).
 
-    The further inputs are the images' zero point, `column_sums` if the machine needs them, and `weight_zeros`.
+    The further inputs are the images' zero point and then `corrections`, which are named as in `_CORRECTIONS`.
+    Panels of int16 hold centred weights after Winograd's transform.
     """
-    dot = dots.of_bytes(machine, panels.shape[3])
-    flags = {"HAS_COLUMN_SUMS": needs_column_sums(machine), "HAS_WEIGHT_ZEROS": has_weight_zeros}
-    names = [name for name, is_given in zip(("column_sums", "weight_zeros"), flags.values(), strict=True) if is_given]
     # Adding 128 turns one kind of byte into the other.
     shift = "zero[0]" if dot.operand == "int16" else "0" if dot.operand == x.dtype else "(operand)128"
-    macros = f"{_INTEGERS}#define ZERO zero[0]\n#define SHIFT {shift}\n"
-    inputs = {"zero": x.dtype, **dict.fromkeys(names, "int32")}
-    return _product(machine, "int8", dot, x, panels, channels, window, epilogue, inputs, flags, macros)
+    flags = "".join(f"#define HAS_{name.upper()} {int(name in corrections)}\n" for name in _CORRECTIONS)
+    macros = f"{flags}#define STORED WEIGHT\n#define ZERO zero[0]\n#define SHIFT {shift}{_INTEGERS}"
+    inputs = {"zero": x.dtype} | {name: _CORRECTIONS[name] for name in corrections}
+    return _product(machine, "int8", dot, x, panels, channels, window, epilogue, inputs, macros)
 
 
 def float16_product(
     machine: Machine, x: Array, panels: Array, channels: int, window: Window, epilogue: Epilogue
 ) -> Kernel:
     """The same for float32 images and float16 weights. It rounds the images, and the sums of a few products."""
-    macros = f"{_FLOATS}#define ZERO 0\n#define SHIFT 0\n"
-    flags = {"HAS_WEIGHT_ZEROS": False, "STAGE": _FLOAT16_TERMS}
-    return _product(machine, "float16", dots.of_float16(), x, panels, channels, window, epilogue, {}, flags, macros)
+    macros = f"#define ZERO 0\n#define SHIFT 0{_FLOATS}"
+    kernel = _product(machine, "float16", dots.of_float16(), x, panels, channels, window, epilogue, {}, macros)
+    return replace(kernel, constants={**kernel.constants, "STAGE": _FLOAT16_TERMS})
 
 
 def _product(
@@ -213,25 +278,24 @@ def _product(
     window: Window,
     epilogue: Epilogue,
     inputs: Mapping[str, str],
-    flags: Mapping[str, int],
     macros: str,
 ) -> Kernel:
     (groups, count, runs, width, run), shape = panels.shape, window.output_shape(x.shape, channels)
-    tap, is_pointwise = x.shape[-1] // groups, window == Window()
-    depth, pixels = tap * math.prod(window.kernel), math.prod(shape[:3])
+    tap, pixels = x.shape[-1] // groups, math.prod(shape[:3])
     # An odd number of cache lines keeps a tile's rows in different sets of the cache.
     row_bytes = -(-runs * run * dot.operand_bytes // 16) * 16
     row_bytes = row_bytes if row_bytes < 256 else (-(-row_bytes // 64) | 1) * 64
     constants = {
-        **window.constants(*((pixels, 1, 1) if is_pointwise else x.shape[:3])),
+        **window.constants(*((pixels, 1, 1) if window == Window() else x.shape[:3])),
         **dot.constants,
         "PADDED": window.is_padded,
         "IN_C": x.shape[-1],
         "TAP": tap,
         "TAPS_IN_RUN": window.kernel[1] if groups == window.dilations[1] == 1 else 1,
-        "DEPTH": depth,
+        "DEPTH": tap * math.prod(window.kernel),
         "PADDED_DEPTH": runs * run,
         "STAGE": runs * run,
+        "TILES": 1,
         "BLOCK_WIDTH": row_bytes // dot.operand_bytes,
         "BATCHES": groups,
         "CHANNELS": channels,
@@ -239,35 +303,40 @@ def _product(
         "PANEL": width,
         "WIDE": min(width, 16),
         "FEWER_LANES": max(math.gcd(channels // groups, 16), 4),
-        **flags,
     }
+    form, gather, store = "matmul" if window == Window() else "conv", _GATHER, _STORE
+    if panels.dtype == "int16":
+        form, gather, store, patches = "winograd", _GATHER_PATCHES, _STORE_PATCHES, winograd.patches(shape)
+        constants |= patches | {"PIXELS": patches["PATCHES"], "STAGE": tap, "TILES": 16}
     types = f"#define ELEMENT {C_TYPES[x.dtype]}\n#define WEIGHT {C_TYPES[panels.dtype]}\n"
     return Kernel(
-        name_of(f"{kind}_{'matmul' if is_pointwise else 'conv'}", *shape[1:], window.suffix(tap)),
-        _PRODUCT,
+        name_of(f"{kind}_{form}", *shape[1:], window.suffix(tap)),
+        _PRODUCT.replace("<gather>", gather).replace("<store>", store),
         shape,
         epilogue.dtype,
         {"x": x.dtype, "weights": panels.dtype, **inputs, **epilogue.inputs},
         constants,
-        _tile_sizes(machine, dot, panels.shape, pixels, row_bytes),
-        "".join([epilogue.source(machine), types, dot.text, dot.each_step, macros, _COPY, _STEP, FULL_WIDTH]),
-        operations=2 * math.prod(shape) * depth,
-        tasks=groups * count * -(-pixels // 8),
+        _tile_sizes(machine, dot, panels, constants["PIXELS"], row_bytes),
+        "".join([epilogue.source(machine), types, macros, dot.text, dot.each_step, _COPY, _STEP, FULL_WIDTH]),
+        operations=2 * math.prod(shape) * constants["DEPTH"],
+        tasks=groups * count * -(-constants["PIXELS"] // 8),
     )
 
 
-def _tile_sizes(machine: Machine, dot: Dot, panels: Shape, pixels: int, row_bytes: int) -> dict[str, list[int]]:
-    vectors, weight_bytes = panels[3] // dot.lanes, math.prod(panels[1:])
+def _tile_sizes(machine: Machine, dot: Dot, panels: Array, pixels: int, row_bytes: int) -> dict[str, list[int]]:
+    vectors = panels.shape[3] // dot.lanes
+    weight_bytes = math.prod(panels.shape[1:]) * (1 if panels.dtype == "int8" else 2)
     # Beside the sums, x86 holds the columns, a row and a product. Arm holds the columns and every row.
     free = machine.vector_registers - vectors
     most = (free - 2) // vectors if dot.steps == 1 else free // (vectors + 1)
     rows = best_rows(pixels, min(most, 12, _LARGEST_BLOCK // row_bytes), 1)
-    block_bytes = _SMALL_BLOCK if weight_bytes <= machine.cache_bytes // 2 else _LARGEST_BLOCK
-    tiles, most_tiles = -(-pixels // rows[0]), max(block_bytes // (row_bytes * rows[0]), 1)
+    are_cached = weight_bytes <= machine.cache_bytes * 3 // 4
+    most_tiles = max((_SMALL_BLOCK if are_cached else _LARGEST_BLOCK) // (row_bytes * rows[0]), 1)
+    tiles = -(-pixels // rows[0])
     block = -(-tiles // -(-tiles // most_tiles))  # blocks of even size
     return {
         "ROWS": [count for count in rows[:3] if count <= rows[0] + 1],
         "BLOCK": [block, 1, max(block // 4, 1), max(block // 2, 1)],
         "UNROLL": [4 if dot.steps == 1 else 1, 1, 2],
-        "AHEAD": [1024 * (weight_bytes > machine.cache_bytes // 2), 0, 256, 1024],
+        "AHEAD": [0 if are_cached else 1024, 0, 256, 1024],
     }

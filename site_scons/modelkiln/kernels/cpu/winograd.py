@@ -102,14 +102,14 @@ def is_faster(window: Window, depth: int, output: Shape) -> bool:
     """Whether Winograd beats the direct convolution, for `depth` input channels and a channels-last `output`."""
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return False
-    channels, patches = output[-1], _patches(output)["PATCHES"]
-    fits = depth % 8 == channels % PANEL == 0 and 64 * patches * max(depth, channels) <= _MOST_BYTES
-    return fits and min(depth, channels) >= _FEWEST_CHANNELS and patches >= _FEWEST_PATCHES
+    channels, count = output[-1], patches(output)["PATCHES"]
+    fits = depth % 8 == channels % PANEL == 0 and 64 * count * max(depth, channels) <= _MOST_BYTES
+    return fits and min(depth, channels) >= _FEWEST_CHANNELS and count >= _FEWEST_PATCHES
 
 
 def transform_input(x: Array, channels: int, window: Window) -> Kernel:
     output, depth = window.output_shape(x.shape, channels), x.shape[-1]
-    constants = {**window.constants(*x.shape[:3]), **_patches(output), "CHANNELS": depth}
+    constants = {**window.constants(*x.shape[:3]), **patches(output), "CHANNELS": depth}
     name, shape = name_of("winograd_in", *output[1:]), (16, constants["PATCHES"], depth)
     return Kernel(name, _EACH_PATCH + _INPUT, shape, "float32", {"x": "float32"}, constants, tasks=shape[1])
 
@@ -126,13 +126,13 @@ def transform_output(
         output,
         epilogue.dtype,
         {"x": "float32", "images": "float32", "panels": "float32", **epilogue.inputs},
-        {**window.constants(*x.shape[:3]), **_patches(output), **sizes},
+        {**window.constants(*x.shape[:3]), **patches(output), **sizes},
         preamble=epilogue.source(machine) + _DIRECT_SUM,
         operations=8 * math.prod(output),
-        tasks=_patches(output)["PATCHES"],
+        tasks=patches(output)["PATCHES"],
     )
 
 
-def _patches(output: Shape) -> dict[str, int]:
+def patches(output: Shape) -> dict[str, int]:
     down, across = (-(-size // 2) for size in output[1:3])
     return {"DOWN": down, "ACROSS": across, "PATCHES": output[0] * down * across}
