@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import onnxruntime
-from modelkiln.oracles.unsigned import make_weights_unsigned
 
+from modelkiln.oracles.unsigned import make_weights_unsigned
 from tests.kernels.graphs import Graph
 from tests.onnx_models import model, save
 
@@ -15,6 +15,7 @@ class QuantizedGraph(Graph):
     def __init__(self, seed):
         super().__init__(seed)
         self.random = np.random.default_rng(seed)
+        self.has_trained_weights = False
 
     def stored(self, array):
         self.weights[name := f"w{len(self.weights)}"] = array
@@ -42,7 +43,11 @@ class QuantizedGraph(Graph):
     def weights_of(self, dtype, shape, channels, is_by_channel):
         size, terms = (channels,) * is_by_channel, np.prod(shape) / channels
         zero = np.full(size, 128 * (dtype == "uint8") + self.draw.choice([0, 0, 9]), dtype)
-        return self.integers(dtype, *shape), self.scale(0.01 / np.sqrt(terms), *size), self.stored(zero)
+        steps = self.integers(dtype, *shape)
+        if self.has_trained_weights:  # most are small, and a few at the limits
+            small = self.weights[steps] // 4 + 96 * (dtype == "uint8")
+            self.weights[steps] = np.where(self.random.random(shape) < 0.008, self.weights[steps], small).astype(dtype)
+        return steps, self.scale(0.01 / np.sqrt(terms), *size), self.stored(zero)
 
     def convolution(self, form, depth, channels, groups=1):
         pick, rank = self.draw.choice, self.draw.choice([1, 2, 2, 2])
@@ -61,6 +66,10 @@ class QuantizedGraph(Graph):
             reals = self.node("DequantizeLinear", *x), self.node("DequantizeLinear", *w, axis=0)
             real = self.node("Conv", *reals, self.node("DequantizeLinear", bias, self.scale(1e-4)), **placement)
             self.requantized(pick([real, self.node("Relu", real)]), 0.02, pick(["uint8", "int8"]))
+
+    def winograd_convolution(self):
+        x, w = self.steps("uint8", 2, 48, 9, 11), self.weights_of("uint8", (48, 48, 3, 3), 48, False)
+        self.outputs.append(self.node("ConvInteger", x[0], w[0], x[2], w[2], pads=[1, 0, 1, 2]))
 
     def product(self, form, rows, depth, channels):
         w = self.weights_of(self.draw.choice(["uint8", "int8"]), (depth, channels), channels, form != "MatMulInteger")
@@ -143,6 +152,9 @@ def one_of_each_kind(seed=0):
         graph.convolution(form, depth, channels, groups)
     graph.product("MatMulInteger", 7, 301, 40)
     graph.product("DynamicQuantizeMatMul", 1, 32, 70)
+    graph.winograd_convolution()
+    graph.has_trained_weights = True
+    graph.product("MatMulInteger", 7, 1000, 40)
     graph.low_bit_product(7, 70, 21, 4, 32, 4, True)
     graph.low_bit_product(1, 64, 40, 4, 16, 0, False)
     graph.lstm(21, "bidirectional")

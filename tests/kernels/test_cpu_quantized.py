@@ -36,7 +36,7 @@ def test_pools_sums_and_joins_read_and_write_bytes(cli, tmp_path):
 def random_graph(seed):
     pick = (graph := QuantizedGraph(seed)).draw.choice
     for form in ("QDQ", "QDQ", "QLinearConv", "ConvInteger"):
-        groups = pick([1, 1, 3, 8])
+        groups, graph.has_trained_weights = pick([1, 1, 3, 8]), pick([True, False])
         graph.convolution(form, groups * pick([1, 1, 3, 8, 20]), groups * pick([1, 2, 5, 16]), groups)
     for form in ("Gemm", "QGemm", "QLinearMatMul", "MatMulInteger"):
         graph.product(form, pick([1, 7, 13]), pick([9, 32, 1000]), pick([5, 16, 40, 130]))

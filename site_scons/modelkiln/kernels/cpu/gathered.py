@@ -139,7 +139,8 @@ _GATHER_PATCHES = """
     #pragma unroll
     for (long i = 0; i < 16; i++) {
       unsigned long row = patch / ACROSS % DOWN * 2 + i / 4 - PAD_H, column = patch % ACROSS * 2 + i % 4 - PAD_W;
-      from[i] = row < IN_H && column < IN_W ? x + ((patch / (DOWN * ACROSS) * IN_H + row) * IN_W + column) * IN_C : zeros;
+      const long pixel = (patch / (DOWN * ACROSS) * IN_H + row) * IN_W + column;
+      from[i] = row < IN_H && column < IN_W ? x + pixel * IN_C : zeros;
     }
     #define AT(i, j) __builtin_convertvector(*(const given *)(from[i * 4 + j] + c), numbers)
     #define MIX(i, j) (i == 0 ? AT(0, j) - AT(2, j) : i == 1 ? AT(1, j) + AT(2, j) - (short)(2 * shift) \\
