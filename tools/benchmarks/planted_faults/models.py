@@ -156,5 +156,6 @@ def _write_calibrated(subject: Subject, form: str, path: Path) -> None:
 
     # A final Concat stays in float, or its smallest part would be all zeros.
     operators = ["Add", "Conv", "Gemm", "GlobalAveragePool", "MatMul", "MaxPool", "Relu", "Sigmoid"]
-    options = {"quant_format": QuantFormat[form], "activation_type": QuantType.QUInt8, "per_channel": True}
+    by_channel = model.opsets[""] >= 13  # earlier sets have no axis for a scale
+    options = {"quant_format": QuantFormat[form], "activation_type": QuantType.QUInt8, "per_channel": by_channel}
     quantize_static(path, path, Reader(), op_types_to_quantize=operators, **options)
