@@ -13,7 +13,7 @@ import pytest
 
 from modelkiln.backends.tinygrad.internals.launch import relocatable
 from modelkiln.compiler.ir import Value
-from modelkiln.kernels.cpu import dots, gathered, saturation
+from modelkiln.kernels.cpu import dots, gathered
 from modelkiln.kernels.epilogue import SUM, Epilogue
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.packing import Packing
@@ -23,7 +23,9 @@ from modelkiln.toolchain.cpu import can_run
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86 instructions")
 
-STAND_IN = """#define DOT(sums, row, column, step) for (int lane = 0; lane < LANES * RUN; lane++) \\
+STAND_IN = """#define PAIRS(a, b) ({ ints both; \\
+  for (int i = 0; i < LANES; i++) both[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]; both; })
+#define DOT(sums, row, column, step) for (int lane = 0; lane < LANES * RUN; lane++) \\
   sums[lane / RUN] += ((VECTOR(operand, LANES * RUN))(row))[lane] * (column)[lane];
 """
 
@@ -32,8 +34,9 @@ def run(kernel, cpu, *arrays):
     text, level = kernel.source(), cpu.partition("+")[0]
     code = relocatable(compilers.compiled(text, f"x86_64,{level}"))
     if not can_run(cpu):
+        text = text.replace("__builtin_ia32_pmaddwd512", "PAIRS")
         text, count = re.subn(r"#define DOT\(.*?[^\\]\n", lambda _: STAND_IN, text, flags=re.DOTALL)
-        code = count == 1 and relocatable(compilers.compiled(text, "x86_64,x86-64"))
+        code = count == 1 and relocatable(compilers.compiled(text, "x86_64,x86-64-v2"))
     memory = mmap.mmap(-1, len(code), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
     memory.write(code)
     arguments = [np.zeros(kernel.shape, kernel.dtype), *map(np.ascontiguousarray, arrays)]
@@ -43,7 +46,7 @@ def run(kernel, cpu, *arrays):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "dtype", "splits_weights"),
+    ("cpu", "dtype", "may_saturate"),
     [
         ("x86-64-v3", "uint8", True),
         ("x86-64-v3+vnni", "int8", False),
@@ -52,17 +55,16 @@ def run(kernel, cpu, *arrays):
         ("x86-64-v4+vnni", "uint8", False),
     ],
 )
-def test_sums_are_exact(cpu, dtype, splits_weights):
+def test_sums_are_exact(cpu, dtype, may_saturate):
     random, machine, limits = np.random.default_rng(0), Machine.cpu(cpu), np.iinfo(dtype)
     x, zero = random.choice([limits.min, limits.max, 77], (1, 1, 13, 203)).astype(dtype), np.array([9], dtype)
     w = random.integers(-40, 40, (203, 70)).astype(np.int8)
     w[:8], w[-3:, :5] = 127, -128
     width = gathered.panel_width(machine, 70, 13)
-    dot = (dots.of_safe_bytes if splits_weights else dots.of_bytes)(machine, width)
+    dot = (dots.of_saturating_bytes if may_saturate else dots.of_bytes)(machine, width)
     panels, corrections = Packing((0, 1), width, run=dot.run).pack(w)[None], {}
-    if splits_weights:
-        corrections["extra_places"], corrections["extra_weights"] = saturation.extras_of(panels)
-        panels = saturation.without_extras(panels)
+    if dot.may_saturate:
+        corrections["large_weights"] = gathered.large_weights(panels)
     if dot.operand != "int16":
         corrections["column_sums"] = w.sum(0, np.int32)
     operands = map(Value.of_array, (x, panels))

@@ -46,7 +46,7 @@ _IN_STRIPS = """
       lanes sums[STRIP];
       #pragma unroll
       for (long p = 0; p < STRIP; p++) sums[p] = 0;
-      #pragma nounroll
+      #pragma clang loop unroll_count(KERNEL_H == 3 ? 3 : 1)
       for (long i = 0; i < KERNEL_H; i++) {
         unsigned long row = top + i * DILATION_H;
         if (row >= IN_H) continue;

@@ -19,13 +19,19 @@ from modelkiln.compiler.quantization import encoding, steps_behind, stored_steps
 from modelkiln.compiler.shapes import PLACEMENT, window_over
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels.channelwise import MOST_EXACT_TAPS
-from modelkiln.kernels.cpu import dots, gathered, saturation
+from modelkiln.kernels.cpu import dots, gathered
 from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.kernel import BYTES, Shape
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.packing import Packing, winograd_filters
 from modelkiln.kernels.window import Window
 from modelkiln.onnx.arrays import Array
+
+# With a larger share of chunks that could saturate AVX2's product of bytes, its product of 16-bit numbers is faster.
+_MOST_LARGE_WEIGHTS = 0.2
+_NEAR_THE_LEAST, _IMAGE_CHANNELS = 32, 4
+# In a smaller product, looking for those chunks costs more than it saves.
+_FEWEST_TERMS = 48
 
 
 @dataclass(frozen=True)
@@ -148,7 +154,10 @@ class _Chooser:
         output = (node.output.shape[0], *node.output.shape[2:], channels)
         is_winograd = groups == 1 and len(taps) == 2 and channels % width == 0 and self._limits.may_grow(weights.steps)
         is_winograd = is_winograd and gathered.is_winograd_faster(self._machine, window or Window(), depth, output)
-        dot, panels, corrections = self._packed(self._machine, weights, groups, width, is_winograd)
+        # Unless those are pixels, they are then a ReLU's values, and few come near the top of their range.
+        is_rectified = zero.is_host_constant and zero.array.item() <= np.iinfo(x.dtype).min + _NEAR_THE_LEAST
+        is_rectified &= depth > _IMAGE_CHANNELS
+        dot, panels, corrections = self._packed(self._machine, weights, groups, width, is_winograd, is_rectified)
         settings |= {"dot": dot, "corrections": tuple(corrections)}
         inputs = [x, panels, zero, *corrections.values()]
         return [*builder.nodes, replace(chosen, inputs=inputs, attributes=settings, implementation="integer_product")]
@@ -167,7 +176,7 @@ def _window(node: Node, x: Value, weights: Weights) -> Window:
 
 
 def _packed(
-    machine: Machine, weights: Weights, groups: int, width: int, is_winograd: bool
+    machine: Machine, weights: Weights, groups: int, width: int, is_winograd: bool, are_inputs_small: bool
 ) -> tuple[dots.Dot, Value, dict[str, Value]]:
     """The instruction that suits the weights, their panels, and the kernel's corrections by name."""
     (channels, depth, *taps), dot = weights.shape, dots.of_bytes(machine, width)
@@ -182,14 +191,14 @@ def _packed(
         filters = 4 * winograd_filters(weights.centred().transpose(2, 3, 0, 1)).transpose(2, 3, 0, 1)
         return np.asarray(packing(dot).pack(filters.astype(np.int16).reshape(shape)))
 
-    load = functools.partial(panels, dot)
-    faster = None if is_winograd else dots.of_safe_bytes(machine, width)
-    if faster and (extras := saturation.extras_of(panels(faster))):
-        dot, load = faster, functools.partial(lambda: saturation.without_extras(panels(faster)))
-        corrections = {"extra_places": Value.of_array(extras.places), "extra_weights": Value.of_array(extras.weights)}
+    is_large = min(depth * math.prod(taps), 3 * channels // groups) >= _FEWEST_TERMS
+    if is_large and not is_winograd and (faster := dots.of_saturating_bytes(machine, width)):
+        large = gathered.large_weights(panels(faster))
+        if are_inputs_small or large.mean() <= _MOST_LARGE_WEIGHTS:
+            dot, corrections["large_weights"] = faster, Value.of_array(large)
     if dot.operand != "int16":
         corrections["column_sums"] = Value.constant((channels,), "int32", weights.centred_sums)
     if not is_winograd and weights.zeros().any():
         corrections["weight_zeros"] = Value.of_array(weights.zeros())
-    stored = Value.constant(packing(dot).packed_shape(shape), "int16" if is_winograd else "int8", load)
+    stored = Value.constant(packing(dot).packed_shape(shape), "int16" if is_winograd else "int8", lambda: panels(dot))
     return dot, replace(stored, name=weights.steps.name), corrections

@@ -39,6 +39,12 @@ typedef unsigned char operand;
 typedef stored_type column_type;
 typedef char bytes __attribute__((vector_size(LANES * 4)));
 typedef short words __attribute__((vector_size(LANES * 4)));
+// The exact form, for the even bytes or the odd ones.
+#define WIDENED_DOT(sums, row, column, odd) { \\
+  words inputs = (words)(row) >> (short)(8 * odd) & (short)255; \\
+  words weights = (words)(column) << (short)(8 * !odd) >> (short)8; \\
+  sums_type sum = sums + (ints)__builtin_ia32_pmaddwdBITS(inputs, weights); \\
+  __asm__("" : "+v"(sum)); sums = sum; }
 #define DOT(sums, row, column, step) { \\
   words pairs = __builtin_ia32_pmaddubswBITS((bytes)(row), (bytes)(column)); \\
   sums_type sum = sums + (ints)__builtin_ia32_pmaddwdBITS(pairs, (words)(ints)0x10001); \\
@@ -105,6 +111,7 @@ class Dot(NamedTuple):
     steps: int
     # The numpy name of `operand`.
     operand: str
+    may_saturate: bool = False
 
     @property
     def constants(self) -> dict[str, int]:
@@ -137,12 +144,12 @@ def of_pairs(machine: Machine, lanes: int) -> Dot:
     return Dot(_TYPES + _PMADDWD.replace("BITS", str(32 * lanes)) + _X86, lanes, 2, 1, "int16")
 
 
-def of_safe_bytes(machine: Machine, channels: int) -> Dot | None:
-    """A faster form for AVX2, which is exact only for weights that went through `saturation`."""
+def of_saturating_bytes(machine: Machine, channels: int) -> Dot | None:
+    """A faster form for AVX2, which is exact only while the weights or the activations are small."""
     if machine.integer_product != "pmaddwd" or machine.vector_floats < 8:
         return None
     lanes = min(machine.vector_floats, channels)
-    return Dot(_TYPES + _PMADDUBSW.replace("BITS", str(32 * lanes)) + _X86, lanes, 4, 1, "uint8")
+    return Dot(_TYPES + _PMADDUBSW.replace("BITS", str(32 * lanes)) + _X86, lanes, 4, 1, "uint8", True)
 
 
 def of_float16() -> Dot:

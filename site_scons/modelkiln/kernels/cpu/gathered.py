@@ -10,10 +10,13 @@ sum(a w) - w0 sum(a) - a0 sum(w - w0). The last sum is the input `column_sums`. 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from modelkiln.kernels.cpu import dots, winograd
 from modelkiln.kernels.cpu.dots import Dot
-from modelkiln.kernels.cpu.product import EACH_PANEL, KEEP_SUMS_IN_REGISTERS, best_rows
+from modelkiln.kernels.cpu.product import EACH_PANEL, FETCHING, KEEP_SUMS_IN_REGISTERS, best_rows, prefetching
 from modelkiln.kernels.epilogue import Epilogue
 from modelkiln.kernels.kernel import C_TYPES, FULL_WIDTH, Array, Kernel, Shape, name_of
 from modelkiln.kernels.machine import Machine
@@ -25,8 +28,9 @@ DEEPEST = 1 << 15
 _LARGEST_BLOCK, _SMALL_BLOCK = 128 << 10, 12 << 10
 # A float16 sum moves into a float32 one after this many terms.
 _FLOAT16_TERMS = 64
-# The inputs that an integer kernel may have. The last two are those of `saturation.Extras`.
-_CORRECTIONS = {"column_sums": "int32", "weight_zeros": "int32", "extra_places": "int32", "extra_weights": "int8"}
+# The inputs that an integer kernel may have. The last is for pmaddubsw alone.
+_CORRECTIONS = {"column_sums": "int32", "weight_zeros": "int32", "large_weights": "uint8"}
+_CHUNK = 16
 
 _GATHER = """
   #pragma nounroll
@@ -53,7 +57,7 @@ _GATHER = """
         else for (long c = 0; c < TAP; c++) to[tap * TAP + c] = padding;
       }
     }
-    for (long k = DEPTH; k < PADDED_DEPTH; k++) to[k] = 0;
+    for (long k = DEPTH; k < (DEPTH + 15) / 16 * 16 && k < BLOCK_WIDTH; k++) to[k] = 0;
     #if HAS_WEIGHT_ZEROS
     int sum = 0;
     for (long k = 0; k < DEPTH; k++) sum += to[k];
@@ -92,10 +96,28 @@ _STEP = """
 #endif
 #define MULTIPLY(k, count) { \\
   const int steps = count; row_type rows[ROWS]; \\
-  _Pragma("unroll") for (int r = 0; r < ROWS; r++) rows[r] = ROW(&block[task * ROWS + r][k]); \\
+  _Pragma("unroll") for (int r = 0; r < ROWS; r++) rows[r] = ROW(first_row + r * BLOCK_WIDTH + (k)); \\
   EACH_STEP(STEP) w += steps * RUN * PANEL; }
 #define EACH_SUM \\
   _Pragma("unroll") for (int r = 0; r < ROWS; r++) _Pragma("unroll") for (int v = 0; v < PANEL / LANES; v++)
+"""
+# pmaddubsw adds two products of bytes in 16 bits, and saturates. That takes both two weights that add up to over 128
+# either way, and two inputs that add up to over 256. A chunk of the depth that has both is multiplied in 16 bits.
+_WITHOUT_SATURATING = """
+#define CHUNKS ((PADDED_DEPTH + CHUNK - 1) / CHUNK)
+#define FIND_LARGE_INPUTS for (long task = 0; task < size; task++) for (long chunk = 0; chunk < CHUNKS; chunk++) { \\
+  typedef char sixteen __attribute__((vector_size(16))); \\
+  typedef VECTOR(short, 8) pairs; typedef long long halves __attribute__((vector_size(16))); \\
+  pairs excess = 0; \\
+  _Pragma("unroll") for (int r = 0; r < ROWS; r++) excess |= (short)256 - (pairs)__builtin_ia32_pmaddubsw128( \\
+    (sixteen)*(pairs *)&block[task * ROWS + r][chunk * CHUNK], (sixteen)(pairs)(short)0x101); \\
+  large_inputs[task][chunk] = !__builtin_ia32_ptestz128((halves)excess, (halves)(pairs)(short)0x8000); }
+#define MULTIPLY_CHUNK(length) { \\
+  if (__builtin_expect(*is_large & *has_large, 0)) { \\
+    _Pragma("nounroll") for (long run = 0; run < length; run += RUN, w += RUN * PANEL) \\
+      _Pragma("unroll") for (int odd = 0; odd < 2; odd++) EACH_SUM \\
+        WIDENED_DOT(sums[r][v], ROW(first_row + r * BLOCK_WIDTH + k + run), COLUMN(w + v * LANES * RUN), odd) \\
+  } else _Pragma("unroll") for (long run = 0; run < length; run += RUN) { FETCH_NEXT_PANEL MULTIPLY(k + run, 1) } }
 """
 _INTEGERS = """
 #define SHIFTED(value) (value - shift)
@@ -182,6 +204,9 @@ _PRODUCT = f"""
   const operand shift = SHIFT, padding = SHIFTED((operand)ZERO);
   operand block[BLOCK * ROWS][BLOCK_WIDTH] __attribute__((aligned(64)));
   int row_sums[BLOCK * ROWS];
+  #if HAS_LARGE_WEIGHTS
+  unsigned char large_inputs[BLOCK][CHUNKS];
+  #endif
   ELEMENT zeros[TILES > 1 ? IN_C : 1];
   for (long c = 0; TILES > 1 && c < IN_C; c++) zeros[c] = ZERO;
   const long panels = (GROUP_CHANNELS + PANEL - 1) / PANEL;
@@ -191,9 +216,14 @@ _PRODUCT = f"""
     // The first panel of a part gathers for all the others.
     if (p == 0 || first_task >= 0) {{
       const long count = size * ROWS;<gather>
+      #if HAS_LARGE_WEIGHTS
+      FIND_LARGE_INPUTS
+      #endif
     }}
     for (long task = first_task > 0 ? first_task : 0, end = end_task < size ? end_task : size; task < end; task++) {{
       const WEIGHT *w = weights + (group * panels + p) * PANEL * PADDED_DEPTH;
+      NEXT_PANEL(w, PADDED_DEPTH / (RUN * STEPS), RUN * STEPS * PANEL * sizeof(WEIGHT))
+      const operand *first_row = block[task * ROWS];
       TOTAL tile[TILES * ROWS][PANEL];
       #pragma nounroll
       for (long from = 0; from < PADDED_DEPTH; from += STAGE) {{
@@ -201,17 +231,19 @@ _PRODUCT = f"""
         sums_type sums[ROWS][PANEL / LANES];
         EACH_SUM sums[r][v] = (sums_type){{0}};
         long k = from;
+        #if HAS_LARGE_WEIGHTS
+        const unsigned char *is_large = large_weights + (group * panels + p) * CHUNKS, *has_large = large_inputs[task];
+        #pragma nounroll
+        for (; k + CHUNK <= to; k += CHUNK, is_large++, has_large++) MULTIPLY_CHUNK(CHUNK)
+        if (PADDED_DEPTH % CHUNK) MULTIPLY_CHUNK(PADDED_DEPTH % CHUNK)
+        #else
         #pragma clang loop unroll_count(UNROLL)
         for (; k + RUN * STEPS <= to; k += RUN * STEPS) {{
           if (AHEAD) __builtin_prefetch(w + AHEAD);
+          FETCH_NEXT_PANEL
           MULTIPLY(k, STEPS)
         }}
         if (PADDED_DEPTH % (RUN * STEPS) && k < to) MULTIPLY(k, PADDED_DEPTH / RUN % STEPS)
-        #if HAS_EXTRA_PLACES
-        const int *ends = extra_places + group * panels + p, *places = extra_places + BATCHES * panels + 1;
-        w = extra_weights + ends[0] * PANEL * RUN;
-        #pragma nounroll
-        for (long extra = ends[0]; extra < ends[1]; extra++) MULTIPLY(places[extra] * RUN, 1)
         #endif
         KEEP(from == 0)
       }}{KEEP_SUMS_IN_REGISTERS}
@@ -237,6 +269,12 @@ def is_winograd_faster(machine: Machine, window: Window, depth: int, output: Sha
     return is_suited and winograd.is_faster(window, depth, output)
 
 
+def large_weights(panels: Any) -> Any:
+    """For each panel and each chunk of its depth, whether a pair of weights there could saturate pmaddubsw."""
+    by_run = (np.abs(panels[..., 0::2].astype(np.int16) + panels[..., 1::2]) > 128).any((-1, -2))
+    return np.maximum.reduceat(by_run, range(0, by_run.shape[-1], _CHUNK // 4), -1).astype(np.uint8)
+
+
 def integer_product(
     machine: Machine,
     dot: Dot,
@@ -256,6 +294,7 @@ def integer_product(
     shift = "zero[0]" if dot.operand == "int16" else "0" if dot.operand == x.dtype else "(operand)128"
     flags = "".join(f"#define HAS_{name.upper()} {int(name in corrections)}\n" for name in _CORRECTIONS)
     macros = f"{flags}#define STORED WEIGHT\n#define ZERO zero[0]\n#define SHIFT {shift}{_INTEGERS}"
+    macros += f"#define CHUNK {_CHUNK}{_WITHOUT_SATURATING}" * ("large_weights" in corrections)
     inputs = {"zero": x.dtype} | {name: _CORRECTIONS[name] for name in corrections}
     return _product(machine, "int8", dot, x, panels, channels, window, epilogue, inputs, macros)
 
@@ -318,7 +357,7 @@ def _product(
         {"x": x.dtype, "weights": panels.dtype, **inputs, **epilogue.inputs},
         constants,
         _tile_sizes(machine, dot, panels, constants["PIXELS"], row_bytes),
-        "".join([epilogue.source(machine), types, macros, dot.text, dot.each_step, _COPY, _STEP, FULL_WIDTH]),
+        "".join([epilogue.source(machine), types, macros, dot.text, dot.each_step, FETCHING, _COPY, _STEP, FULL_WIDTH]),
         operations=2 * math.prod(shape) * constants["DEPTH"],
         tasks=groups * count * -(-constants["PIXELS"] // 8),
     )
@@ -329,8 +368,8 @@ def _tile_sizes(machine: Machine, dot: Dot, panels: Array, pixels: int, row_byte
     weight_bytes = math.prod(panels.shape[1:]) * (1 if panels.dtype == "int8" else 2)
     # Beside the sums, x86 holds the columns, a row and a product. Arm holds the columns and every row.
     free = machine.vector_registers - vectors
-    most = (free - 2) // vectors if dot.steps == 1 else free // (vectors + 1)
-    rows = best_rows(pixels, min(most, 12, _LARGEST_BLOCK // row_bytes), 1)
+    most = (free - (6 if dot.may_saturate else 2)) // vectors if dot.steps == 1 else free // (vectors + 1)
+    rows = best_rows(pixels, min(most, 8, _LARGEST_BLOCK // row_bytes), 1)
     are_cached = weight_bytes <= machine.cache_bytes * 3 // 4
     most_tiles = max((_SMALL_BLOCK if are_cached else _LARGEST_BLOCK) // (row_bytes * rows[0]), 1)
     tiles = -(-pixels // rows[0])
@@ -339,5 +378,5 @@ def _tile_sizes(machine: Machine, dot: Dot, panels: Array, pixels: int, row_byte
         "ROWS": [count for count in rows[:3] if count <= rows[0] + 1],
         "BLOCK": [block, 1, max(block // 4, 1), max(block // 2, 1)],
         "UNROLL": [4 if dot.steps == 1 else 1, 1, 2],
-        "AHEAD": [0 if are_cached else 1024, 0, 256, 1024],
+        **prefetching(tiles > 1, weight_bytes, 1024),
     }

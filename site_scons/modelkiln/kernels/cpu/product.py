@@ -18,6 +18,8 @@ _FEWEST_PIXELS = 200
 _SHALLOW = 8
 # A running sum of more terms loses accuracy, so a deeper one is added up in stages.
 _DEEP = 8192
+# Weights of up to this size are soon in the cache in any case.
+_FEW_BYTES = 32 << 10
 
 # A loop over the panels of each block of tiles. A task is one panel of one tile. Of the `size` tasks from `first_tile`
 # on, this part has those from `first_task` to `end_task`, and both of these may lie outside the block.
@@ -27,6 +29,12 @@ EACH_PANEL = """const long tiles = (PIXELS + ROWS - 1) / ROWS;
   for (long first_tile = 0; first_tile < tiles && end_task > 0; first_tile += BLOCK)
   for (long p = 0, size = tiles - first_tile < BLOCK ? tiles - first_tile : BLOCK; p < panels;
        p++, first_task -= size, end_task -= size)"""
+# While a panel's tiles run, each fetches its share of the next panel. Otherwise the first tile would wait for it all.
+FETCHING = """
+#define NEXT_PANEL(panel, steps, step_bytes) const long pace = ((long)(step_bytes) + size - 1) / size; \\
+  const char *next = (const char *)(panel) + (steps) * (step_bytes + task * pace);
+#define FETCH_NEXT_PANEL if (FETCHES) __builtin_prefetch(next, 0, 2), next += pace;
+"""
 # With only 16 registers, clang would keep the epilogue's constants in them and the sums in memory.
 KEEP_SUMS_IN_REGISTERS = """
     #if defined(__x86_64__) && !defined(__AVX512F__)
@@ -59,6 +67,7 @@ _PRODUCT = f"""
       sums[r] = totals[r] = 0;
     }}
     const stored *w = (const stored *)weights + (batch * panels + p) * KERNEL_H * KERNEL_W * DEPTH;
+    NEXT_PANEL(w, KERNEL_H * KERNEL_W * DEPTH, sizeof(stored))
     #pragma nounroll
     for (long tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {{
       long down = tap / KERNEL_W * DILATION_H, across = tap % KERNEL_W * DILATION_W;
@@ -73,6 +82,7 @@ _PRODUCT = f"""
         #pragma clang loop unroll_count(UNROLL)
         for (long k = from; k < to; k++, w++) {{
           if (AHEAD) __builtin_prefetch(w + AHEAD);
+          FETCH_NEXT_PANEL
           panel column = __builtin_convertvector(*w, panel);
           #pragma unroll
           for (int r = 0; r < ROWS; r++) sums[r] += rows[r][k] * column;
@@ -163,7 +173,7 @@ def _product(
         {"x": "float32", "weights": panels.dtype, **epilogue.inputs},
         {**constants, "CHANNELS": shape[-1], "PANEL": width, **lanes, **stages},
         _tile_sizes(machine, panels, shape[-1], constants),
-        f"{epilogue.source(machine)}#define WEIGHT {C_TYPES[panels.dtype]}\n{FULL_WIDTH}",
+        f"{epilogue.source(machine)}{FETCHING}#define WEIGHT {C_TYPES[panels.dtype]}\n{FULL_WIDTH}",
         operations=2 * math.prod(shape) * terms,
         tasks=constants["BATCHES"] * -(-constants["PIXELS"] // 8) * panels.shape[-3],
     )
@@ -173,6 +183,15 @@ def best_rows(pixels: int, most: int, overhead: float) -> list[int]:
     """The rows that a tile may have, the best first. Fewer are better if the last tile then repeats less work."""
     counts = range(1, max(min(most, pixels), 1) + 1)
     return sorted(counts, key=lambda count: -(-pixels // count) * max(count + overhead, 5))
+
+
+def prefetching(has_several_tiles: bool, weight_bytes: int, ahead: int) -> dict[str, list[int]]:
+    """The tunables for fetching weights: the next panel where tiles share one, or else a distance `ahead` in this one."""
+    fetches = has_several_tiles and weight_bytes > _FEW_BYTES
+    return {
+        "AHEAD": [0 if has_several_tiles else ahead, 0, ahead // 4, ahead, 4 * ahead],
+        "FETCHES": [int(fetches), 0, 1],
+    }
 
 
 def _tile_sizes(machine: Machine, panels: Array, channels: int, constants: dict[str, int]) -> dict[str, list[int]]:
@@ -194,5 +213,5 @@ def _tile_sizes(machine: Machine, panels: Array, channels: int, constants: dict[
         "ROWS": [*rows[:4], *([most + 2] if 6 < most <= pixels - 2 else [])],
         "BLOCK": [block, 1, 4, max(block // 4, 1), max(block // 2, 1), block * 2, block * 4, pixels],
         "UNROLL": [4, 1, 2, 8],
-        "AHEAD": [32, 0, 8, 128],
+        **prefetching(pixels > rows[0], weight_bytes, 32),
     }
