@@ -1,5 +1,6 @@
 """Seeded random quantized models. Each branch is one layer, so a value that rounds the other way goes no further."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -121,6 +122,18 @@ class QuantizedGraph(Graph):
             self.node("Tanh", self.node(MICROSOFT + "MatMulNBits", *operands, **sizes, accuracy_level=level))
         )
 
+    def weights_alone(self):
+        """Float activations, and weights that are dequantized."""
+        codes = self.stored(self.random.integers(-8, 8, (40, 9)).astype(ml_dtypes.int4))
+        blocks = self.node("DequantizeLinear", codes, self.scale(0.1, 3, 9), axis=0, block_size=16)
+        columns = self.node("DequantizeLinear", *self.weights_of("uint8", (70, 20), 20, True))
+        filters = self.node("DequantizeLinear", *self.weights_of("int8", (4, 6, 2, 2), 6, True))
+        self.outputs += [
+            self.node("MatMul", self.input(2, 3, 40), blocks),
+            self.node("MatMul", self.input(1, 70), columns),
+            self.node("ConvTranspose", self.input(1, 4, 5, 5), filters, strides=[2, 2]),
+        ]
+
     def lstm(self, hidden, direction):
         """Two steps, as each step's rounding reaches all later ones."""
         count, width = 1 + (direction == "bidirectional"), 4 * hidden
@@ -135,7 +148,7 @@ class QuantizedGraph(Graph):
 
     def save(self, path):
         inputs = ", ".join(f"float{list(array.shape)} {name}" for name, array in self.inputs.items())
-        proto = model(f"({inputs}) => () {{ {' '.join(self.lines)} }}", **self.weights)
+        proto = model(f"({inputs}) => () {{ {' '.join(self.lines)} }}", opset=21, **self.weights)
         for name in self.outputs:
             proto.graph.output.add(name=name)
         types = {port.name: port.type for port in _session(proto.SerializeToString()).get_outputs()}

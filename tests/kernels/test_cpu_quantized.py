@@ -43,6 +43,7 @@ def random_graph(seed):
     for bits in (2, 4, 8):
         sizes = pick([1, 2, 13]), pick([48, 100, 256]), pick([5, 64])
         graph.low_bit_product(*sizes, bits, pick([16, 32, 128]), pick([0, 4]), pick([True, False]))
+    graph.weights_alone()
     graph.lstm(pick([8, 32]), pick(["forward", "reverse"]))
     return graph
 

@@ -34,7 +34,7 @@ def run(kernel, cpu, *arrays):
     text, level = kernel.source(), cpu.partition("+")[0]
     code = relocatable(compilers.compiled(text, f"x86_64,{level}"))
     if not can_run(cpu):
-        text = text.replace("__builtin_ia32_pmaddwd512", "PAIRS")
+        text = text.replace("__builtin_ia32_pmaddwd512", "PAIRS").replace('__asm__("" : "+v"(sum));', "")
         text, count = re.subn(r"#define DOT\(.*?[^\\]\n", lambda _: STAND_IN, text, flags=re.DOTALL)
         code = count == 1 and relocatable(compilers.compiled(text, "x86_64,x86-64-v2"))
     memory = mmap.mmap(-1, len(code), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)

@@ -28,9 +28,13 @@ def as_its_tool_built(target: Target) -> Target:
     return target if target.name in ("cpu-hcq", "qcom-ir3") else replace(target, driver="scripts")
 
 
-def bench(artifact: Path, target: Target, seconds: float, sample: Path | None, session: Session) -> Json:
+def bench(
+    artifact: Path, target: Target, seconds: float, sample: Path | None, threads: int | None, session: Session
+) -> Json:
     """The report that `modelkiln bench --json` prints."""
     check_seconds(seconds)
+    if threads is not None and threads < 1:
+        raise KilnError(f"--threads is {threads}", "Give 1 or more.")
     memory, details = memory_to_run(chunks.joined_size(artifact)), Json()
     if receipt_path(artifact).exists():
         if (receipt := read_receipt(artifact)).backend != "tinygrad":
@@ -40,7 +44,7 @@ def bench(artifact: Path, target: Target, seconds: float, sample: Path | None, s
     else:
         target = as_its_tool_built(target)
     host = find_host(target, session)
-    task = jobs.Measure(artifact, details.get("captures"), seconds, sample)
+    task = jobs.Measure(artifact, details.get("captures"), seconds, sample, threads=threads)
     job = Job(host.runtime, task, memory, target.device, is_timing=True)
     about = {"version": 1, "artifact": display_path(artifact), "sha256": session.sha256(artifact), "host": host.facts}
     report = session.run(job)

@@ -73,6 +73,27 @@ def quantized(real: Expression, wanted: Encoding) -> Expression:
     return Expression(f"quantized({{0}}, {{1}}, {limits.min}, {limits.max})", (steps, number(wanted.zero)))
 
 
+def stored_floats(value: Value) -> Value:
+    """A weight that is dequantized from stored integers, as a stored constant. Any other value stays as it is."""
+    node = value.made_by("DequantizeLinear")
+    if not node or node.attributes.get("block_size") or value.dtype != "float32" or not value.rank:
+        return value
+    steps, scale, zero = stored_steps(node.inputs[0]) or node.inputs[0], node.inputs[1], node.input(2)
+    if not all(each.is_host_constant for each in (steps, scale, zero) if each) or "int" not in steps.dtype:
+        return value
+
+    def load() -> Array:
+        centred = steps.array.astype(np.int64) - (_along_axis(node, zero).astype(np.int64) if zero else 0)
+        return np.asarray(centred.astype(np.float32) * _along_axis(node, scale), np.float32)
+
+    return Value.constant(value.shape, value.dtype, load)
+
+
+def _along_axis(node: Node, parameter: Value) -> Array:
+    rank = node.output.rank
+    return parameter.array.reshape([-1 if axis == node.attributes.get("axis", 1) % rank else 1 for axis in range(rank)])
+
+
 def stored_steps(value: Value) -> Value | None:
     """A weight's bytes as a stored constant. Training with quantization leaves them to be computed from floats."""
     if value.is_host_constant:
@@ -83,11 +104,10 @@ def stored_steps(value: Value) -> Value | None:
     real, scale, zero = map(node.input, range(3))
     if not all(each.is_host_constant for each in node.inputs if each) or {real.dtype, scale.dtype} != {"float32"}:
         return None
-    shape = [-1 if axis == node.attributes.get("axis", 1) % real.rank else 1 for axis in range(real.rank)]
 
     def load() -> Array:
         with np.errstate(all="ignore"):
-            steps = np.rint(real.array / scale.array.reshape(shape)) + (zero.array.reshape(shape) if zero else 0)
+            steps = np.rint(real.array / _along_axis(node, scale)) + (_along_axis(node, zero) if zero else 0)
         limits = np.iinfo(value.dtype)
         return np.asarray(np.fmin(np.fmax(steps, limits.min), limits.max), value.dtype)
 

@@ -163,7 +163,8 @@ def _precisions(run: Run) -> list[str]:
     )
     is_halved |= "option tf32" in facts or bool(run.observed and run.observed.has_halves)
     ports = run.observed.ports if run.observed else run.side.stored_ports()
-    return [*(["float16"] if is_halved else []), *(port.partition(" ")[0] for port in ports.values())]
+    coarser = ["float16"] * is_halved + ["quantized"] * (facts.get("option precision") == "int8")
+    return [*coarser, *(port.partition(" ")[0] for port in ports.values())]
 
 
 def _loosest(name: str, settings: Settings, runs: list[Run]) -> float | None:

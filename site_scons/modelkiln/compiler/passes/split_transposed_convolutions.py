@@ -13,6 +13,7 @@ import numpy as np
 from modelkiln.compiler.builder import Builder, integers
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
 from modelkiln.compiler.ir import Graph, Node, Value
+from modelkiln.compiler.quantization import stored_floats
 from modelkiln.compiler.shapes import split_padding
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels.kernel import Shape
@@ -24,12 +25,13 @@ _ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "output_padding
 
 def split_transposed_convolutions(graph: Graph, machine: Machine) -> Graph:
     # The steps of an unrolled loop share their filters.
-    split = functools.partial(_split, limits=WeightLimits(graph), filters=functools.cache(_filters))
+    filters, floats = functools.cache(_filters), functools.cache(stored_floats)
+    split = functools.partial(_split, limits=WeightLimits(graph), filters=filters, floats=floats)
     return choose_kernels(graph, machine, {"ConvTranspose": split})
 
 
-def _split(node: Node, limits: WeightLimits, filters: Callable[..., Value]) -> list[Node]:
-    x, w, bias = map(node.input, range(3))
+def _split(node: Node, limits: WeightLimits, filters: Callable[..., Value], floats: Callable[..., Value]) -> list[Node]:
+    x, w, bias = node.inputs[0], floats(node.inputs[1]), node.input(2) and floats(node.inputs[2])
     rank, attributes, builder = x.rank - 2, node.attributes, Builder(node)
     require_attributes(node, _ATTRIBUTES)
     require(rank in (1, 2), "our kernels do not take a transposed convolution in three dimensions")

@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", type=common.artifact_path, metavar="ARTIFACT")
     parser.add_argument("--seconds", type=float, default=2, help="how long to keep calling it; 2 by default")
     parser.add_argument("--sample", type=absolute, metavar="INPUTS.npz", help="real inputs, by name")
+    parser.add_argument("--threads", type=int, metavar="N", help="for a CPU's model; by default, the usable cores")
     parser.add_argument("--json", action="store_true", help="every figure and every kernel, as JSON")
     parser.add_argument("--target", help="for an artifact with no receipt; by default, by platform")
     common.add_tool_arguments(parser)
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             report = bench_plan(recipe, args.seconds, args.sample, args.session)
         else:
             target = getattr(getattr(recipe, "first", recipe), "target", None) or common.target_from(args)
-            report = bench(args.artifact, target, args.seconds, args.sample, args.session)
+            report = bench(args.artifact, target, args.seconds, args.sample, args.threads, args.session)
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, args.verbose)))
     return 0
 
@@ -46,8 +47,9 @@ def _lines(report: Json, verbose: bool) -> list[str]:
     ]
     for name, capture in report["captures"].items():
         spread = ", ".join(f"{which} {capture[f'{which}_ms']:.3f}" for which in ("p90", "p99", "max"))
+        threads = f" on {capture['threads']} threads" if capture.get("threads", 1) > 1 else ""
         lines.append(
-            f"{name}: median {capture['median_ms']:.3f} ms ({spread}) over {capture['calls']} calls; "
+            f"{name}: median {capture['median_ms']:.3f} ms ({spread}) over {capture['calls']} calls{threads}; "
             f"the first took {capture['first_call_ms']:.0f} ms"
         )
         kernels = capture["kernels"]

@@ -186,7 +186,7 @@ def best_rows(pixels: int, most: int, overhead: float) -> list[int]:
 
 
 def prefetching(has_several_tiles: bool, weight_bytes: int, ahead: int) -> dict[str, list[int]]:
-    """The tunables for fetching weights: the next panel where tiles share one, or else a distance `ahead` in this one."""
+    """The tunables for fetching weights: the next panel where tiles share one, or else `ahead` in this one."""
     fetches = has_several_tiles and weight_bytes > _FEW_BYTES
     return {
         "AHEAD": [0 if has_several_tiles else ahead, 0, ahead // 4, ahead, 4 * ahead],
@@ -199,9 +199,8 @@ def _tile_sizes(machine: Machine, panels: Array, channels: int, constants: dict[
     pixels, width = constants["PIXELS"], panels.shape[-1]
     weight_bytes = math.prod(panels.shape) * (2 if panels.dtype == "float16" else 4)
     # As many rows as leave registers for a panel of weights.
-    vectors = -(-width // machine.vector_floats)
-    most = min((machine.vector_registers - max(vectors, 2) - 2) // vectors, 10 if width >= PANEL else 8)
-    most = max(most, 3)
+    floats = machine.vector_floats * machine.vector_registers
+    most = 3 if floats <= 64 else 10 if floats >= 512 else 6 if width >= PANEL else 8
     rows = best_rows(pixels, most, 0.25 if width > PANEL else 1)
     pixel_bytes = 4 * constants["IN_C"] * constants["STRIDE_H"] * constants["STRIDE_W"]
     if weight_bytes <= machine.cache_bytes:  # the weights stay cached, so make room for the block's outputs too

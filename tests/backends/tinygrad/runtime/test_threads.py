@@ -93,6 +93,11 @@ def test_the_bits_do_not_depend_on_the_threads_whose_number_follows_the_usable_c
     project.python("-c", SETUP + COUNTS)
 
 
+def test_bench_takes_a_number_of_threads(project, cli):
+    assert "calls on 3 threads;" in cli("bench", project / "m.pkl", "--threads", 3, "--seconds", 0).out
+    assert "--threads is 0" in cli("bench", project / "m.pkl", "--threads", 0, fails=True).err
+
+
 def test_an_idle_helper_sleeps_and_both_sides_of_a_fork_get_new_ones(project):
     project.python("-W", "error", "-c", SETUP + IDLE_AND_FORK)
 

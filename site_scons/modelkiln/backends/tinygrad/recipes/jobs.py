@@ -340,3 +340,5 @@ class Measure(_Task[Json]):
     seconds: float
     sample: Path | None
     by_kernel: bool = True
+    # As for `Session`. With 1, the pickle's own function is called, as any loader would call it.
+    threads: int | None = 1

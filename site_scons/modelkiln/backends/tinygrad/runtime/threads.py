@@ -40,6 +40,11 @@ class Team:
         self._close: Callable[[], Any] = lambda: None
         _teams.add(self)
 
+    @property
+    def size(self) -> int:
+        """The number of threads in the last call, the caller included."""
+        return 1 + len(self._helpers)
+
     def run(self, threads: int | None) -> Any:
         # A helper inherits its cores and its priority, so it is replaced when the caller's have changed.
         if (setting := (threads, *_scheduling())) != self._setting:

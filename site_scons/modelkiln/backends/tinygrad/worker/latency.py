@@ -22,6 +22,12 @@ def latency(call: Callable[[], Any], seconds: float) -> Json:
     return {**summary(times[WARM_CALLS:]), "first_call_ms": times[0] * 1e3}
 
 
+def milliseconds(call: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    call()
+    return (time.perf_counter() - started) * 1e3
+
+
 def summary(seconds: Sequence[float]) -> Json:
     spread = zip(("min", "median", "p90", "p99", "max"), np.percentile(seconds, (0, 50, 90, 99, 100)), strict=True)
     return {"calls": len(seconds), **{f"{name}_ms": float(value) * 1e3 for name, value in spread}}

@@ -13,12 +13,14 @@ from tinygrad import Device, GlobalCounters
 
 from modelkiln.backends.tinygrad.internals import counts
 from modelkiln.backends.tinygrad.internals.buffers import Array, allocate, numpy_dtype
+from modelkiln.backends.tinygrad.internals.calls import DirectCall, repeatable
 from modelkiln.backends.tinygrad.internals.signatures import Replay, every_capture_in
 from modelkiln.backends.tinygrad.internals.unpickle import as_artifact, contents_of
 from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.runtime.runner import conform, input_tensors
-from modelkiln.backends.tinygrad.worker.latency import latency
+from modelkiln.backends.tinygrad.runtime.threads import Team
+from modelkiln.backends.tinygrad.worker.latency import latency, milliseconds
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 from modelkiln.oracles.inputs import made_up, made_up_transform
@@ -40,8 +42,7 @@ def measure(task: jobs.Measure) -> Json:
         names = dict.fromkeys(name for entry in entries.values() for name in entry["input_specs"])
         raise KilnError(f'there is no input "{min(unknown)}"', f"The inputs are: {', '.join(names)}.")
     captures = {
-        name: _time(name, entry, arrays_for(entry, sample, entries), task.by_kernel, seconds)
-        for name, entry in entries.items()
+        name: _time(name, entry, arrays_for(entry, sample, entries), task, seconds) for name, entry in entries.items()
     }
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     memory = {"host_peak_bytes": peak, "device_bytes": GlobalCounters.mem_used}
@@ -105,11 +106,19 @@ def keywords_for(entry: Entry, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-def _time(name: str, entry: Entry, arrays: Mapping[str, Array], by_kernel: bool, seconds: float) -> Json:
+def _time(name: str, entry: Entry, arrays: Mapping[str, Array], task: jobs.Measure, seconds: float) -> Json:
     context.progress(name)
     run, keywords, device = entry["run"], keywords_for(entry, arrays), Device[Device.DEFAULT]
-    found = latency(lambda: (run(**keywords), device.synchronize()), seconds)
-    return {**found, "kernels": kernel_times(run, keywords) if by_kernel else []}
+    team: Team | None = None
+
+    def call() -> Any:
+        return team.run(task.threads) if team else (run(**keywords), device.synchronize())
+
+    first_call_ms = milliseconds(call)
+    direct = repeatable(run, keywords) if task.threads != 1 and Device.DEFAULT == "CPU" else None
+    team = Team(direct) if isinstance(direct, DirectCall) and direct.most_threads > 1 else None
+    found = latency(call, seconds) | {"first_call_ms": first_call_ms, "threads": team.size if team else 1}
+    return {**found, "kernels": kernel_times(run, keywords) if task.by_kernel else []}
 
 
 def kernel_times(run: Any, keywords: dict[str, Any]) -> list[Json]:
