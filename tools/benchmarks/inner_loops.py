@@ -45,7 +45,7 @@ def kernels(machine: Machine) -> dict[str, Kernel]:
 
 
 def estimate(kernel: Kernel, cpu: str) -> str:
-    """The multiply-adds in a cycle, and their share of what the loop's multiplies would reach with nothing between."""
+    """The multiply-adds in a cycle, and their share of what the loop's multiplies alone would reach."""
     triple, flag = ("aarch64", "-mcpu") if cpu.startswith("cortex") else ("x86_64", "-march")
     command = [
         "clang",
