@@ -138,6 +138,7 @@ class QuantizedGraph(Graph):
         """Two steps, as each step's rounding reaches all later ones."""
         count, width = 1 + (direction == "bidirectional"), 4 * hidden
         w, r = (self.integers("int8", count, depth, width) for depth in (6, hidden))
+        self.weights[r][0, 4:] //= 4  # so that the two directions get different kernels on AVX2
         parameters = [(self.scale(0.002, count, width), self.stored(np.zeros((count, width), np.int8))) for _ in "wr"]
         states = self.input(count, 2, hidden), self.input(count, 2, hidden)
         operands = self.input(2, 2, 6), w, r, self.weight(count, 2 * width), '""', *states, '""'

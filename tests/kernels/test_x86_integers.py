@@ -13,7 +13,7 @@ import pytest
 
 from modelkiln.backends.tinygrad.internals.launch import relocatable
 from modelkiln.compiler.ir import Value
-from modelkiln.kernels.cpu import dots, gathered
+from modelkiln.kernels.cpu import dots, gathered, saturation
 from modelkiln.kernels.epilogue import SUM, Epilogue
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.packing import Packing
@@ -64,7 +64,7 @@ def test_sums_are_exact(cpu, dtype, may_saturate):
     dot = (dots.of_saturating_bytes if may_saturate else dots.of_bytes)(machine, width)
     panels, corrections = Packing((0, 1), width, run=dot.run).pack(w)[None], {}
     if dot.may_saturate:
-        corrections["large_weights"] = gathered.large_weights(panels)
+        corrections["large_weights"] = saturation.large_weights(panels)
     if dot.operand != "int16":
         corrections["column_sums"] = w.sum(0, np.int32)
     operands = map(Value.of_array, (x, panels))

@@ -19,7 +19,7 @@ from modelkiln.compiler.quantization import encoding, steps_behind, stored_steps
 from modelkiln.compiler.shapes import PLACEMENT, window_over
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels.channelwise import MOST_EXACT_TAPS
-from modelkiln.kernels.cpu import dots, gathered
+from modelkiln.kernels.cpu import dots, gathered, integer_winograd, saturation
 from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.kernel import BYTES, Shape
 from modelkiln.kernels.machine import Machine
@@ -27,10 +27,10 @@ from modelkiln.kernels.packing import Packing, winograd_filters
 from modelkiln.kernels.window import Window
 from modelkiln.onnx.arrays import Array
 
-# With a larger share of chunks that could saturate AVX2's product of bytes, its product of 16-bit numbers is faster.
-_MOST_LARGE_WEIGHTS = 0.2
+# After one of these, most values lie near the bottom of their range.
+_RECTIFIERS = ("Erf", "Gelu", "Relu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu", "com.microsoft.Gelu")
 _NEAR_THE_LEAST, _IMAGE_CHANNELS = 32, 4
-# In a smaller product, looking for those chunks costs more than it saves.
+# In a smaller product, guarding against saturation costs more than it saves.
 _FEWEST_TERMS = 48
 
 
@@ -153,14 +153,25 @@ class _Chooser:
         width = gathered.panel_width(self._machine, channels // groups, node.output.size // channels)
         output = (node.output.shape[0], *node.output.shape[2:], channels)
         is_winograd = groups == 1 and len(taps) == 2 and channels % width == 0 and self._limits.may_grow(weights.steps)
-        is_winograd = is_winograd and gathered.is_winograd_faster(self._machine, window or Window(), depth, output)
-        # Unless those are pixels, they are then a ReLU's values, and few come near the top of their range.
-        is_rectified = zero.is_host_constant and zero.array.item() <= np.iinfo(x.dtype).min + _NEAR_THE_LEAST
-        is_rectified &= depth > _IMAGE_CHANNELS
+        is_winograd = is_winograd and integer_winograd.is_faster(self._machine, window or Window(), depth, output)
+        is_rectified = depth > _IMAGE_CHANNELS and _is_rectified(x, zero)
         dot, panels, corrections = self._packed(self._machine, weights, groups, width, is_winograd, is_rectified)
         settings |= {"dot": dot, "corrections": tuple(corrections)}
         inputs = [x, panels, zero, *corrections.values()]
         return [*builder.nodes, replace(chosen, inputs=inputs, attributes=settings, implementation="integer_product")]
+
+
+def _is_rectified(steps: Value, zero: Value) -> bool:
+    """Whether few of the bytes are likely to be near the top of their range. This decides only the speed."""
+    if zero.is_host_constant:
+        return bool(zero.array.item() <= np.iinfo(steps.dtype).min + _NEAR_THE_LEAST)
+    nodes = [node] if (node := steps.made_by("QuantizeLinear")) else []
+    for _ in range(4):  # the length of a GELU that is written out
+        nodes = [value.producer for node in nodes for value in node.inputs if value and value.producer]
+        if any(node.kind in _RECTIFIERS for node in nodes):
+            return True
+        nodes = [node for node in nodes if node.kind in ("Add", "Mul")]
+    return False
 
 
 def _window(node: Node, x: Value, weights: Weights) -> Window:
@@ -193,8 +204,8 @@ def _packed(
 
     is_large = min(depth * math.prod(taps), 3 * channels // groups) >= _FEWEST_TERMS
     if is_large and not is_winograd and (faster := dots.of_saturating_bytes(machine, width)):
-        large = gathered.large_weights(panels(faster))
-        if are_inputs_small or large.mean() <= _MOST_LARGE_WEIGHTS:
+        large = saturation.large_weights(panels(faster))
+        if are_inputs_small or large.mean() <= saturation.MOST_LARGE_WEIGHTS:
             dot, corrections["large_weights"] = faster, Value.of_array(large)
     if dot.operand != "int16":
         corrections["column_sums"] = Value.constant((channels,), "int32", weights.centred_sums)

@@ -10,15 +10,12 @@ sum(a w) - w0 sum(a) - a0 sum(w - w0). The last sum is the input `column_sums`. 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from modelkiln.kernels.cpu import dots, winograd
+from modelkiln.kernels.cpu import dots, integer_winograd, saturation, winograd
 from modelkiln.kernels.cpu.dots import Dot
 from modelkiln.kernels.cpu.product import EACH_PANEL, FETCHING, KEEP_SUMS_IN_REGISTERS, best_rows, prefetching
 from modelkiln.kernels.epilogue import Epilogue
-from modelkiln.kernels.kernel import C_TYPES, FULL_WIDTH, Array, Kernel, Shape, name_of
+from modelkiln.kernels.kernel import C_TYPES, FULL_WIDTH, Array, Kernel, name_of
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.window import Window
 
@@ -30,7 +27,6 @@ _LARGEST_BLOCK, _SMALL_BLOCK = 128 << 10, 12 << 10
 _FLOAT16_TERMS = 64
 # The inputs that an integer kernel may have. The last is for pmaddubsw alone.
 _CORRECTIONS = {"column_sums": "int32", "weight_zeros": "int32", "large_weights": "uint8"}
-_CHUNK = 16
 
 _GATHER = """
   #pragma nounroll
@@ -101,24 +97,6 @@ _STEP = """
 #define EACH_SUM \\
   _Pragma("unroll") for (int r = 0; r < ROWS; r++) _Pragma("unroll") for (int v = 0; v < PANEL / LANES; v++)
 """
-# pmaddubsw adds two products of bytes in 16 bits, and saturates. That takes both two weights that add up to over 128
-# either way, and two inputs that add up to over 256. A chunk of the depth that has both is multiplied in 16 bits.
-_WITHOUT_SATURATING = """
-#define CHUNKS ((PADDED_DEPTH + CHUNK - 1) / CHUNK)
-#define FIND_LARGE_INPUTS for (long task = 0; task < size; task++) for (long chunk = 0; chunk < CHUNKS; chunk++) { \\
-  typedef char sixteen __attribute__((vector_size(16))); \\
-  typedef VECTOR(short, 8) pairs; typedef long long halves __attribute__((vector_size(16))); \\
-  pairs excess = 0; \\
-  _Pragma("unroll") for (int r = 0; r < ROWS; r++) excess |= (short)256 - (pairs)__builtin_ia32_pmaddubsw128( \\
-    (sixteen)*(pairs *)&block[task * ROWS + r][chunk * CHUNK], (sixteen)(pairs)(short)0x101); \\
-  large_inputs[task][chunk] = !__builtin_ia32_ptestz128((halves)excess, (halves)(pairs)(short)0x8000); }
-#define MULTIPLY_CHUNK(length) { \\
-  if (__builtin_expect(*is_large & *has_large, 0)) { \\
-    _Pragma("nounroll") for (long run = 0; run < length; run += RUN, w += RUN * PANEL) \\
-      _Pragma("unroll") for (int odd = 0; odd < 2; odd++) EACH_SUM \\
-        WIDENED_DOT(sums[r][v], ROW(first_row + r * BLOCK_WIDTH + k + run), COLUMN(w + v * LANES * RUN), odd) \\
-  } else _Pragma("unroll") for (long run = 0; run < length; run += RUN) { FETCH_NEXT_PANEL MULTIPLY(k + run, 1) } }
-"""
 _INTEGERS = """
 #define SHIFTED(value) (value - shift)
 #define TOTAL int
@@ -148,56 +126,6 @@ _STORE = """
           EPILOGUE(RESULT(channel + c), channel + c, (first + r) * CHANNELS + channel + c)
       if (p < GROUP_CHANNELS / PANEL) STORE(PANEL, clang loop vectorize_width(WIDE) interleave(disable) unroll(disable))
       else STORE(GROUP_CHANNELS % PANEL, clang loop vectorize_width(FEWER_LANES) interleave(disable) unroll(disable))
-"""
-# Winograd's F(2x2, 3x3) in integers. A row of the block is a patch's 16 transformed pixels, and each has a tile of its
-# own. The weights are transformed at twice their size along each axis, so that they stay whole.
-_GATHER_PATCHES = """
-  #pragma nounroll
-  for (long r = 0; r < count; r++) {
-    typedef VECTOR(ELEMENT, 16) given;
-    typedef VECTOR(short, 16) numbers;
-    const unsigned long patch = start + r < PIXELS ? start + r : PIXELS - 1;
-    const ELEMENT *from[16];
-    #pragma unroll
-    for (long i = 0; i < 16; i++) {
-      unsigned long row = patch / ACROSS % DOWN * 2 + i / 4 - PAD_H, column = patch % ACROSS * 2 + i % 4 - PAD_W;
-      const long pixel = (patch / (DOWN * ACROSS) * IN_H + row) * IN_W + column;
-      from[i] = row < IN_H && column < IN_W ? x + pixel * IN_C : zeros;
-    }
-    #define AT(i, j) __builtin_convertvector(*(const given *)(from[i * 4 + j] + c), numbers)
-    #define MIX(i, j) (i == 0 ? AT(0, j) - AT(2, j) : i == 1 ? AT(1, j) + AT(2, j) - (short)(2 * shift) \\
-      : i == 2 ? AT(2, j) - AT(1, j) : AT(1, j) - AT(3, j))
-    #define TO(j) *(numbers *)&block[r][(i * 4 + j) * IN_C + c]
-    #pragma nounroll
-    for (long c = 0; c < IN_C; c += 16)
-      #pragma unroll
-      for (long i = 0; i < 4; i++) {
-        numbers m0 = MIX(i, 0), m1 = MIX(i, 1), m2 = MIX(i, 2), m3 = MIX(i, 3);
-        TO(0) = m0 - m2, TO(1) = m1 + m2, TO(2) = m2 - m1, TO(3) = m1 - m3;
-      }
-  }
-"""
-_STORE_PATCHES = """
-      #pragma nounroll
-      for (long r = 0; r < ROWS && first + r < PIXELS; r++) {
-        typedef VECTOR(unsigned, LANES) wrapping;
-        int corners[4][PANEL];
-        #define SUM(i, j) *(wrapping *)&tile[(i * 4 + j) * ROWS + r][v * LANES]
-        #define ALONG(i, j) (i ? SUM(1, j) - SUM(2, j) - SUM(3, j) : SUM(0, j) + SUM(1, j) + SUM(2, j))
-        _Pragma("unroll") for (int v = 0; v < PANEL / LANES; v++) _Pragma("unroll") for (int i = 0; i < 2; i++) {
-          *(ints *)&corners[2 * i][v * LANES] = (ints)(ALONG(i, 0) + ALONG(i, 1) + ALONG(i, 2)) >> 2;
-          *(ints *)&corners[2 * i + 1][v * LANES] = (ints)(ALONG(i, 1) - ALONG(i, 2) - ALONG(i, 3)) >> 2;
-        }
-        const unsigned long patch = first + r;
-        #pragma nounroll
-        for (long corner = 0; corner < 4; corner++) {
-          const long row = patch / ACROSS % DOWN * 2 + corner / 2, column = patch % ACROSS * 2 + corner % 2;
-          const long pixel = (patch / (DOWN * ACROSS) * OUT_H + row) * OUT_W + column;
-          if (row < OUT_H && column < OUT_W)
-            _Pragma("clang loop vectorize_width(WIDE) interleave(disable) unroll(disable)")
-            for (long c = 0; c < PANEL; c++) EPILOGUE(corners[corner][c], channel + c, pixel * CHANNELS + channel + c)
-        }
-      }
 """
 _PRODUCT = f"""
   #pragma clang fp contract(fast)
@@ -263,18 +191,6 @@ def panel_width(machine: Machine, channels: int, rows: int) -> int:
     return min(widths, key=lambda width: -(-channels // width) * (max(width, machine.vector_floats) + 1.5))
 
 
-def is_winograd_faster(machine: Machine, window: Window, depth: int, output: Shape) -> bool:
-    """It pays only where bytes are multiplied as 16-bit numbers in any case. Up to 256 channels, no sum overflows."""
-    is_suited = dots.of_bytes(machine).operand == "int16" and depth % 16 == 0 and depth <= 256
-    return is_suited and winograd.is_faster(window, depth, output)
-
-
-def large_weights(panels: Any) -> Any:
-    """For each panel and each chunk of its depth, whether a pair of weights there could saturate pmaddubsw."""
-    by_run = (np.abs(panels[..., 0::2].astype(np.int16) + panels[..., 1::2]) > 128).any((-1, -2))
-    return np.maximum.reduceat(by_run, range(0, by_run.shape[-1], _CHUNK // 4), -1).astype(np.uint8)
-
-
 def integer_product(
     machine: Machine,
     dot: Dot,
@@ -294,7 +210,7 @@ def integer_product(
     shift = "zero[0]" if dot.operand == "int16" else "0" if dot.operand == x.dtype else "(operand)128"
     flags = "".join(f"#define HAS_{name.upper()} {int(name in corrections)}\n" for name in _CORRECTIONS)
     macros = f"{flags}#define STORED WEIGHT\n#define ZERO zero[0]\n#define SHIFT {shift}{_INTEGERS}"
-    macros += f"#define CHUNK {_CHUNK}{_WITHOUT_SATURATING}" * ("large_weights" in corrections)
+    macros += saturation.MACROS * ("large_weights" in corrections)
     inputs = {"zero": x.dtype} | {name: _CORRECTIONS[name] for name in corrections}
     return _product(machine, "int8", dot, x, panels, channels, window, epilogue, inputs, macros)
 
@@ -346,7 +262,12 @@ def _product(
     }
     form, gather, store = "matmul" if window == Window() else "conv", _GATHER, _STORE
     if panels.dtype == "int16":
-        form, gather, store, patches = "winograd", _GATHER_PATCHES, _STORE_PATCHES, winograd.patches(shape)
+        form, gather, store, patches = (
+            "winograd",
+            integer_winograd.GATHER,
+            integer_winograd.STORE,
+            winograd.patches(shape),
+        )
         constants |= patches | {"PIXELS": patches["PATCHES"], "STAGE": tap, "TILES": 16}
     types = f"#define ELEMENT {C_TYPES[x.dtype]}\n#define WEIGHT {C_TYPES[panels.dtype]}\n"
     return Kernel(

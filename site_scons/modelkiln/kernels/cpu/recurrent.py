@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from modelkiln.kernels.cpu import dots
+from modelkiln.kernels.cpu.dots import Dot
 from modelkiln.kernels.epilogue import math_functions
 from modelkiln.kernels.kernel import FULL_WIDTH, Kernel, Shape, name_of
 from modelkiln.kernels.machine import Machine
@@ -31,8 +31,14 @@ _INTEGER_PRODUCT = """
     low = least.value, high = most.value; } \\
   low = LESSER(low, 0); \\
   const float scale = byte_scale(low, high); const int zero = quantized(-low / scale, 0, 0, 255);
-#define STEP(step) if (k + step * RUN < H) _Pragma("unroll") for (int v = 0; v < 64 / LANES; v++, w += LANES * RUN) \\
-  DOT(sums[v], numbers, COLUMN(w), step);
+#define EACH_COLUMN _Pragma("unroll") for (int v = 0; v < 64 / LANES; v++, w += LANES * RUN)
+#ifdef WIDENED_DOT
+#define STEP(step) if (__builtin_expect(large_weights[p * (DEPTH / RUN) + k / RUN], 0)) EACH_COLUMN { \\
+  WIDENED_DOT(sums[v], numbers, COLUMN(w), 0) WIDENED_DOT(sums[v], numbers, COLUMN(w), 1) \\
+  } else EACH_COLUMN DOT(sums[v], numbers, COLUMN(w), step);
+#else
+#define STEP(step) if (k + step * RUN < H) EACH_COLUMN DOT(sums[v], numbers, COLUMN(w), step);
+#endif
 #define PRODUCT(vector, from, to) { \\
   operand rounded[DEPTH]; int total = 0, dots[PADDED]; const int shift = SHIFT; \\
   for (long k = 0; k < H; k++) total += rounded[k] = quantized(vector[k] / scale, zero, 0, 255) - shift; \\
@@ -97,11 +103,15 @@ def recur(machine: Machine, projected: Shape, hidden: int, backwards: bool, rese
     )
 
 
-def quantized_lstm(machine: Machine, projected: Shape, backwards: bool) -> Kernel:
-    """`recur` for an LSTM with int8 panels, which have a scale, a zero point and a centred sum for each column."""
-    kernel, dot = recur(machine, projected, projected[-1] // 4, backwards, False), dots.of_bytes(machine)
+def quantized_lstm(machine: Machine, dot: Dot, projected: Shape, backwards: bool) -> Kernel:
+    """`recur` for an LSTM with int8 panels, which have a scale, a zero point and a centred sum for each column.
+
+    An instruction that may saturate also needs `saturation.large_weights` for each run.
+    """
+    kernel = recur(machine, projected, projected[-1] // 4, backwards, False)
     shift = {"int16": "zero", "uint8": "0", "int8": "128"}[dot.operand]
     vectors = {"scales": "float32", "weight_zeros": "int32", "column_sums": "int32"}
+    vectors |= {"large_weights": "uint8"} if dot.may_saturate else {}
     macros = f"{dot.text}{dot.each_step}#define SHIFT {shift}{_INTEGER_PRODUCT}{FULL_WIDTH}"
     return replace(
         kernel,

@@ -126,8 +126,8 @@ def _quantize(model: Model, spec: jobs.PlanSpec) -> dict[str, int]:
             f"this interpreter lacks {' and '.join(missing)}, to quantize it",
             "Install onnx and onnxruntime there, or give a quantized model",
         )
-    from modelkiln.oracles.quantizer import TENSORRT, quantize
     from modelkiln.oracles.samples import load_samples
+    from modelkiln.oracles.to_int8 import TENSORRT, quantize
 
     context.progress("quantizing to int8")
     feeds = [sample.inputs for sample in load_samples(spec.sample, model)]

@@ -1,5 +1,6 @@
 """The helper threads of a loaded model. They live in the model's own driver, and sleep between calls."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 _FUNCTIONS = {"lock": "mutex_lock", "unlock": "mutex_unlock", "wait": "cond_wait", "wake": "cond_broadcast"}
 
 _teams: "weakref.WeakSet[Team]" = weakref.WeakSet()
+# Those of a team that was dropped may not have ended yet.
+_all_helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 def checked_threads(threads: object) -> int | None:
@@ -60,10 +63,10 @@ class Team:
             pool.is_calling = False
 
     def stop(self) -> None:
-        self._setting = self._pool = None
+        helpers, self._helpers, self._setting, self._pool = self._helpers, [], None, None
         self._close()
-        while self._helpers:
-            self._helpers.pop().join()
+        for helper in helpers:
+            helper.join()
 
     def _start(self, threads: int) -> None:
         if threads < 2:
@@ -76,12 +79,17 @@ class Team:
                 helper = threading.Thread(target=self._call.serve, args=arguments, name="modelkiln", daemon=True)
                 helper.start()
                 self._helpers.append(helper)
+                _all_helpers.add(helper)
 
 
+@atexit.register
 def stop_all() -> None:
-    """End all helpers, as a fork would leave them behind. No call may be running, and the next one starts new ones."""
+    """End all helpers. A fork would leave them behind, and an exit would unmap their code. A call starts new ones."""
+    helpers = list(_all_helpers)  # first, because a daemon thread may still make calls
     for team in list(_teams):
         team.stop()
+    for helper in helpers:
+        helper.join()
 
 
 def _scheduling() -> tuple[Any, ...]:

@@ -9,8 +9,8 @@ from modelkiln.base.files import sha256_file
 from modelkiln.core.job import Json
 from modelkiln.onnx.shapes import bind_shapes
 from modelkiln.oracles.inputs import constant_inputs
-from modelkiln.oracles.quantizer import quantize
 from modelkiln.oracles.samples import read_samples
+from modelkiln.oracles.to_int8 import quantize
 
 
 def calibrate(task: jobs.Quantize) -> Json:

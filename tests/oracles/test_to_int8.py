@@ -7,8 +7,8 @@ import pytest
 from modelkiln.base.errors import KilnError
 from modelkiln.onnx.interface import Interface
 from modelkiln.onnx.preflight import scan
-from modelkiln.oracles.quantizer import CPU, TENSORRT, quantize
 from modelkiln.oracles.runtimes import Float32Copy, OnnxRuntime
+from modelkiln.oracles.to_int8 import CPU, TENSORRT, quantize
 
 NETWORK = """g (T[n,4,8,8] x) => (T[n,4] y, T[n,4,8,8] spare) {
     a = Conv<pads=[1,1,1,1]>(x, w, b)  n = BatchNormalization(a, gain, b, b, gain)  r = Relu(n)
