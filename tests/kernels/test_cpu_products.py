@@ -79,7 +79,7 @@ def test_a_long_epilogue_leaves_the_sums_in_registers_on_avx2(cli, tmp_path):
     cli("model", graph.save(tmp_path / "m.onnx"), "m.pkl", "--cpu", "x86-64-v3")
     (tmp_path / "code").write_bytes(modelkiln.load("m.pkl")["run"].captured.linear.src[0].src[0].src[3].arg)
     listing = subprocess.check_output(["objdump", "-D", "-b", "binary", "-m", "i386:x86-64", "code"], text=True)
-    inner_loop = listing[listing.index("prefetcht0") : listing.rindex("prefetcht0")]
+    inner_loop = listing[listing.index("prefetcht1") : listing.rindex("prefetcht1")]
     assert "vfmadd" in inner_loop and not re.search(r"vmov\w+ +%ymm\d+,\S*\(%r[sb]p\)", inner_loop)
 
 

@@ -30,8 +30,8 @@ binaries: dict[str, bytes] = {}
 newly_compiled = 0
 # For the linker: `Kernel.parts`, by the kernel's code.
 parts_by_code: dict[bytes, int] = {}
-# Whether a launched kernel needs more than its x86 level has.
-uses_vnni = False
+# The CPU's name, once a launched kernel needs more than its x86 level has.
+needed_cpu: str | None = None
 
 
 def machine() -> Machine:
@@ -51,7 +51,7 @@ def machine() -> Machine:
     return Machine.cuda(bool(getattr(helpers, "ALLOW_TF32", False)))
 
 
-def cpu_name(architecture: str) -> str:
+def _cpu_name(architecture: str) -> str:
     """The CPU that our kernels are chosen for. In a cross build, that is not the one that tinygrad's device has."""
     if name := os.environ.get(CPU_VARIABLE):
         return name
@@ -62,7 +62,7 @@ def cpu_name(architecture: str) -> str:
 
 
 def _cpu(architecture: str) -> Machine:
-    wanted, level = Machine.cpu(cpu_name(architecture)), architecture.split(",")[1]
+    wanted, level = Machine.cpu(_cpu_name(architecture)), architecture.split(",")[1]
     # The host compiles a cross build's kernels too.
     lacks_float16 = level in X86_LEVELS and not Machine.cpu(level).has_float16
     return dataclasses.replace(wanted, has_float16=False, multiplies_float16=False) if lacks_float16 else wanted
@@ -94,8 +94,9 @@ def prepare(kernels: Sequence[Kernel]) -> None:
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
-    global uses_vnni
-    uses_vnni |= kernel.uses_vnni
+    global needed_cpu
+    if kernel.uses_vnni:
+        needed_cpu = _cpu_name(architecture_of(Device["CPU"].renderer))
     memory = Tensor.empty(kernel.buffer_size, dtype=tinygrad_dtype(kernel.dtype))
     prepare([kernel])
     kernel = dataclasses.replace(kernel, traffic=sum(tensor.nbytes() for tensor in (memory, *inputs)))

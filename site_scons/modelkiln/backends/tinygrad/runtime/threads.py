@@ -38,7 +38,7 @@ class Team:
     def __init__(self, call: "DirectCall") -> None:
         self._call, self._quota = call, core_quota() or driver.MOST_THREADS
         self._setting: tuple[Any, ...] | None = None
-        self._pool: driver.Pool | None = None
+        self._shared: driver.Pool | None = None
         self._helpers: list[threading.Thread] = []
         self._close: Callable[[], Any] = lambda: None
         _teams.add(self)
@@ -54,7 +54,7 @@ class Team:
             self.stop()
             self._start(min(threads or min(usable_cores(), self._quota), self._call.most_threads))
             self._setting = setting
-        if (pool := self._pool) is None:
+        if (pool := self._shared) is None:
             return self._call()
         pool.is_calling = True
         try:
@@ -63,7 +63,7 @@ class Team:
             pool.is_calling = False
 
     def stop(self) -> None:
-        helpers, self._helpers, self._setting, self._pool = self._helpers, [], None, None
+        helpers, self._helpers, self._setting, self._shared = self._helpers, [], None, None
         self._close()
         for helper in helpers:
             helper.join()
@@ -71,7 +71,7 @@ class Team:
     def _start(self, threads: int) -> None:
         if threads < 2:
             return
-        self._pool = pool = _new_pool(threads)
+        self._shared = pool = _new_pool(threads)
         self._close = weakref.finalize(self, _close, pool)
         with contextlib.suppress(RuntimeError):  # at a limit on threads, the others do those parts
             for number in range(1, threads):
