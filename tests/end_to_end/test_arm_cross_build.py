@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(this_machine() != "x86_64", reason="this is no x
 
 ARM = ("--cpu", "cortex-a75")
 ARTIFACTS = ("warp.pkl", "net.pkl", "capture.pkl")
-ELF_AARCH64 = 183
+ELF_AARCH64, ARM_RETURN = 183, bytes.fromhex("c0035fd6")
 # The table is a constant that kernels compute, and Python reads a value of it while the function is traced.
 SCRIPT = """
 import numpy as np, modelkiln
@@ -69,7 +69,9 @@ def test_the_laptop_checks_the_graph_and_stores_only_arm_code(laptop, cli):
         assert [check["status"] for check in graph] == ["passed"]
         assert code["status"] == "not run" and "the arm64,cortex-a75 code has not run" in code["note"]
         uops = pickle.loads((laptop / name).read_bytes())["run"].captured._linear.toposort()
-        assert {uop.arg[18] for uop in uops if uop.op.name == "BINARY"} == {ELF_AARCH64}
+        binaries = [uop.arg for uop in uops if uop.op.name == "BINARY"]
+        # A linked program is no object file.
+        assert binaries and all(b[18] == ELF_AARCH64 if b[:4] == b"\x7fELF" else ARM_RETURN in b for b in binaries)
         with pytest.raises(
             modelkiln.KilnError, match=r"was built for arm64 \(cortex-a75\), and this machine is x86_64"
         ):

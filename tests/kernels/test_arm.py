@@ -24,6 +24,7 @@ numpy.savez("out.npz", **shared)
 programs = {call.src[0].arg.name for call in modelkiln.load("m.pkl")["run"].captured.linear.src}
 print(*programs, sum(thread.name == "modelkiln" for thread in threading.enumerate()))
 """
+REFUSED = "import modelkiln\ntry: modelkiln.load('m.pkl')\nexcept modelkiln.KilnError as error: print(error)"
 KINDS = "average_pool concat conv depthwise group_norm layer_norm matmul max_pool mean resample softmax winograd_in"
 
 
@@ -52,6 +53,9 @@ def test_integer_kernels_agree_with_onnxruntime(cli, tmp_path, cpu):
     outputs, kinds, _ = on_arm(cli, tmp_path, graph := quantized_graphs.one_of_each_kind(), cpu)
     assert {"int8_conv", "int8_matmul", "int4_blocks", "int8_recur"} <= kinds
     quantized_graphs.assert_right(outputs, tmp_path / "m.onnx", graph.inputs)
+    if cpu.endswith("dotprod"):
+        older = arm_python(tmp_path / "older", "cortex-a53")
+        assert "which this CPU cannot run" in Project(tmp_path, "off").run(older, "-c", REFUSED).out
 
 
 def test_float16_arithmetic(cli, tmp_path):

@@ -3,6 +3,7 @@
 import platform
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import modelkiln
@@ -52,3 +53,15 @@ def random_graph(seed):
 @pytest.mark.parametrize(("seed", "level"), list(enumerate(LEVELS)))
 def test_random_products(cli, tmp_path, seed, level):
     kinds_when_right(cli, tmp_path, random_graph(seed), "--cpu", level)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="some Arm CPUs multiply these as floats")
+def test_rounded_blocks_keep_tiny_numbers_and_do_not_hide_an_infinity(cli, tmp_path):
+    (graph := QuantizedGraph(0)).low_bit_product(3, 32, 8, 4, 32, 4, False)
+    cli("model", graph.save(tmp_path / "m.onnx"), "m.pkl")
+    x = graph.inputs["x0"][0] * np.float32([[1e-3], [1e-35], [1]])
+    x[2, 0] = np.inf
+    ordinary, tiny, infinite = next(iter(modelkiln.run("m.pkl", x0=x).values()))
+    np.testing.assert_allclose(tiny * 1e32, ordinary, atol=1e-6)
+    assert np.isnan(infinite).all()

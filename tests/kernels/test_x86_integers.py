@@ -69,5 +69,5 @@ def test_sums_are_exact(cpu, dtype, may_saturate):
         corrections["column_sums"] = w.sum(0, np.int32)
     operands = map(Value.of_array, (x, panels))
     kernel = gathered.integer_product(machine, dot, *operands, 70, Window(), Epilogue(SUM, "int32"), corrections)
-    assert kernel.uses_vnni == cpu.endswith("vnni")
+    assert kernel.extensions == set(cpu.split("+")[1:])
     np.testing.assert_array_equal(run(kernel, cpu, x, panels, zero, *corrections.values()), (x.astype(int) - 9) @ w)

@@ -75,3 +75,10 @@ def test_a_linked_program_runs_its_steps_in_order_and_each_alone():
     program = link.link(Schedule(steps), code(driver.DRIVER), "x86_64")
     assert run(program) == [5, 11, 23] and program.count(kernel) == 1
     assert [run(alone) for alone in link.unlink(program)] == [[5, 11, 0], [5, 0, 1]]
+
+
+@pytest.mark.parametrize("cpu", ["x86_64,znver3", "x86_64,skylake-avx512", "arm64,cortex-a53", "arm64,apple-m1"])
+def test_the_driver_leaves_room_before_the_table_for_any_compiler(cpu):
+    from modelkiln.backends.tinygrad.internals.launch import relocatable
+
+    assert len(relocatable(compilers.compiled(driver.DRIVER, cpu))) < driver.TABLE_AT / 2

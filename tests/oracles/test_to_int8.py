@@ -8,6 +8,7 @@ from modelkiln.base.errors import KilnError
 from modelkiln.onnx.interface import Interface
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.runtimes import Float32Copy, OnnxRuntime
+from modelkiln.oracles.samples import Sample
 from modelkiln.oracles.to_int8 import CPU, TENSORRT, quantize
 
 NETWORK = """g (T[n,4,8,8] x) => (T[n,4] y, T[n,4,8,8] spare) {
@@ -30,6 +31,10 @@ def write(path, graph=NETWORK, dtype="float32", opset=17):
     return path
 
 
+def named(inputs):
+    return [Sample(f"{number}.npz", each) for number, each in enumerate(inputs)]
+
+
 def feeds(dtype="float32"):
     return [{"x": np.random.default_rng(n).normal(size=(n, 4, 8, 8)).astype(dtype)} for n in (2, 5)]
 
@@ -40,8 +45,8 @@ def feeds(dtype="float32"):
 def test_a_quantized_model_keeps_its_interface_and_stays_close(form, dtype, opset, tmp_path, capfd):
     path = write(tmp_path / "user" / "m.onnx", dtype=dtype, opset=opset)
     model = scan(path, interface=Interface(outputs=["y"]))
-    counts = quantize(model, path, feeds(dtype), out := tmp_path / "q.onnx", form)
-    quantize(model, path, feeds(dtype), again := tmp_path / "again.onnx", form)
+    counts = quantize(model, path, named(feeds(dtype)), out := tmp_path / "q.onnx", form)
+    quantize(model, path, named(feeds(dtype)), again := tmp_path / "again.onnx", form)
     assert out.read_bytes() == again.read_bytes()
     assert capfd.readouterr() == ("", "")
     assert sorted(file.name for file in path.parent.iterdir()) == ["m.onnx", "weights"]
@@ -70,7 +75,7 @@ def test_outputs_and_branches_still_see_what_comes_before_a_relu(tmp_path):
                         else_branch = e () => (T[n,4,8,8] v) { v = Neg(d) }>
     }"""
     path = write(tmp_path / "m.onnx", graph)
-    quantize(scan(path), path, feeds(), out := tmp_path / "q.onnx")
+    quantize(scan(path), path, named(feeds()), out := tmp_path / "q.onnx")
     onnx.checker.check_model(out, full_check=True)
     expected, actual = (OnnxRuntime(scan(file), file).run(feeds()[0]) for file in (path, out))
     for name, array in expected.items():
@@ -80,16 +85,16 @@ def test_outputs_and_branches_still_see_what_comes_before_a_relu(tmp_path):
 def test_what_cannot_be_quantized_gets_one_clear_error(tmp_path):
     def refuses(path, given, message):
         with pytest.raises(KilnError, match=message):
-            quantize(scan(path), path, given, tmp_path / "refused.onnx")
+            quantize(scan(path), path, named(given), tmp_path / "refused.onnx")
         assert not (tmp_path / "refused.onnx").exists()
 
     path = write(tmp_path / "a" / "m.onnx")
     refuses(path, [], "needs samples")
-    refuses(path, [{}], 'lacks input "x"')
+    refuses(path, [{}], '0.npz lacks input "x"')
     refuses(path, [{"x": np.full((1, 4, 8, 8), np.nan, np.float32)}], 'NaN in input "x"')
     refuses(path, [*feeds(), {"x": np.full((1, 4, 8, 8), np.inf, np.float32)}], "not finite")
     refuses(
         write(tmp_path / "b" / "m.onnx", "g (T[n,4,8,8] x) => (T[n,4,8,8] y) { y = MatMul(x, x) }"), feeds(), "nothing"
     )
-    quantize(scan(path), path, feeds(), tmp_path / "q.onnx")
+    quantize(scan(path), path, named(feeds()), tmp_path / "q.onnx")
     refuses(tmp_path / "q.onnx", feeds(), "already quantized")

@@ -24,18 +24,21 @@ static inline __attribute__((always_inline)) float byte_scale(float low, float h
 _CPU_FUNCTIONS = """
 #define FUNCTION static inline __attribute__((always_inline))
 #pragma clang fp contract(fast)
-// For -127 to 128, where the exponent's bits are those of zero and of infinity. The polynomials here are evaluated in
-// pairs of terms, because one long chain of products would leave the processor waiting.
-FUNCTION float power_of_two(float x) {
-  union { float value; unsigned bits; } whole = {x + 12582912.f}, power;
-  const float r = x - (whole.value - 12582912.f), s = r * r;
+// 2^(n + r * unit), where `shifted` is n + 1.5 * 2^23. At -127 and 128 the exponent's bits are those of zero and of
+// infinity. The polynomials here are evaluated in pairs of terms, as one long chain would leave the processor waiting.
+FUNCTION float scaled_series(float shifted, float r, float unit) {
+  union { float value; unsigned bits; } whole = {shifted}, power;
+  const float s = r * r, square = unit * unit;
   power.bits = (whole.bits << 23) + 0x3f800000;
-  const float high = (0.24022242f + r * 0.0555073375f) + s * (0.00967151667f + r * 0.00132647387f);
-  return ((1 + r * 0.693146978f) + s * high) * power.value;
+  const float low = square * 0.24022242f + r * (square * unit * 0.0555073375f);
+  const float high = square * square * 0.00967151667f + r * (square * square * unit * 0.00132647387f);
+  return ((1 + r * (unit * 0.693146978f)) + s * (low + s * high)) * power.value;
 }
+FUNCTION float power_of_two(float x) { return scaled_series(x + 12582912.f, x - (x + 12582912.f - 12582912.f), 1); }
 FUNCTION float exponential(float x) {
-  const float exponent = x * 1.44269504f, above = GREATER(-127.f, exponent);
-  return power_of_two(LESSER(128.f, above));
+  const float above = GREATER(-88.f, x), limited = LESSER(88.7f, above);
+  const float shifted = limited * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
+  return scaled_series(shifted, limited - n * 0.693359375f + n * 2.12194440e-4f, 1.44269504f);
 }
 FUNCTION float rounded_product(float a, float b) {
   #pragma clang fp contract(off)

@@ -27,6 +27,7 @@ _TASKS = """#define FIRST_TASK(count) (long)((count) * part / parts)
 #define EACH_TASK(name, count) for (long name = FIRST_TASK(count), end = END_TASK(count); name < end; name++)"""
 # A part should last some 4 microseconds, in which a core does this many operations or moves this many bytes.
 _PART_OPERATIONS, _PART_BYTES = 400_000, 96 << 10
+_EXTENSIONS = {"vnni": "vpdp", "dotprod": "sdot ", "fp16": "fmla "}
 _CUDA_TYPES = """#define restrict __restrict__
 #define __fp16 Half
 struct Half {
@@ -62,6 +63,18 @@ class Strided(NamedTuple):
 class Grid(NamedTuple):
     blocks: int
     threads: int
+
+
+class Load(NamedTuple):
+    """How much a CPU kernel offers to threads."""
+
+    tasks: int = 1
+    # Its estimated time, in units of the shortest part that is worth handing to a thread.
+    length: int = 0
+
+    @property
+    def parts(self) -> int:
+        return max(min(self.tasks, self.length, 1 << 20), 1)
 
 
 @dataclass(frozen=True)
@@ -100,8 +113,9 @@ class Kernel:
         return "cuda" if self.grid else "c"
 
     @property
-    def uses_vnni(self) -> bool:
-        return "vpdp" in self.preamble
+    def extensions(self) -> set[str]:
+        """The optional instructions that it uses, named as in a CPU's name."""
+        return {name for name, instruction in _EXTENSIONS.items() if instruction in self.preamble}
 
     @property
     def buffer_size(self) -> int:
@@ -109,9 +123,8 @@ class Kernel:
         return self.scratch + math.prod(self.shape)
 
     @property
-    def parts(self) -> int:
-        """The most parts that are worth handing to threads."""
-        return max(min(self.tasks, self.operations // _PART_OPERATIONS + self.traffic // _PART_BYTES, 1 << 20), 1)
+    def load(self) -> Load:
+        return Load(self.tasks, self.operations // _PART_OPERATIONS + self.traffic // _PART_BYTES)
 
     @property
     def options(self) -> dict[str, list[int]]:

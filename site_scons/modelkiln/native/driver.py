@@ -13,7 +13,7 @@ from modelkiln.kernels.kernel import PART
 # tinygrad passes a program at most 63 buffers.
 MOST_PARAMETERS, MOST_ARGUMENTS, MOST_THREADS = 62, 24, 256
 # The table starts here. The word before it holds the most threads that the program can keep busy.
-TABLE_AT = 4096
+TABLE_AT = 8192
 
 
 class Pool(ctypes.Structure):
@@ -34,10 +34,16 @@ _POOL = """
 #define ADD(word, amount) __atomic_add_fetch(&(word), amount, __ATOMIC_SEQ_CST)
 #if defined __x86_64__
 #define RELAX() __builtin_ia32_pause()
+#define GET_MODE(mode) mode = __builtin_ia32_stmxcsr()
+#define SET_MODE(mode) __builtin_ia32_ldmxcsr(mode)
 #elif defined __aarch64__
 #define RELAX() __asm__ volatile("isb")
+#define GET_MODE(mode) __asm__ volatile("mrs %0, fpcr" : "=r"(mode))
+#define SET_MODE(mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode))
 #else
 #define RELAX()
+#define GET_MODE(mode)
+#define SET_MODE(mode)
 #endif
 // Some 0.3 ms. Waking a thread takes far longer than the gap between two steps.
 #define SPINS 16384
@@ -46,6 +52,7 @@ typedef struct {
   long threads, is_calling, is_closed;
   LINE char mutex[128], has_work[128], is_done[128];
   LINE unsigned step_number, parts;
+  unsigned long float_mode;  // the caller's rounding, and whether it flushes subnormals
   void (*kernel)(void *, const Part *);
   char *arguments[MOST_ARGUMENTS];
   LINE unsigned unfinished;
@@ -59,13 +66,15 @@ static __attribute__((noinline)) void wake(Pool *pool, char *condition) {
 }
 
 // A thread starts with its own parts, whose inputs it has most likely cached, and then takes what the others have left.
-static __attribute__((noinline)) void work(Pool *pool, long thread) {
-  for (long turn = 0; turn < pool->threads; turn++, thread = thread + 1 < pool->threads ? thread + 1 : 0) {
+static __attribute__((noinline)) void work(Pool *pool, const long own) {
+  for (long turn = own; turn < own + pool->threads; turn++) {
+    const long thread = turn < pool->threads ? turn : turn - pool->threads;
     unsigned *queue = &pool->queues[thread].parts;
     for (unsigned seen = LOAD(*queue); (seen & 0xffff) < seen >> 16; seen = LOAD(*queue)) {
       if (!__atomic_compare_exchange_n(queue, &seen, seen + 1, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) continue;
       // The step cannot change while this part is unfinished.
       Part part = {pool->arguments, seen & 0xffff, pool->parts};
+      if (own) SET_MODE(pool->float_mode);
       pool->kernel(0, &part);
       if (ADD(pool->unfinished, -1) == 0) {
         if (LOAD(pool->is_caller_asleep)) wake(pool, pool->is_done);
@@ -77,6 +86,7 @@ static __attribute__((noinline)) void work(Pool *pool, long thread) {
 
 static __attribute__((noinline)) void serve(Pool *pool, long thread) {
   for (unsigned seen = LOAD(pool->step_number); !LOAD(pool->is_closed);) {
+    #pragma nounroll
     for (long spin = 0; spin < SPINS && LOAD(pool->step_number) == seen && LOAD(pool->is_calling); spin++) RELAX();
     if (LOAD(pool->step_number) == seen) {
       pool->lock(pool->mutex), ADD(pool->sleeping_helpers, 1);
@@ -93,6 +103,7 @@ static __attribute__((noinline)) void share(Pool *pool, unsigned most) {
   const unsigned threads = pool->threads, finer = most / (16 * threads);
   const unsigned parts = most < threads ? most : threads * (finer < 1 ? 1 : finer > 8 ? 8 : finer);
   pool->parts = parts;
+  GET_MODE(pool->float_mode);
   __atomic_store_n(&pool->unfinished, parts, __ATOMIC_RELAXED);
   #pragma nounroll
   for (unsigned thread = 0, start = 0, end; start < parts; thread++, start = end) {
@@ -102,6 +113,7 @@ static __attribute__((noinline)) void share(Pool *pool, unsigned most) {
   ADD(pool->step_number, 1);
   if (LOAD(pool->sleeping_helpers)) wake(pool, pool->has_work);
   work(pool, 0);
+  #pragma nounroll
   for (long spin = 0; spin < SPINS && LOAD(pool->unfinished); spin++) RELAX();
   if (!LOAD(pool->unfinished)) return;
   // The helper may be waiting for this very core.

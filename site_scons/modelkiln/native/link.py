@@ -14,8 +14,8 @@ from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
 _LINE, _PAGE = 64, 4096
 _SMALL_BYTES, _POOL_BYTES = 32 << 10, 4 << 20
-# Waking a thread pays only if the thread then gets this many parts.
-_PARTS_FOR_A_THREAD = 24
+# Waking a thread pays only if the thread then gets this much work, in the units of `Load.length`.
+_LENGTH_FOR_A_THREAD = 24
 
 # A step's code, its number of parts, and a parameter and an offset for each argument.
 _Row = tuple[bytes, int, Sequence[int]]
@@ -93,11 +93,12 @@ def link(run: Schedule, driver: bytes, architecture: str) -> bytes:
     """The program for one of `runs`. `driver` is the machine code of `DRIVER`."""
     slots = {buffer: slot for slot, buffer in enumerate(run.buffers)}
     rows = [
-        (step.code or b"", step.parts, [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
+        (step.code or b"", step.load.parts, [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
         for step in run.steps
     ]
-    shared = [step.parts for step in run.steps if step.parts > 1]
-    threads = min(max(shared, default=1), sum(shared) // _PARTS_FOR_A_THREAD, MOST_THREADS)
+    shared = [step.load for step in run.steps if step.load.parts > 1]
+    most_parts, length = max((load.parts for load in shared), default=1), sum(load.length for load in shared)
+    threads = min(most_parts, length // _LENGTH_FOR_A_THREAD, MOST_THREADS)
     assert len(driver) <= TABLE_AT - 8
     head = driver.ljust(TABLE_AT - 8, b"\0") + struct.pack("<Q", max(threads, 1))
     # Arm code finds its constants by page.

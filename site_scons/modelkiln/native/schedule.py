@@ -1,8 +1,10 @@
 """One call of a model as data: its buffers, and the kernels that run on them in order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from modelkiln.kernels.kernel import Load
 
 # The caller owns inputs and outputs. State lasts from call to call, and scratch does not.
 Role = Literal["input", "output", "state", "weight", "scratch"]
@@ -35,8 +37,7 @@ class Step:
     # Machine code that runs at any address and starts at its first byte. None if only the backend can run the step.
     code: bytes | None
     arguments: tuple[Argument, ...]
-    # Into how many parts threads may split it. See `Kernel.parts`.
-    parts: int = 1
+    load: Load = field(default_factory=Load)
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,16 @@ def accuracy(expected: Expected, actual: Sequence[Outputs], metrics: Metrics) ->
     figures, missed = list[str](), list[str]()
     for each in map(threshold, metrics):
         for label, value in _measured(each, samples, expected.layouts):
-            words = f"{label} is {value:.4g}, where {each.comparison} {each.bound:g} is required"
+            figure = f"{value:.{_digits(value, each.bound)}g}"
+            words = f"{label} is {figure}, where {each.comparison} {each.bound:.10g} is required"
             (figures if each.holds(value) else missed).append(words)
     note = f"on {len(samples)} sample{'s' * (len(samples) > 1)} against {against}, {'; '.join(missed or figures)}"
     return [Check(ACCURACY, "failed" if missed else "passed", note)]
+
+
+def _digits(value: float, bound: float) -> int:
+    """Enough to tell a figure from its bound."""
+    return next((digits for digits in range(4, 11) if f"{value:.{digits}g}" != f"{bound:.{digits}g}"), 4)
 
 
 def measured_outputs(expected: Expected, outputs: Outputs, metrics: Metrics) -> list[str]:

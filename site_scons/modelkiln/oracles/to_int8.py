@@ -16,6 +16,7 @@ from modelkiln.base.errors import KilnError, error_text
 from modelkiln.onnx.arrays import Array, blocks
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Model
 from modelkiln.oracles.runtimes import Float32Copy, _proto, _widen_halves
+from modelkiln.oracles.samples import Sample
 
 _FLOAT, _HALF = ELEMENT_NUMBERS["float32"], ELEMENT_NUMBERS["float16"]
 # The first opset with a scale for each channel, and its file format.
@@ -57,23 +58,24 @@ TENSORRT = Form(
 
 
 def quantize(
-    model: Model, path: Path, feeds: Sequence[Mapping[str, Array]], destination: Path, form: Form = CPU
+    model: Model, path: Path, samples: Sequence[Sample], destination: Path, form: Form = CPU
 ) -> dict[str, int]:
     """Write the model, scanned from `path`, as one QDQ file with the same inputs and outputs.
 
-    Each feed gives every input, and each activation's range is the widest that the feeds produce.
+    Each sample gives every input, and each activation's range is the widest that the samples produce.
     Returns the number of quantized nodes, by operator.
     """
     _check_model(model)
-    _check_feeds(model, feeds)
+    _check_samples(model, samples)
     with tempfile.TemporaryDirectory(prefix="quantizer") as folder, _quietly():
         try:
             proto = _simplified(_standard(model, path), Path(folder))
             chosen = _choose_nodes(proto.graph, form)
-            proto = _calibrated(proto, chosen, feeds, form, Path(folder))
+            proto = _calibrated(proto, chosen, [sample.inputs for sample in samples], form, Path(folder))
         except (KilnError, MemoryError, OSError):
             raise
         except Exception as error:  # onnxruntime's errors share no narrower class.
+            _require_finite(samples)
             cause = error_text(str(error)) or type(error).__name__
             raise KilnError(f"onnxruntime cannot quantize the model: {cause}", _ADVICE) from error
     _drop_needless_rounding(proto.graph, chosen)
@@ -90,22 +92,31 @@ def _check_model(model: Model) -> None:
         raise KilnError("the weights take 2 GB or more in float32, too much to quantize here", "Give a quantized model")
 
 
-def _check_feeds(model: Model, feeds: Sequence[Mapping[str, Array]]) -> None:
-    if not feeds or not model.graph.inputs:
+def _require_finite(samples: Sequence[Sample]) -> None:
+    for sample in samples:
+        for name, array in sample.inputs.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise KilnError(
+                    f'input "{name}" of sample {sample.name} is not finite', "For int8, give finite samples"
+                )
+
+
+def _check_samples(model: Model, samples: Sequence[Sample]) -> None:
+    if not samples or not model.graph.inputs:
         raise KilnError("int8 needs samples of the model's inputs, to find each layer's range", "Add sample=")
-    for number, feed in enumerate(feeds, 1):
+    for name, feed in ((sample.name, sample.inputs) for sample in samples):
         for port in model.graph.inputs:
             if port.name not in feed:
-                raise KilnError(f'sample {number} lacks input "{port.name}"', "For int8, give every input")
+                raise KilnError(f'sample {name} lacks input "{port.name}"', "For int8, give every input")
             shape, sizes = feed[port.name].shape, port.shape
             fixed = [(axis, size) for axis, size in enumerate(sizes or ()) if isinstance(size, int) and size > 0]
             if sizes is not None and (len(sizes) != len(shape) or any(shape[axis] != size for axis, size in fixed)):
                 raise KilnError(
-                    f'sample {number} gives input "{port.name}" the shape {shape}, but the model takes {sizes}'
+                    f'sample {name} gives input "{port.name}" the shape {shape}, but the model takes {sizes}'
                 )
             # An infinity may be a mask, which stays in float. `_check_scales` catches the others.
             if feed[port.name].dtype.kind == "f" and np.isnan(feed[port.name]).any():
-                raise KilnError(f'sample {number} has a NaN in input "{port.name}"', "For int8, give finite samples")
+                raise KilnError(f'sample {name} has a NaN in input "{port.name}"', "For int8, give finite samples")
 
 
 @contextlib.contextmanager

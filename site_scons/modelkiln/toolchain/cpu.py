@@ -20,10 +20,11 @@ X86_LEVELS = {
 }
 # The flag for VNNI at each level that can have it. The two have different encodings.
 _VNNI_FLAGS = {"x86-64-v3": "avx_vnni", "x86-64-v4": "avx512_vnni"}
-_ARM_FLAGS = {"dotprod": "asimddp", "fp16": "asimdhp"}
+# Their bits in Linux's AT_HWCAP. Every Arm Mac has both.
+_ARM_EXTENSIONS, _AT_HWCAP = {"dotprod": 20, "fp16": 10}, 16
 # In a worker, this holds `Cpu.name`.
 CPU_VARIABLE = "MODELKILN_KERNEL_CPU"
-# In a receipt's details, this holds `Cpu.name` if a kernel uses VNNI.
+# In a receipt's details, this holds such a name if a kernel uses optional instructions.
 NEEDED_CPU = "needed_cpu"
 _IDENTITY = ("flags", "Features", "cpu family", "model", "CPU implementer", "CPU part")
 
@@ -86,20 +87,34 @@ def can_run(name: str) -> bool:
     return level in _runnable_levels() and (not extension or _VNNI_FLAGS[level] in _flags())
 
 
+def lacks_extensions(name: str) -> bool:
+    """Whether a CPU of this machine's architecture is named with optional instructions that this one lacks."""
+    base, *extensions = name.split("+")
+    if this_machine() == "x86_64":
+        return base in X86_LEVELS and not can_run(name)
+    return base not in X86_LEVELS and not set(extensions) <= set(_arm_extensions())
+
+
 def _extension_of(base: str) -> str:
     return "vnni" if base in _VNNI_FLAGS else "" if base in X86_LEVELS else "dotprod"
 
 
 def _own_name() -> str:
     if this_machine() != "x86_64":
-        found = [name for name, flag in _ARM_FLAGS.items() if flag in _flags() or sys.platform == "darwin"]
-        return "+".join(["generic", *found])
+        return "+".join(["generic", *_arm_extensions()])
     level = _runnable_levels()[-1] if sys.platform == "linux" else "x86-64-v3"
     return f"{level}+vnni" if _VNNI_FLAGS.get(level) in _flags() else level
 
 
+def _arm_extensions() -> list[str]:
+    import ctypes
+
+    bits = ctypes.CDLL(None).getauxval(_AT_HWCAP) if sys.platform == "linux" else -1
+    return [name for name, bit in _ARM_EXTENSIONS.items() if bits >> bit & 1 and this_machine() == "arm64"]
+
+
 def _flags() -> set[str]:
-    return {flag for name, value in _identity() if name in ("flags", "Features") for flag in value.split()}
+    return {flag for name, value in _identity() if name == "flags" for flag in value.split()}
 
 
 def _runnable_levels() -> list[str]:

@@ -119,7 +119,8 @@ class Trial:
         if twin and check == "tinygrad":
             try:
                 # With no edge calls, the artifact is not run again.
-                if held := check_held(twin, dict, actual, self._expectation, self._spec, self._is_same):
+                held = check_held(twin, dict, actual, self._expectation, self._spec, self._is_same)
+                if not isinstance(held, str):
                     return "", held.weak
             except CheckFailed as error:
                 return error.cause, ""

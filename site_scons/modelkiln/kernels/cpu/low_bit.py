@@ -31,10 +31,12 @@ _ROUND = """
       const int bits = ((const int __attribute__((may_alias)) *)from)[i] & 0x7fffffff;
       largest.bits = bits > largest.bits ? bits : largest.bits;
     }
-    scale.value = largest.value / 32512;
-    const float inverse = scale.value < 1.2e-38f ? 0 : 1 / scale.value;
+    // An infinity makes the block NaN. Tiny numbers are enlarged first, so that their inverse is finite.
+    scale.value = largest.value / 32512 + (largest.value - largest.value);
+    const float boost = largest.value < 1e-20f ? 0x1p64f : 1;
+    const float inverse = largest.bits ? 32512 / (largest.value * boost) : 0;
     for (long i = 0; i < LENGTH; i++) {
-      const int number = (short)quantized(from[i] * inverse, 0, -32512, 32512);
+      const int number = (short)quantized(from[i] * boost * inverse, 0, -32512, 32512);
       sum += number;
       if (PLANES == 1) ((short __attribute__((may_alias)) *)to)[i] = number;
       else ((signed char *)to)[i] = number, ((signed char *)to)[LENGTH + i] = (number + 128) >> 8;

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from modelkiln.base.errors import KilnError
 from modelkiln.core.receipt import Receipt
 from modelkiln.shipping.release import provenance
-from modelkiln.toolchain.cpu import NEEDED_CPU, X86_LEVELS, can_run, choose_cpu, this_machine
+from modelkiln.toolchain.cpu import NEEDED_CPU, X86_LEVELS, can_run, choose_cpu, lacks_extensions, this_machine
 from modelkiln.toolchain.gpus import ADRENO
 
 _NVIDIA = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # a PC, a Jetson, WSL
@@ -44,6 +44,8 @@ def _runs(architecture: str, level: str, cpu: str | None) -> bool:
     named = (cpu or "native").strip().lower()
     if level.endswith("+vnni") and named not in ("x86_64", "amd64"):
         return can_run(level) if named == "native" else named == level
+    if named == "native" and "+" in level and lacks_extensions(level):
+        return False
     named, level = named.partition("+")[0], level.partition("+")[0]
     if named == "native":
         has_architecture, has_level = choose_cpu(None).architecture.split(",")[:2]

@@ -1,19 +1,31 @@
 """A model's helper threads, each case in a process of its own."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import modelkiln
+from modelkiln.backends.tinygrad.constants import JOINED
+from modelkiln.backends.tinygrad.internals.calls import DirectCall
+from modelkiln.backends.tinygrad.internals.launch import relocatable
+from modelkiln.backends.tinygrad.runtime.threads import Team
 from modelkiln.frontends.cli.main import main
+from modelkiln.kernels.kernel import Kernel, Load
+from modelkiln.native import compilers, driver, link
+from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
+from modelkiln.toolchain.cpu import choose_cpu
 from tests.kernels.quantized_graphs import QuantizedGraph
 from tests.onnx_models import floats, linear, save
 from tests.support import Project
 
 SETUP = """
-import gc, os, pathlib, signal, threading, time
+import ctypes, gc, os, pathlib, signal, threading, time
 import numpy as np
 import modelkiln
 from modelkiln.workers.limits import core_quota
@@ -35,6 +47,7 @@ def busy_nanoseconds(thread):
     return time.clock_gettime_ns(time.pthread_getcpuclockid(thread.ident))
 """
 COUNTS = """
+threading.stack_size(1 << 16)
 for threads in (2, 3, 7):
     check(modelkiln.Session("m.pkl", threads=threads, deadline=60 if threads == 3 else None).run)
     check(lambda **inputs: modelkiln.run("m.pkl", **inputs), threads=threads)
@@ -44,6 +57,13 @@ for threads in (2, 3, 7):
 check(lambda **inputs: modelkiln.run("m.pkl", **inputs), threads=1)
 check((session := modelkiln.Session("m.pkl")).run)
 assert bool(helpers()) == (len(os.sched_getaffinity(0)) > 1 and core_quota() != 1)
+os.nice(1), ctypes.CDLL("libm.so.6").fesetround(0x400)  # downwards, on x86
+right[:] = [modelkiln.run("m.pkl", **call, threads=1) for call in calls]
+check(session.run)
+assert {os.getpriority(os.PRIO_PROCESS, helper.native_id) for helper in helpers()} <= {os.nice(0)}
+ctypes.CDLL("libm.so.6").fesetround(0)
+right[:] = [modelkiln.run("m.pkl", **call, threads=1) for call in calls]
+check(session.run)
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 check(session.run)
 assert not helpers()
@@ -91,6 +111,22 @@ def project(tmp_path_factory, session, new_cache):
 
 def test_the_bits_do_not_depend_on_the_threads_whose_number_follows_the_usable_cores(project):
     project.python("-c", SETUP + COUNTS)
+
+
+def test_two_parts_run_at_the_same_time():
+    meet = "EACH_TASK(task, 2) { __atomic_add_fetch(out + 2, 1, 5); long spin = 1L << 35;"
+    meet += " while (__atomic_load_n(out + 2, 5) < 2 && --spin); out[task] = spin > 0; }"
+    kernel, cpu = Kernel("meet", meet, (3,), "int32", {"x": "int32"}, {}, tasks=2), choose_cpu(None).architecture
+    code, start = (relocatable(compilers.compiled(text, cpu)) for text in (kernel.source(), driver.DRIVER))
+    step = Step("meet", code, (Argument(Buffer("state", 12)),) * 2, Load(tasks=2, length=100))
+    program, met = link.link(Schedule([step]), start, cpu), np.zeros(3, np.int32)
+    (memory := mmap.mmap(-1, len(program), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)).write(program)
+    function = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+    buffer = SimpleNamespace(_buf=SimpleNamespace(va_addr=met.ctypes.data))
+    (direct := DirectCall(None)).add(JOINED, SimpleNamespace(fxn=function), [buffer])
+    (team := Team(direct)).run(2)
+    team.stop()
+    assert met.tolist() == [1, 1, 2]
 
 
 def test_bench_takes_a_number_of_threads(project, cli):

@@ -130,8 +130,7 @@ def _quantize(model: Model, spec: jobs.PlanSpec) -> dict[str, int]:
     from modelkiln.oracles.to_int8 import TENSORRT, quantize
 
     context.progress("quantizing to int8")
-    feeds = [sample.inputs for sample in load_samples(spec.sample, model)]
-    return quantize(model, spec.onnx, feeds, spec.quantized, TENSORRT)
+    return quantize(model, spec.onnx, load_samples(spec.sample, model), spec.quantized, TENSORRT)
 
 
 def _check_quantization(model: Model, spec: jobs.PlanSpec, details: Json) -> list[Check]:

@@ -12,7 +12,8 @@ from tinygrad.nn.state import get_parameters
 from modelkiln.backends.tinygrad.internals import generation
 from modelkiln.backends.tinygrad.internals.buffers import bytes_in, upload
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
-from modelkiln.backends.tinygrad.internals.launch import parts_by_code, relocatable
+from modelkiln.backends.tinygrad.internals.launch import loads, relocatable
+from modelkiln.kernels.kernel import Load
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
 # One of the capture's own launches, by its index, or a new program with the buffers that it takes.
@@ -60,7 +61,7 @@ class Calls:
             used = [uop for argument in call.src[1:] for uop in argument.toposort() if _is_storage(uop)]
             return Step(call.src[0].op.name, None, tuple(Argument(self._buffer(base)) for base in used))
         arguments = tuple(Argument(self._buffer(base), offset) for base, offset in places)
-        return Step(record.name, code, arguments, parts_by_code.get(_binary_of(call.src[0], record), 1))
+        return Step(record.name, code, arguments, loads.get(_binary_of(call.src[0], record), Load()))
 
     def _code_of(self, body: Any, record: Any) -> bytes | None:
         if body not in self._codes:
@@ -139,7 +140,7 @@ class Items:
         program = getattr(item.prg, "p", None)
         if not program or program.device != "CPU" or not (code := _code(program, program.lib)):
             return Step(type(item.prg).__name__, None, tuple(arguments))
-        return Step(program.name, code, tuple(arguments[slot] for slot in program.globals), parts_by_code.get(code, 1))
+        return Step(program.name, code, tuple(arguments[slot] for slot in program.globals), loads.get(code, Load()))
 
 
 def extract(capture: Any) -> Calls | Items:

@@ -17,7 +17,7 @@ from modelkiln.backends.tinygrad.constants import uses_hcq2
 from modelkiln.backends.tinygrad.internals import generation, patches
 from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, KERNELS, uses
-from modelkiln.kernels.kernel import Grid, Kernel
+from modelkiln.kernels.kernel import Grid, Kernel, Load
 from modelkiln.kernels.machine import Machine
 from modelkiln.native import compilers
 from modelkiln.toolchain.cpu import CPU_VARIABLE, X86_LEVELS, choose_cpu
@@ -28,10 +28,10 @@ compile_later = False
 # Otherwise: the binaries by their text, and how many of them were not in the cache.
 binaries: dict[str, bytes] = {}
 newly_compiled = 0
-# For the linker: `Kernel.parts`, by the kernel's code.
-parts_by_code: dict[bytes, int] = {}
-# The CPU's name, once a launched kernel needs more than its x86 level has.
-needed_cpu: str | None = None
+# For the linker: each kernel's load, by its code.
+loads: dict[bytes, Load] = {}
+# The optional instructions that the launched kernels use.
+_extensions: set[str] = set()
 
 
 def machine() -> Machine:
@@ -59,6 +59,13 @@ def _cpu_name(architecture: str) -> str:
     if name == "native":
         return choose_cpu(name).name
     return "+".join([name, *extensions]) if family != "x86_64" else name if name in X86_LEVELS else "x86-64-v3"
+
+
+def needed_cpu() -> str | None:
+    """The CPU's name with the optional instructions that the launched kernels use, if they use any."""
+    if not _extensions:
+        return None
+    return "+".join([_cpu_name(architecture_of(Device["CPU"].renderer)).partition("+")[0], *sorted(_extensions)])
 
 
 def _cpu(architecture: str) -> Machine:
@@ -94,9 +101,7 @@ def prepare(kernels: Sequence[Kernel]) -> None:
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
-    global needed_cpu
-    if kernel.uses_vnni:
-        needed_cpu = _cpu_name(architecture_of(Device["CPU"].renderer))
+    _extensions.update(kernel.extensions)
     memory = Tensor.empty(kernel.buffer_size, dtype=tinygrad_dtype(kernel.dtype))
     prepare([kernel])
     kernel = dataclasses.replace(kernel, traffic=sum(tensor.nbytes() for tensor in (memory, *inputs)))
@@ -161,7 +166,7 @@ def _with_code(pending: Any, text: str, binary: bytes) -> Any:
     sink, parameters, kernel = pending.src[0], pending.src[-2].src, pending.src[-1].arg
     code = binary if kernel.grid or uses(CAPTURE) else relocatable(binary)  # 0.14 loads object files itself
     assert code, f"{kernel.name} calls a library"
-    parts_by_code[code] = kernel.parts
+    loads[code] = kernel.load
     return _machine_program(sink, parameters, {0}, text, code, kernel.grid)
 
 

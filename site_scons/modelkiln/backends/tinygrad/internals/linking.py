@@ -21,7 +21,7 @@ def link_kernels(capture: Any) -> None:
     if not launch.machine().runs_c:
         return
     found = extract(capture)
-    if sum(step.parts for step in found.schedule.steps if link.can_link(step)) < 2:
+    if sum(step.load.parts for step in found.schedule.steps if link.can_link(step)) < 2:
         return
     architecture, twins = launch.architecture_of(Device["CPU"].renderer), _twins(capture)
 

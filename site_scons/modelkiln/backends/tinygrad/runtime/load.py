@@ -20,7 +20,7 @@ from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Receipt
 from modelkiln.pickles.diagnose import refuse_other_tree
-from modelkiln.toolchain.cpu import NEEDED_CPU, can_run, choose_cpu
+from modelkiln.toolchain.cpu import NEEDED_CPU, lacks_extensions
 
 
 class Loaded(NamedTuple):
@@ -63,8 +63,8 @@ def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
 
     def read(receipt: Receipt | None) -> tuple[dict[Any, Any], Json]:
         details = receipt.details if receipt else {}
-        if (needed := details.get(NEEDED_CPU)) and not can_run(needed):
-            fix = f"Build it here, or with MODELKILN_CPU={choose_cpu(None).name}."
+        if (needed := details.get(NEEDED_CPU)) and lacks_extensions(needed):
+            fix = "Build it here, or name this machine's CPU in MODELKILN_CPU."
             raise KilnError(f"holds {needed} code, which this CPU cannot run", fix, display_path(path))
         if tree := tree_in_use():
             # Another tree may load the pickle with no error and then misread it.

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.base.errors import KilnError
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from modelkiln.backends.tinygrad.internals.calls import DirectCall
 
 _FUNCTIONS = {"lock": "mutex_lock", "unlock": "mutex_unlock", "wait": "cond_wait", "wake": "cond_broadcast"}
+_STACK_BYTES = 8 << 20
 
+_STARTING = threading.Lock()
 _teams: "weakref.WeakSet[Team]" = weakref.WeakSet()
 # Those of a team that was dropped may not have ended yet.
 _all_helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
@@ -73,7 +75,7 @@ class Team:
             return
         self._shared = pool = _new_pool(threads)
         self._close = weakref.finalize(self, _close, pool)
-        with contextlib.suppress(RuntimeError):  # at a limit on threads, the others do those parts
+        with _with_a_large_stack(), contextlib.suppress(RuntimeError):  # at a limit on threads, fewer do the work
             for number in range(1, threads):
                 arguments = (ctypes.byref(pool), ctypes.c_long(number))
                 helper = threading.Thread(target=self._call.serve, args=arguments, name="modelkiln", daemon=True)
@@ -92,10 +94,21 @@ def stop_all() -> None:
         helper.join()
 
 
+@contextlib.contextmanager
+def _with_a_large_stack() -> Iterator[None]:
+    """Python has only one setting for the stacks of all new threads."""
+    with _STARTING:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            yield
+        finally:
+            threading.stack_size(usual)
+
+
 def _scheduling() -> tuple[Any, ...]:
     if not hasattr(os, "sched_getaffinity"):
         return ()
-    return os.sched_getaffinity(0), os.sched_getscheduler(0), os.sched_getparam(0)
+    return os.sched_getaffinity(0), os.sched_getscheduler(0), os.sched_getparam(0), os.getpriority(os.PRIO_PROCESS, 0)
 
 
 @functools.cache

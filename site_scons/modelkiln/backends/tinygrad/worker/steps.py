@@ -57,8 +57,8 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
 
         drop_cpu_binaries(artifact)
         details["retargetable"] = True
-    if launch.needed_cpu:
-        details[NEEDED_CPU] = launch.needed_cpu
+    if needed := launch.needed_cpu():
+        details[NEEDED_CPU] = needed
     details["counts"] = counts.count(artifact)
     if approximations := approximations_on(Device.DEFAULT, is_exact):
         details["approximations"] = approximations

@@ -19,7 +19,7 @@ from modelkiln.backends.tinygrad.runtime.runner import call, call_in_sequence
 from modelkiln.backends.tinygrad.worker.checks.edges import judge_edges
 from modelkiln.backends.tinygrad.worker.checks.expectation import Expectation, expectation
 from modelkiln.backends.tinygrad.worker.checks.stored_calls import StoredCalls, keep_for_the_device
-from modelkiln.base.errors import CheckFailed, about
+from modelkiln.base.errors import CheckFailed, about, error_text
 from modelkiln.core.receipt import NO_ORACLE, Check
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.shapes import quoted
@@ -68,10 +68,13 @@ def _checks(
             return [no_oracle(name, expected), *_accuracy(expected, actual, spec)]
         if (wanted := {key for each in expected.calls for key in each.outputs}) - actual[0].keys():
             raise CheckFailed(f"the artifact returns {quoted(actual[0])}, not {quoted(sorted(wanted))}")
-        run, passed = functools.partial(call, loaded), None
+        run = functools.partial(call, loaded)
+        passed: Check | str = ""
         if spec.twin and (twin := _load_twin(spec.twin)):
             passed = check_held(twin, run, actual, expectation, spec, spec.twin.runs_the_same_kernels)
-        passed = passed or with_edges(_judged(actual, expectation, spec, name, rounding), run, expectation, spec)
+        if isinstance(passed, str):
+            plain = with_edges(_judged(actual, expectation, spec, name, rounding), run, expectation, spec)
+            passed = replace(plain, note="; ".join(filter(None, [plain.note, passed])))
         checks = [passed, *_accuracy(expected, actual, spec)]
     if for_device:
         measured = measured_outputs(expected, actual[0], spec.metric)
@@ -96,8 +99,8 @@ def check_held(
     plain: Expectation,
     spec: ModelSpec,
     runs_the_same_kernels: bool,
-) -> Check | None:
-    """Check a quantized model layer by layer. None if that settles nothing, so that the plain check must decide."""
+) -> Check | str:
+    """Check a quantized model layer by layer. Or say why that settles nothing, so that the plain check must decide."""
     from modelkiln.backends.tinygrad.worker.checks.held import Holding
 
     try:
@@ -106,11 +109,11 @@ def check_held(
     except CheckFailed:
         if holding.is_decisive(run, runs_the_same_kernels):
             raise
+        return "the check by layers failed, but does not settle this model"
     except MemoryError:
         raise
-    except Exception:  # The oracle cannot run the edited graph. Each runtime has exception types of its own.
-        pass
-    return None
+    except Exception as error:  # Each runtime has exception types of its own.
+        return f"the check by layers could not run ({error_text(str(error))[:200] or type(error).__name__})"
 
 
 def compare_with_oracle(

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import replace
 
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.base.errors import KilnError, about
@@ -23,6 +24,6 @@ def calibrate(task: jobs.Quantize) -> Json:
             )
         shapes = bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants))
         constants = constant_inputs(model, spec.constants, spec.shapes)
-        feeds = [sample.inputs | constants for sample in read_samples(spec.sample, model, shapes)]
-        nodes = quantize(model, spec.source, feeds, task.destination)
+        samples = [replace(each, inputs=each.inputs | constants) for each in read_samples(spec.sample, model, shapes)]
+        nodes = quantize(model, spec.source, samples, task.destination)
     return {"quantized": nodes, "quantized_sha256": sha256_file(task.destination)}
