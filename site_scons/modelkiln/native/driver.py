@@ -85,7 +85,7 @@ static __attribute__((noinline)) void work(Pool *pool, const long own) {
 }
 
 static __attribute__((noinline)) void serve(Pool *pool, long thread) {
-  for (unsigned seen = LOAD(pool->step_number); !LOAD(pool->is_closed);) {
+  for (unsigned seen = 0; !LOAD(pool->is_closed);) {
     #pragma nounroll
     for (long spin = 0; spin < SPINS && LOAD(pool->step_number) == seen && LOAD(pool->is_calling); spin++) RELAX();
     if (LOAD(pool->step_number) == seen) {

@@ -115,7 +115,7 @@ def test_the_bits_do_not_depend_on_the_threads_whose_number_follows_the_usable_c
 
 def test_two_parts_run_at_the_same_time():
     meet = "EACH_TASK(task, 2) { __atomic_add_fetch(out + 2, 1, 5); long spin = 1L << 35;"
-    meet += " while (__atomic_load_n(out + 2, 5) < 2 && --spin); out[task] = spin > 0; }"
+    meet += " while (__atomic_load_n(out + 2, 5) < 2 && --spin) {} out[task] = spin > 0; }"
     kernel, cpu = Kernel("meet", meet, (3,), "int32", {"x": "int32"}, {}, tasks=2), choose_cpu(None).architecture
     code, start = (relocatable(compilers.compiled(text, cpu)) for text in (kernel.source(), driver.DRIVER))
     step = Step("meet", code, (Argument(Buffer("state", 12)),) * 2, Load(tasks=2, length=100))
