@@ -17,6 +17,7 @@ from modelkiln.compiler.declining import choose_kernels, require, require_attrib
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.quantization import encoding, steps_behind, stored_steps
 from modelkiln.compiler.shapes import PLACEMENT, window_over
+from modelkiln.compiler.views import view_of
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels.channelwise import MOST_EXACT_TAPS
 from modelkiln.kernels.cpu import dots, gathered, integer_winograd, saturation
@@ -165,7 +166,7 @@ def _is_rectified(steps: Value, zero: Value) -> bool:
     """Whether few of the bytes are likely to be near the top of their range. This decides only the speed."""
     if zero.is_host_constant:
         return bool(zero.array.item() <= np.iinfo(steps.dtype).min + _NEAR_THE_LEAST)
-    nodes = [node] if (node := steps.made_by("QuantizeLinear")) else []
+    nodes = [node] if (node := view_of(steps).base.made_by("QuantizeLinear")) else []
     for _ in range(4):  # the length of a GELU that is written out
         nodes = [value.producer for node in nodes for value in node.inputs if value and value.producer]
         if any(node.kind in _RECTIFIERS for node in nodes):
