@@ -39,7 +39,9 @@ class Contender:
         with contextlib.suppress(BrokenPipeError):
             print(file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
-            raise Failed(f"{self._name} ended: {self._log.read_text().strip()[-600:]}")
+            raise Failed(
+                f"{self._name} ended with status {self._process.wait()}: {self._log.read_text().strip()[-600:]}"
+            )
         self._process.send_signal(signal.SIGSTOP)
         resident = psutil.Process(self._process.pid).memory_info().rss
         self.figures["host_bytes"] = max(self.figures["host_bytes"], resident)

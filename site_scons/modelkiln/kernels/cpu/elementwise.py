@@ -19,9 +19,25 @@ _EACH_ELEMENT = """
 _BY_TABLE = """
   __typeof__(*out) table[256];
   AT_ONCE for (int byte = 0; byte < 256; byte++) EPILOGUE((__typeof__(*x))byte, 0, byte)
-  const long end = END_TASK(SIZE);
+  long at = FIRST_TASK(SIZE), end = END_TASK(SIZE);
+  #ifdef __AVX2__
+  // A shuffle looks up 16 entries, and gives 0 for a negative index. So each row holds its difference from the one
+  // before, and the rows up to a byte's own add up to its entry. The sign bit chooses between the table's halves.
+  typedef char bytes __attribute__((vector_size(32), aligned(1), may_alias));
+  bytes rows[16];
+  for (long row = 0; sizeof *out == 1 && row < 16; row++)
+    for (long i = 0; i < 32; i++)
+      rows[row][i] = (int)table[row * 16 + i % 16] ^ (row % 8 ? (int)table[row * 16 - 16 + i % 16] : 0);
+  for (; sizeof *out == 1 && at + 32 <= end; at += 32) {
+    bytes given = *(const bytes *)(x + at), index = given & 127, low = {0}, high = {0};
+    #pragma unroll
+    for (long row = 0; row < 8; row++, index -= 16)
+      low ^= __builtin_ia32_pshufb256(rows[row], index), high ^= __builtin_ia32_pshufb256(rows[row + 8], index);
+    *(bytes *)(out + at) = __builtin_ia32_pblendvb256(low, high, given);
+  }
+  #endif
   _Pragma("clang loop vectorize(disable) unroll_count(8)")
-  for (long at = FIRST_TASK(SIZE); at < end; at++) out[at] = table[(unsigned char)x[at]];
+  for (; at < end; at++) out[at] = table[(unsigned char)x[at]];
 """
 _COSTLY = ("error_function", "exponential", "hyperbolic_tangent", "sigmoid")
 # Zero is always within the range, and NaN is passed over.

@@ -25,6 +25,7 @@ DEEPEST = 1 << 15
 _LARGEST_BLOCK, _SMALL_BLOCK = 128 << 10, 12 << 10
 # A float16 sum moves into a float32 one after this many terms.
 _FLOAT16_TERMS = 64
+_SHORT = 256
 # The inputs that an integer kernel may have. The last is for pmaddubsw alone.
 _CORRECTIONS = {"column_sums": "int32", "weight_zeros": "int32", "large_weights": "uint8"}
 
@@ -45,7 +46,7 @@ _GATHER = """
           COPY(to + (i * KERNEL_W + j) * TAP, corner + (i * DILATION_H * IN_W + j * DILATION_W) * IN_C,
                TAPS_IN_RUN * TAP)
     } else {
-      #pragma nounroll
+      #pragma clang loop unroll_count(TAP <= 16 && KERNEL_H * KERNEL_W <= 9 ? 9 : 1)
       for (long tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {
         const long down = tap / KERNEL_W * DILATION_H, across = tap % KERNEL_W * DILATION_W;
         if ((unsigned long)(top + down) < IN_H && (unsigned long)(left + across) < IN_W)
@@ -102,7 +103,7 @@ _INTEGERS = """
 #define TOTAL int
 #define KEEP(is_first) EACH_SUM *(ints *)&tile[(TILES > 1 ? from / STAGE : 0) * ROWS + r][v * LANES] = sums[r][v];
 #if HAS_WEIGHT_ZEROS
-#define WEIGHT_TERM(channel) (unsigned)weight_zeros[channel] * row_sums[task * ROWS + r]
+#define WEIGHT_TERM(channel) (unsigned)weight_zeros[channel] * row_sums[lead * ROWS + r]
 #else
 #define WEIGHT_TERM(channel) 0u
 #endif
@@ -120,7 +121,7 @@ _FLOATS = """
 #define RESULT(channel) tile[r][c]
 """
 _STORE = """
-      const long rows = PIXELS % ROWS == 0 || first + ROWS <= PIXELS ? ROWS : PIXELS - first;
+      const long rows = (PIXELS % ROWS == 0 || start + stop * ROWS <= PIXELS ? start + stop * ROWS : PIXELS) - first;
       #define STORE(width, hint) _Pragma("nounroll") for (long r = 0; r < rows; r++) \\
         _Pragma(#hint) for (long c = 0; c < width; c++) \\
           EPILOGUE(RESULT(channel + c), channel + c, (first + r) * CHANNELS + channel + c)
@@ -148,34 +149,42 @@ _PRODUCT = f"""
       FIND_LARGE_INPUTS
       #endif
     }}
-    for (long task = first_task > 0 ? first_task : 0, end = end_task < size ? end_task : size; task < end; task++) {{
-      const WEIGHT *w = weights + (group * panels + p) * PANEL * PADDED_DEPTH;
-      NEXT_PANEL(w, PADDED_DEPTH / (RUN * STEPS), RUN * STEPS * PANEL * sizeof(WEIGHT))
-      const operand *first_row = block[task * ROWS];
-      TOTAL tile[TILES * ROWS][PANEL];
+    // Short sums are stored for several tiles at once, so that their epilogues overlap in the processor.
+    const long end = end_task < size ? end_task : size;
+    for (long lead = first_task > 0 ? first_task : 0; lead < end; lead += LATE) {{
+      TOTAL totals[LATE * TILES * ROWS][PANEL], (*tile)[PANEL] = totals;
+      const long stop = LATE > 1 && end < lead + LATE ? end : lead + LATE;
       #pragma nounroll
-      for (long from = 0; from < PADDED_DEPTH; from += STAGE) {{
-        const long to = from + STAGE < PADDED_DEPTH ? from + STAGE : PADDED_DEPTH;
-        sums_type sums[ROWS][PANEL / LANES];
-        EACH_SUM sums[r][v] = (sums_type){{0}};
-        long k = from;
-        #if HAS_LARGE_WEIGHTS
-        const unsigned char *is_large = large_weights + (group * panels + p) * CHUNKS, *has_large = large_inputs[task];
+      for (long task = lead; task < stop; task++, tile += ROWS) {{
+        const WEIGHT *w = weights + (group * panels + p) * PANEL * PADDED_DEPTH;
+        NEXT_PANEL(w, PADDED_DEPTH / (RUN * STEPS), RUN * STEPS * PANEL * sizeof(WEIGHT))
+        const operand *first_row = block[task * ROWS];
         #pragma nounroll
-        for (; k + CHUNK <= to; k += CHUNK, is_large++, has_large++) MULTIPLY_CHUNK(CHUNK)
-        if (PADDED_DEPTH % CHUNK) MULTIPLY_CHUNK(PADDED_DEPTH % CHUNK)
-        #else
-        #pragma clang loop unroll_count(UNROLL)
-        for (; k + RUN * STEPS <= to; k += RUN * STEPS) {{
-          if (AHEAD) __builtin_prefetch(w + AHEAD);
-          FETCH_NEXT_PANEL
-          MULTIPLY(k, STEPS)
+        for (long from = 0; from < PADDED_DEPTH; from += STAGE) {{
+          const long to = from + STAGE < PADDED_DEPTH ? from + STAGE : PADDED_DEPTH;
+          sums_type sums[ROWS][PANEL / LANES];
+          EACH_SUM sums[r][v] = (sums_type){{0}};
+          long k = from;
+          #if HAS_LARGE_WEIGHTS
+          const unsigned char *is_large = large_weights + (group * panels + p) * CHUNKS;
+          const unsigned char *has_large = large_inputs[task];
+          #pragma nounroll
+          for (; k + CHUNK <= to; k += CHUNK, is_large++, has_large++) MULTIPLY_CHUNK(CHUNK)
+          if (PADDED_DEPTH % CHUNK) MULTIPLY_CHUNK(PADDED_DEPTH % CHUNK)
+          #else
+          #pragma clang loop unroll_count(UNROLL)
+          for (; k + RUN * STEPS <= to; k += RUN * STEPS) {{
+            if (AHEAD) __builtin_prefetch(w + AHEAD);
+            FETCH_NEXT_PANEL
+            MULTIPLY(k, STEPS)
+          }}
+          if (PADDED_DEPTH % (RUN * STEPS) && k < to) MULTIPLY(k, PADDED_DEPTH / RUN % STEPS)
+          #endif
+          KEEP(from == 0)
         }}
-        if (PADDED_DEPTH % (RUN * STEPS) && k < to) MULTIPLY(k, PADDED_DEPTH / RUN % STEPS)
-        #endif
-        KEEP(from == 0)
       }}{KEEP_SUMS_IN_REGISTERS}
-      const long first = start + task * ROWS, channel = group * GROUP_CHANNELS + p * PANEL;
+      tile = totals;
+      const long first = start + lead * ROWS, channel = group * GROUP_CHANNELS + p * PANEL;
       <store>
     }}
   }}
@@ -252,6 +261,7 @@ def _product(
         "PADDED_DEPTH": runs * run,
         "STAGE": runs * run,
         "TILES": 1,
+        "LATE": 8 if runs * run <= _SHORT else 1,
         "BLOCK_WIDTH": row_bytes // dot.operand_bytes,
         "BATCHES": groups,
         "CHANNELS": channels,

@@ -68,7 +68,7 @@ _PRODUCT = f"""
     }}
     const stored *w = (const stored *)weights + (batch * panels + p) * KERNEL_H * KERNEL_W * DEPTH;
     NEXT_PANEL(w, KERNEL_H * KERNEL_W * DEPTH, sizeof(stored))
-    #pragma nounroll
+    #pragma clang loop unroll_count(GROUPS > 1 && DEPTH <= 8 && KERNEL_H * KERNEL_W <= 9 ? 9 : 1)
     for (long tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {{
       long down = tap / KERNEL_W * DILATION_H, across = tap % KERNEL_W * DILATION_W;
       const float *rows[ROWS];
