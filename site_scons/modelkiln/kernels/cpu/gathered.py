@@ -25,6 +25,7 @@ DEEPEST = 1 << 15
 _LARGEST_BLOCK, _SMALL_BLOCK = 128 << 10, 12 << 10
 # A float16 sum moves into a float32 one after this many terms.
 _FLOAT16_TERMS = 64
+# Sums of up to this many terms count as short.
 _SHORT = 256
 # The inputs that an integer kernel may have. The last is for pmaddubsw alone.
 _CORRECTIONS = {"column_sums": "int32", "weight_zeros": "int32", "large_weights": "uint8"}

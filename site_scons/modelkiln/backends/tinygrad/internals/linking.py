@@ -20,10 +20,12 @@ def link_kernels(capture: Any) -> None:
     """Replace each run of a model's CPU kernels by one linked program. Nothing else may hold the model's weights."""
     if not launch.machine().runs_c:
         return
-    found = extract(capture)
-    if sum(step.load.parts for step in found.schedule.steps if link.can_link(step)) < 2:
+    found, twins = extract(capture), _twins(capture)
+    # In a cross build, a step is linked only if its twin can be too.
+    steps = [step if twins.get(step.code, step.code) else replace(step, code=None) for step in found.schedule.steps]
+    if sum(step.load.parts for step in steps if link.can_link(step)) < 2:
         return
-    architecture, twins = launch.architecture_of(Device["CPU"].renderer), _twins(capture)
+    architecture = launch.architecture_of(Device["CPU"].renderer)
 
     def program_of(run: Schedule, is_for_other_cpu: bool = False) -> Any:
         written = {slot for slot, buffer in enumerate(run.buffers) if buffer.is_written}
@@ -35,7 +37,7 @@ def link_kernels(capture: Any) -> None:
         return generation.generator()(program, Device["CPU"].renderer) if cross_cpu.architecture else program
 
     launches, done = list[Launch](), 0
-    for run in link.runs(link.pool_scratch(link.pool_weights(found.schedule))):
+    for run in link.runs(link.pool_scratch(link.pool_weights(Schedule(steps)))):
         if not link.can_link(run.steps[0]):
             launches.append(done)
         elif cross_cpu.architecture:
@@ -57,7 +59,8 @@ def _twins(capture: Any) -> dict[bytes | None, bytes | None]:
     """In a cross build, the host's code for the code of each kernel."""
     programs = dict.fromkeys(cpu_kernels(capture._linear)) if cross_cpu.architecture else ()
     pairs = ((program, cross_cpu.twin_of(program)) for program in programs)
-    return {launch.relocatable(own.src[-1].arg): launch.relocatable(twin.src[-1].arg) for own, twin in pairs}
+    codes = ([launch.relocatable(each.src[-1].arg) for each in pair] for pair in pairs)
+    return {own: twin for own, twin in codes if own}
 
 
 def unlinked(call: Any) -> Iterator[Any]:
