@@ -105,7 +105,7 @@ def with_addend(builder: Builder, machine: Machine, kernel: Node, addend: Value)
     """The kernel node's epilogue with a value added. Its first constant by channel becomes the bias."""
     assert kernel.epilogue
     parts, bias = affine_parts(kernel.epilogue), _channel_vector(kernel, addend)
-    # In a GELU that is written out. The sum is cheaper than its term, which must be accurate near zero.
+    # A written-out GELU has 1 + erf(x). That is cheaper than erf(x) alone, which needs a second formula near zero.
     if kernel.epilogue.text == _FORMULAS["Erf"][0] and bias is not None and (bias == 1).all():
         return Expression("one_plus_error_function({0})", kernel.epilogue.arguments)
     # A second constant is a step of its own, because adding the two constants first would round differently.
@@ -150,7 +150,7 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
     array = builder.convert(
         builder.channels_last(builder.reshape(value, aligned), axis), machine.working_type(value.dtype)
     )
-    # A remainder would keep the loop from being vectorized.
+    # Avoid the % operator where possible, because it keeps the loop from being vectorized.
     known = {1: "0", shape[axis]: "CHANNEL", kernel.output.size: "PLACE"}
     return Expression(f"{{array}}[{known.get(value.size, f'(PLACE) % {value.size}')}]", array=array)
 

@@ -63,7 +63,7 @@ def dequantized(given: Encoding) -> Expression:
 
 
 def quantized(real: Expression, wanted: Encoding) -> Expression:
-    """The last step of an epilogue that stores bytes. A sum's own scale and bias take in the division."""
+    """The last step of an epilogue that stores bytes. A constant scale is folded into the sum's scale and bias."""
     scale, bias = epilogue_steps.affine_parts(real) or (None, None)
     if scale is not None and wanted.is_constant:
         steps = epilogue_steps.affine(scale / wanted.step, None if bias is None else bias / wanted.step)

@@ -122,7 +122,7 @@ static __attribute__((noinline)) void share(Pool *pool, unsigned most) {
   ADD(pool->is_caller_asleep, -1), pool->unlock(pool->mutex);
 }
 """
-# It reads only the parameters that a step names, and a kernel reads only its own arguments.
+# The driver reads only the parameters that a step names, and a kernel reads only its own arguments.
 # `run(NULL, NULL, pool, number)` serves as the helper with that number, until the pool is closed.
 DRIVER = f"""
 #define MOST_ARGUMENTS {MOST_ARGUMENTS}

@@ -30,6 +30,7 @@ from modelkiln.onnx.arrays import Array
 
 # After one of these, most values lie near the bottom of their range.
 _RECTIFIERS = ("Erf", "Gelu", "Relu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu", "com.microsoft.Gelu")
+# A zero point this close to the type's minimum suggests a ReLU's output, unless so few channels suggest an image.
 _NEAR_THE_LEAST, _IMAGE_CHANNELS = 32, 4
 # In a smaller product, guarding against saturation costs more than it saves.
 _FEWEST_TERMS = 48

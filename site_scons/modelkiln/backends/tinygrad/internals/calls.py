@@ -121,7 +121,7 @@ def is_misaligned(buffer: Any) -> bool:
 def repeatable(function: Any, keywords: Mapping[str, Any]) -> Callable[[], Any]:
     """`function(**keywords)`, which has just succeeded. A TinyJit then need not examine its arguments again.
 
-    A `DirectCall` is under no watchdog, even if the function is.
+    If the result is a `DirectCall`, it bypasses the function's watchdog, so the caller must add that again.
     """
     if isinstance(function, Watched):
         unwatched = repeatable(function.watched_function, keywords)

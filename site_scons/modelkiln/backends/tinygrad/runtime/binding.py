@@ -40,6 +40,7 @@ class Binding:
         self._required = self.inputs.keys() - self._state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
         self._repeat: Callable[[], Any] | None = None
+        # If set, this replaces `_repeat`. It adds helper threads, the watchdog, or both.
         self._in_threads: Callable[[int | None], Any] | None = None
         self._is_private = False
         self._busy_devices: list[Any] = []

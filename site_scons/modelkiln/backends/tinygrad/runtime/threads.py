@@ -22,7 +22,7 @@ _STACK_BYTES = 8 << 20
 
 _STARTING = threading.Lock()
 _teams: "weakref.WeakSet[Team]" = weakref.WeakSet()
-# Those of a team that was dropped may not have ended yet.
+# Every helper thread. A dropped team's helpers may still be running, and `stop_all` must wait for them too.
 _all_helpers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
@@ -96,7 +96,7 @@ def stop_all() -> None:
 
 @contextlib.contextmanager
 def _with_a_large_stack() -> Iterator[None]:
-    """Python has only one setting for the stacks of all new threads."""
+    """Give threads started here a stack that fits our kernels. Python has only one setting, for all new threads."""
     with _STARTING:
         usual = threading.stack_size(_STACK_BYTES)
         try:
