@@ -12,13 +12,16 @@ if TYPE_CHECKING:
     from modelkiln.backends.tinygrad.worker.bounded_wait.rewrite import harden
     from modelkiln.backends.tinygrad.worker.capture.captures import Capture
     from modelkiln.base.errors import KilnError
+    from modelkiln.cameras.options import Frame, Preprocess
     from modelkiln.frontends.scons.tool import exists, generate
 
 __version__ = "0.1.0"
 __all__ = [
     "Capture",
+    "Frame",
     "KilnError",
     "Nv12",
+    "Preprocess",
     "Session",
     "Target",
     "alias",
@@ -40,6 +43,7 @@ _HOMES = {
     "backends.tinygrad.worker.bounded_wait.rewrite": ("harden",),
     "backends.tinygrad.worker.capture.captures": ("Capture",),
     "base.errors": ("KilnError",),
+    "cameras.options": ("Frame", "Preprocess"),
     "frontends.scons.tool": ("exists", "generate"),
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from modelkiln.app.options import (
 from modelkiln.backends.tinygrad.recipes.model import FRONTENDS, ModelRecipe
 from modelkiln.backends.tinygrad.recipes.tuning import PRECISIONS
 from modelkiln.base.errors import KilnError
+from modelkiln.cameras.options import Frame, Preprocess, with_camera_files
 
 
 def _assignments(texts: list[str], flag: str, read: Callable[[str], Any], form: str) -> dict[str, Any]:
@@ -58,6 +60,38 @@ def _constant(text: str) -> Any:
     return json.loads(f"[{normalized}]" if "," in normalized and not normalized.startswith("[") else normalized)
 
 
+def _numbers(text: str) -> list[int | float]:
+    return [int(word) if word.strip().isdecimal() else float(word) for word in text.strip("()[]").split(",")]
+
+
+_FRAME_SETTINGS = {"stride": int, "matrix": str, "range": str}
+_STEP_SETTINGS = dict.fromkeys(("fit", "interpolation", "channels", "camera_info"), str) | dict.fromkeys(
+    ("pad", "mean", "std"), _numbers
+)
+
+
+def _preprocess(texts: list[str]) -> dict[str, Preprocess]:
+    """Parse texts such as "images=1280x720 yuyv fit=letterbox std=255". The settings are split as a shell would."""
+    found: dict[str, Preprocess] = {}
+    readers: dict[str, Callable[[str], Any]] = {**_FRAME_SETTINGS, **_STEP_SETTINGS}
+    for text in texts:
+        head = re.fullmatch(r"\s*(.+?)\s*=\s*(\d{1,9})\s*[xX\u00d7]\s*(\d{1,9})\s+(\w+)(\s.*|)", text, re.DOTALL)
+        try:
+            name, width, height, format, rest = head.groups() if head else ()
+            pairs = [word.split("=", 1) for word in shlex.split(re.sub(r",\s+(?=[-+.\d])", ",", rest))]
+            given = {key.lower(): readers[key.lower()](value) for key, value in pairs}
+        except (KeyError, ValueError):
+            fix = f"Give 'NAME=1280x720 yuyv fit=letterbox mean=124,116,104'. The settings are {', '.join(readers)}."
+            raise KilnError(f'--preprocess is "{text:.200}"', fix) from None
+        if name in found or len(given) < len(pairs):
+            raise KilnError(f'--preprocess gives "{name}", or a setting of it, twice', "Give each once.")
+        frame = Frame(
+            int(width), int(height), format, **{key: given.pop(key) for key in _FRAME_SETTINGS & given.keys()}
+        )
+        found[name] = Preprocess(frame, **given)
+    return found
+
+
 INPUT_OPTIONS = (
     Option(
         "shapes",
@@ -84,6 +118,14 @@ INPUT_OPTIONS = (
         "an input, and the output that holds its next value; repeat for each",
         parser=REPEATED,
         read=lambda texts: _assignments(texts, "--state", str, "h_in=h_out"),
+    ),
+    Option(
+        "preprocess",
+        "'NAME=WxH FORMAT ...'",
+        "make an input from a camera's frame, as in 'images=1280x720 yuyv fit=letterbox std=255'; repeat for each",
+        parser=REPEATED,
+        read=_preprocess,
+        files=with_camera_files,
     ),
     Option("reshape", None, "let --shape replace the sizes that the file declares", False),
     Option("random_inputs", None, "take the numbers that random operators draw as inputs", False),

@@ -11,6 +11,7 @@ from tinygrad import Tensor
 from modelkiln.base.errors import KilnError
 from modelkiln.compiler import tensors
 from modelkiln.compiler.backend import Backend, using
+from modelkiln.compiler.camera import with_cameras
 from modelkiln.compiler.emit import emit
 from modelkiln.compiler.interpreter.interpreter import Interpreter
 from modelkiln.compiler.interpreter.live_slices import LiveSlices
@@ -79,7 +80,8 @@ class Compiler:
             elif not self.keeps_only_tensors:
                 raise KilnError(f'output "{port.name}" is not a tensor', "Export the model with tensors as its outputs")
         live_values = [recorder.value(item) for item in live.values() if item and item.sources]
-        return Graph(live_values, recorder.nodes, outputs, self.model.weight_bytes, self.uses_float16)
+        recorded = Graph(live_values, recorder.nodes, outputs, self.model.weight_bytes, self.uses_float16)
+        return with_cameras(recorded, self.model.cameras, backend.machine) if self.model.cameras else recorded
 
     def noise_shapes(self, backend: Backend, names: list[str]) -> dict[str, Shape]:
         """The shapes of the noise inputs that take their shape from another tensor."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from modelkiln.base.wire import Data, Span
+from modelkiln.cameras.inputs import CameraInput
 
 # ONNX's element type numbers, as numpy and ml_dtypes name them, with their width in bits.
 ELEMENT_TYPES = {
@@ -148,6 +149,18 @@ class Model:
     noise: Mapping[str, str] = field(default_factory=dict)
     # The pairs that the user declared as state.
     state: Mapping[str, str] = field(default_factory=dict)
+    # The inputs that are made from a camera's frame.
+    cameras: Mapping[str, CameraInput] = field(default_factory=dict)
+
+    @property
+    def passed_inputs(self) -> list[Port]:
+        """The inputs as a caller passes them, with a frame's bytes in place of the picture that is made from them."""
+        frames = {name: Port(name, "uint8", (camera.steps.frame.size,)) for name, camera in self.cameras.items()}
+        return [frames.get(port.name, port) for port in self.graph.inputs]
+
+    def passed_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """The same for the shapes of the graph's inputs."""
+        return {**shapes, **{name: (camera.steps.frame.size,) for name, camera in self.cameras.items()}}
 
     def successor_of(self, name: str) -> str:
         """The output that would hold an input's next value. It is empty if another input has declared that one."""

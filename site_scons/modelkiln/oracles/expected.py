@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from modelkiln.base.errors import KilnError
+from modelkiln.cameras.inputs import CameraInput
 from modelkiln.onnx.accuracy import DECLARED_STATE_STEPS, STATE_STEPS
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.graph import Model
@@ -15,6 +16,7 @@ from modelkiln.onnx.interface import Interface
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles import edge_inputs
 from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Expected
+from modelkiln.oracles.camera import preprocessed
 from modelkiln.oracles.inputs import EXTRA_STYLES, STYLES, Generator, converted
 from modelkiln.oracles.judge import blind_parts
 from modelkiln.oracles.parts import layouts_of
@@ -110,7 +112,11 @@ def with_given_outputs(expected: Expected, model: Model, samples: Sequence[Sampl
 
 
 def with_reference(
-    expected: Expected, path: Path, constants: Mapping[str, Array], interface: Interface | None = None
+    expected: Expected,
+    path: Path,
+    constants: Mapping[str, Array],
+    interface: Interface | None = None,
+    cameras: Mapping[str, CameraInput] | None = None,
 ) -> Expected:
     """Give each sample the reference model's outputs as its baseline."""
     model, failures = scan(path, interface=interface), []
@@ -119,7 +125,7 @@ def with_reference(
             runtime, calls = kind(model, path), list(expected.calls)
             for number, call in enumerate(calls):
                 if call.origin == "sample":
-                    given = {**call.inputs, **constants}
+                    given = {**preprocessed(cameras or {}, call.inputs), **constants}
                     results = runtime.run(
                         {p.name: converted(given[p.name], p) for p in model.graph.inputs if p.name in given}
                     )

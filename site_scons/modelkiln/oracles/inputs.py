@@ -25,8 +25,8 @@ Random: TypeAlias = "np.random.Generator | PortableRandom"
 
 class Generator:
     def __init__(self, model: Model, folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._ports = [port for port in model.graph.inputs if port.name in shapes]
-        self._shapes, self._noise = shapes, model.noise
+        self._ports = [port for port in model.passed_inputs if port.name in shapes]
+        self._shapes, self._noise, self._frames = shapes, model.noise, set(model.cameras)
         self._roles = Roles(model, folder, shapes)
         self._ranges: dict[str, tuple[float, float]] = {}
         self._kept: dict[str, Array] = {}
@@ -79,6 +79,8 @@ class Generator:
     def _values(self, port: Port, style: str, turn: int, random: Random) -> Any:
         shape, role = self._shapes[port.name], self._roles.of(port)
         single = np.prod(shape) == 1
+        if port.name in self._frames and style in STYLES:
+            style = "wide"  # Whatever the other inputs need, a frame of zeros and ones would show nothing.
         if self._noise.get(port.name) == "uniform":
             return random.uniform(0.001, 0.999, shape)
         if role and role.mask:

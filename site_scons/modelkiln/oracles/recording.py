@@ -12,7 +12,7 @@ import math
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +46,8 @@ class Subject:
     shapes: Mapping[str, Sequence[int]]
     # The SHA-256 of each frozen input's value.
     constants: Mapping[str, str]
+    # The settings of each input that takes frames. A file with none leaves this out.
+    preprocess: Mapping[str, Json] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def write(path: Path, recording: Recording, draws: Sequence[Draw]) -> None:
     index = {
         "format": FORMAT,
         "version": VERSION,
-        "subject": vars(recording.subject),
+        "subject": {name: value for name, value in vars(recording.subject).items() if value or name != "preprocess"},
         "draws": drawn,
         **to_index(recording.expected, recording.roundings, described),
         "edges": [

@@ -43,7 +43,7 @@ class Role:
 
 class Roles:
     def __init__(self, model: Model, folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._folder = folder
+        self._folder, self._frames = folder, set(model.cameras)
         self._uses: dict[str, list[tuple[Node, int]]] = {}
         self._stored = {name: t for name, t in model.graph.weights.items() if isinstance(t, StoredTensor)}
         self._producers: dict[str, Node] = {}
@@ -59,6 +59,8 @@ class Roles:
 
     def of(self, port: Port) -> Role | None:
         """An input's role, or None when nothing restricts it."""
+        if port.name in self._frames:
+            return None
         uses = self._final_uses(port.name)
         if re.search("mask", port.name, re.IGNORECASE):
             return Role(0, 1, mask=True)

@@ -14,6 +14,7 @@ import numpy as np
 from modelkiln.base.chunks import parts
 from modelkiln.onnx.arrays import Array, blocks, in_whole_bytes, numpy_dtype
 from modelkiln.onnx.graph import Model
+from modelkiln.oracles.camera import preprocessed
 from modelkiln.oracles.legacy import unsqueeze_operands
 from modelkiln.oracles.unsigned import make_weights_unsigned, may_saturate
 
@@ -25,7 +26,7 @@ _LEFT_IN_PLACE = 1 << 16
 
 
 class Runtime(Protocol):
-    """An oracle with a model loaded. `edit` changes the ModelProto first."""
+    """An oracle with a model loaded. `edit` changes the ModelProto first. An input with a camera takes frames."""
 
     name: str
 
@@ -44,6 +45,7 @@ class OnnxRuntime(Runtime):
         import onnxruntime
 
         self.name = f"onnxruntime {onnxruntime.__version__}"
+        self._cameras = model.cameras
         self._as_bytes = [port for port in model.graph.outputs if port.dtype.startswith("float8")]
         onnxruntime.set_default_logger_severity(4)
         options = onnxruntime.SessionOptions()
@@ -70,6 +72,9 @@ class OnnxRuntime(Runtime):
         self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        return self._run(preprocessed(self._cameras, inputs))
+
+    def _run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         names = [output.name for output in self._session.get_outputs()]
         results = dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
         return results | {port.name: results[port.name].view(numpy_dtype(port.dtype)) for port in self._as_bytes}
@@ -99,8 +104,8 @@ class Float32Copy(OnnxRuntime):
         casts = (node.attributes.get("to") for node in model.walk())
         return any(getattr(each, "dtype", "") == "float16" for each in stored) or _HALF in casts
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        results = super().run({n: a.astype(np.float32) if a.dtype == np.float16 else a for n, a in inputs.items()})
+    def _run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        results = super()._run({n: a.astype(np.float32) if a.dtype == np.float16 else a for n, a in inputs.items()})
         with np.errstate(over="ignore"):
             return results | {name: results[name].astype(np.float16) for name in self._halves}
 
@@ -111,7 +116,7 @@ class ReferenceEvaluator(Runtime):
         import onnx.reference
 
         self.name = f"onnx {onnx.__version__} reference evaluator"
-        proto = _proto(model, edit)
+        self._cameras, proto = model.cameras, _proto(model, edit)
         stored = {tensor.external: tensor for tensor in model.tensors if tensor.external}
         places = {(place.location, place.offset): tensor for place, tensor in stored.items()}
         for tensor in onnx.external_data_helper._get_all_tensors(proto):
@@ -122,6 +127,7 @@ class ReferenceEvaluator(Runtime):
         self._evaluator = onnx.reference.ReferenceEvaluator(proto)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        inputs = preprocessed(self._cameras, inputs)
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             results = self._evaluator.run(None, {name: array.copy() for name, array in inputs.items()})
         results = [in_whole_bytes(each) if isinstance(each, np.ndarray) else each for each in results]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from modelkiln.base.errors import KilnError
+from modelkiln.cameras.options import Frame
 from modelkiln.onnx.accuracy import MOST_SAMPLE_BYTES, Samples, sample_files
 from modelkiln.onnx.arrays import Array
 from modelkiln.onnx.graph import Model
@@ -29,7 +30,11 @@ def load_samples(samples: Samples, model: Model) -> list[Sample]:
         arrays = _arrays_in(path, model)
         if (size := size + sum(array.nbytes for array in arrays.values())) > MOST_SAMPLE_BYTES:
             raise KilnError(f"the samples take more than {MOST_SAMPLE_BYTES >> 30} GiB, the limit", "Give fewer")
-        inputs = {p.name: converted(arrays[p.name], p) for p in model.graph.inputs if p.name in arrays}
+        for name in arrays.keys() & model.cameras.keys():
+            arrays[name] = _as_frame(
+                arrays[name], model.cameras[name].steps.frame, f'sample {path.name} gives "{name}"'
+            )
+        inputs = {p.name: converted(arrays[p.name], p) for p in model.passed_inputs if p.name in arrays}
         outputs = {p.name: arrays[p.name] for p in model.graph.outputs if p.name in arrays.keys() - inputs}
         check_names(f"sample {path.name}", {n: a for n, a in arrays.items() if n not in outputs}, model.graph.inputs)
         found.append(Sample(path.name, inputs, outputs))
@@ -51,6 +56,15 @@ def fitted(samples: Sequence[Sample], shapes: Mapping[str, tuple[int, ...]]) -> 
 
 def read_samples(samples: Samples, model: Model, shapes: Mapping[str, tuple[int, ...]]) -> list[Sample]:
     return fitted(load_samples(samples, model), shapes)
+
+
+def _as_frame(array: Array, frame: Frame, giving: str) -> Array:
+    if array.dtype != np.uint8 or array.size != frame.size:
+        raise KilnError(
+            f"{giving} as {array.dtype} {array.shape}, but with preprocess that input takes a camera's frame",
+            f"Give the {frame.size:,} bytes of a {frame.width}x{frame.height} {frame.format} frame, as uint8",
+        )
+    return array.ravel()
 
 
 def _arrays_in(path: Path, model: Model) -> dict[str, Array]:

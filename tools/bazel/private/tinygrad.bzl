@@ -73,6 +73,7 @@ def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
 _MODEL_ATTRS = {
     "constants": attr.string_dict(doc = "Inputs that are frozen at a number or a list."),
     "outputs": attr.string_list(doc = "The outputs to keep. The default is all."),
+    "preprocess": attr.string_dict(doc = "For an input, its camera's steps: `1280x720 yuyv fit=letterbox`. A `camera_info=` file is in `data`, and named from the workspace's top."),
     "random_inputs": attr.bool(doc = "Take the numbers that random operators draw as inputs."),
     "reshape": attr.bool(doc = "Let `shapes` replace the sizes that the file declares."),
     "shapes": attr.string_dict(doc = "Shapes by input, or sizes by dimension name."),
@@ -82,7 +83,7 @@ _MODEL_ATTRS = {
 _MODEL_CONVERTERS = {"constants": each_value(text), "outputs": each_item(str), "shapes": each_value(sizes)}
 
 def _interface_flags(ctx):
-    return attribute_flags(ctx, "random_inputs", "reshape", "state") + flags(output_name = list(ctx.attr.outputs))
+    return attribute_flags(ctx, "preprocess", "random_inputs", "reshape", "state") + flags(output_name = list(ctx.attr.outputs))
 
 def _with_other_outputs(ctx, info, names):
     """Declares more files of the same action, each with its receipt. Returns the provider, and their paths."""

@@ -9,6 +9,7 @@ from tinygrad import Tensor
 
 from modelkiln.compiler import sizes, tensors
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import extent_of, fitted, live_axes, with_extent
+from modelkiln.compiler.lowerings.camera import preprocess
 from modelkiln.compiler.lowerings.indexing import step_of
 from modelkiln.compiler.lowerings.movement import concat
 from modelkiln.compiler.traced import Traced, sources_of
@@ -73,6 +74,7 @@ INTERNAL: dict[str, Callable[..., Traced]] = {
     "IsFalse": _on_tensors(lambda x: x.logical_not()),
     "Join": _join,
     "Part": _part,
+    "Preprocess": _on_tensors(preprocess),
     "Repad": _repad,
     "ScanInput": _scan_input,
     "Select": _select,

@@ -32,10 +32,10 @@ def take(x: Tensor, indices: Array, axis: int) -> Tensor:
         return x.repeat_interleave(flat.size // size, axis).reshape(shape)
     # Signed, because tinygrad's LLVM code sign-extends a narrow unsigned index.
     compact = flat.astype(np.min_scalar_type(-size)).reshape(indices.shape)
-    return _lookup(x, tensors.buffer(compact).int(), axis)
+    return lookup(x, tensors.buffer(compact).int(), axis)
 
 
-def _lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Gather by a masked sum, which tinygrad turns into one load if it is a kernel of its own."""
     size, after = x.shape[axis], x.ndim - axis - 1
     # tinygrad splits a long sum in two if its length has a small factor, and then loads a value hundreds of times.
@@ -49,7 +49,7 @@ def _lookup(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def step_of(x: Tensor, step: int, axis: int = 0) -> Tensor:
     """One step of a sequence. The index is data, so that all steps share one kernel."""
-    return _lookup(x, tensors.buffer(np.array(step, np.int32)), axis % x.ndim)
+    return lookup(x, tensors.buffer(np.array(step, np.int32)), axis % x.ndim)
 
 
 def _positions(indices: Tensor, size: int) -> Tensor:
@@ -61,7 +61,7 @@ def _positions(indices: Tensor, size: int) -> Tensor:
 def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
         return take(x, indices, axis)
-    return _lookup(x, _positions(indices, x.shape[axis]).contiguous(), axis % x.ndim)
+    return lookup(x, _positions(indices, x.shape[axis]).contiguous(), axis % x.ndim)
 
 
 def element_offsets(shape: tuple[int, ...], indices: Tensor, axis: int) -> Tensor:

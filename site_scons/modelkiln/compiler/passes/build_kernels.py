@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from modelkiln.cameras.inputs import CameraInput
 from modelkiln.compiler.builder import Builder
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.views import strided_operand, view_of
 from modelkiln.kernels import channelwise, rows
+from modelkiln.kernels.cpu import camera as camera_kernel
 from modelkiln.kernels.cpu import elementwise, gathered, images, low_bit, product, winograd
 from modelkiln.kernels.cuda import attention, fragments
 from modelkiln.kernels.cuda import product as tensor_cores
@@ -84,13 +86,34 @@ class _KernelBuilder(Builder):
             )
         if product.reads_whole_rows(x.shape[-1], window, groups):
             planes = self.channels_at(x)
-            if not view_of(x).is_dense and view_of(planes).is_dense:
+            if padded := self._from_frame(x, window):
+                x = padded
+            elif not view_of(x).is_dense and view_of(planes).is_dense:
                 x = self.kernel(product.interleave(planes, window), planes)
             else:
                 x = self.pad(x, [(0, 0), *window.pads, (0, 0)])
             window = replace(window, pads=Window().pads)
         kernel = product.convolve(self._machine, x, weights, channels, window, self._epilogue, groups)
         return self._with_epilogue(kernel, x, weights)
+
+    def preprocess(self, *inputs: Value, camera: CameraInput) -> Value:
+        dtype = camera.dtype if self._machine.has_float16 else self._machine.working_type(camera.dtype)
+        picture = self.kernel(camera_kernel.preprocess(camera, dtype, camera.is_channels_last), *inputs)
+        if self.original.output.uses == 1:
+            self.nodes[-1].attributes = {"camera": camera}
+        return picture
+
+    def _from_frame(self, x: Value, window: Window) -> Value | None:
+        """If `x` is a camera's picture that nothing else reads, the kernel again, now to write it with this padding."""
+        source = view_of(x).base.made_by("Kernel")
+        if not source or not (camera := source.attributes.get("camera")) or self.original.inputs[0].uses > 1:
+            return None
+        is_unmoved = view_of(x if camera.is_channels_last else self.channels_at(x)).is_dense
+        if not is_unmoved or x.shape != (1, camera.height, camera.width, camera.depth):
+            return None
+        padded = self.kernel(camera_kernel.preprocess(camera, x.dtype, True, window.pads), *source.inputs)
+        self.nodes[-1].sources = source.sources
+        return padded
 
     def winograd(self, x: Value, panels: Value, channels: int, groups: int, window: Window) -> Value:
         x = self._images(x)

@@ -59,6 +59,8 @@ def _rows(receipt: Receipt) -> Iterator[tuple[str, str]]:
         ports = details.get(f"{side}s")
         for port in ports if isinstance(ports, list) else ():
             yield side, " ".join(str(value) for value in port.values()) if isinstance(port, dict) else str(port)
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # details may hold anything
+        yield from (("frame", _describe_frame(name, each)) for name, each in details["preprocess"].items())
     for tag in ("option", "setting", "hardware", "toolchain", "library"):
         if facts := receipt.key.tagged(tag):
             yield tag, ", ".join(f"{name}={_short(value)}" for name, value in facts.items())
@@ -66,6 +68,16 @@ def _rows(receipt: Receipt) -> Iterator[tuple[str, str]]:
         yield "check", describe_check(check)
     if isinstance(peak := receipt.cost.get("peak_memory"), int):
         yield "cost", f"{receipt.cost.get('seconds')} s, peak memory {format_size(peak)}"
+
+
+def _describe_frame(name: str, frame: Json) -> str:
+    """An input that takes a camera's frame, and how a point of the model's input maps back."""
+    (scale_x, scale_y), (offset_x, offset_y) = frame["scale"], frame["offset"]
+    lens = f", then through the {frame['camera']['distortion_model']} lens" if "camera" in frame else ""
+    return (
+        f"{name}: {frame['width']}x{frame['height']} {frame['format']}, stride {frame['stride']}, {frame['size']} "
+        f"bytes; its point (x, y) is the frame's ((x{-offset_x:+}) / {scale_x:g}, (y{-offset_y:+}) / {scale_y:g}){lens}"
+    )
 
 
 def _kernel_rows(receipt: Receipt, verbose: bool) -> Iterator[tuple[str, str]]:

@@ -70,6 +70,7 @@ class Wanted:
 def wanted_by(recipe: TinygradRecipe, session: Session) -> Wanted:
     if isinstance(recipe, ModelRecipe) and _pointed_to(recipe.source):
         named = {"onnx": recipe.source, "expected": recipe.expected, "tuning": recipe.tuning}
+        named |= recipe.camera_sources()
         sources: Mapping[str, Path] = {role: path for role, path in named.items() if path} | check_sources(
             recipe.sample, recipe.reference, recipe.metric, session
         )

@@ -36,7 +36,7 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         super().__post_init__()
         object.__setattr__(self, "shapes", model_options.checked_shapes(self.shapes))
         object.__setattr__(self, "constants", model_options.checked_constants(self.constants))
-        self.check_interface()
+        self.check_interface(self.constants)
         checked_metrics((), self.reference, bool(self.sample))
 
     def resolve(self, session: Session) -> Resolved:
@@ -52,7 +52,7 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         }
         external = {f"external {name}": self.source.parent / name for name in survey["external"]}
         sources = {"onnx": self.source, **external, **check_sources(self.sample, self.reference, (), session)}
-        return Resolved(facts, sources)
+        return Resolved(facts, sources | self.camera_sources())
 
     def compile(self, resolved: Resolved, work: Workspace) -> Json:
         return self._run(work, jobs.RecordExpected)
@@ -62,8 +62,9 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         return [Check("calls", "passed", f"{details['calls']} of {details['oracle']} read back as they were recorded")]
 
     def _run(self, work: Workspace, task: Callable[[jobs.ModelSpec], Task[Result]]) -> Result:
-        survey = cached_survey(
-            self.source, self.shapes, self.constants, True, work.session, self.interface(self.shapes)
+        interface = self.interface(self.shapes)
+        survey = self.with_frames(
+            cached_survey(self.source, self.shapes, self.constants, True, work.session, interface)
         )
         python = find_interpreter(self.python, work.session)
         runtime = Runtime(python.executable, python.environment, preload=jobs.WarmUp("onnxruntime"))
@@ -75,7 +76,8 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
             self.sample,
             work.artifact,
             reference=self.reference,
-            interface=self.interface(self.shapes),
+            interface=interface,
+            preprocess=self.preprocess,
         )
         memory = footprint.memory_needed(
             survey["weight_bytes"], survey["input_bytes"], footprint.held_bytes(survey, sample_bytes(self.sample))

@@ -1,15 +1,16 @@
 """The tasks that the build gives to tinygrad workers. `worker/jobs.py` says which function does each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from modelkiln.backends.tinygrad.recipes.geometry import Warp
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning
 from modelkiln.backends.tinygrad.recipes.tuning_file import Section
-from modelkiln.base.errors import KilnError
+from modelkiln.base.errors import KilnError, about
 from modelkiln.base.paths import display_path
+from modelkiln.cameras.options import Preprocess
 from modelkiln.core.job import Json, Result, Task
 from modelkiln.core.receipt import Check
 from modelkiln.onnx.accuracy import Metrics, Samples
@@ -57,6 +58,7 @@ class ModelSpec:
     # For a twin's compile, the values inside the graph that it also returns. For a check, that twin.
     exposed: Sequence[str] = ()
     twin: Twin | None = None
+    preprocess: Mapping[str, Preprocess] = field(default_factory=dict)
 
     @property
     def is_calibrated(self) -> bool:
@@ -65,9 +67,19 @@ class ModelSpec:
 
     def scan(self) -> "Model":
         """The graph that is compiled, and that the oracle must run."""
+        from modelkiln.cameras.inputs import camera_input
         from modelkiln.onnx.preflight import scan
+        from modelkiln.onnx.shapes import bind_shapes, check_names
 
-        return scan(self.source, self.display_name, self.interface)
+        model = scan(self.source, self.display_name, self.interface)
+        if not self.preprocess:
+            return model
+        with about(self.display_name):
+            check_names("preprocess", self.preprocess, model.graph.inputs)
+            ports = {port.name: port for port in model.graph.inputs}
+            shapes = bind_shapes(model.graph.inputs, self.shapes, ports.keys() - self.preprocess.keys())
+            cameras = {n: camera_input(n, self.preprocess[n], shape, ports[n].dtype) for n, shape in shapes.items()}
+        return replace(model, cameras=cameras)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         super().__post_init__()
         object.__setattr__(self, "shapes", model_options.checked_shapes(self.shapes))
         object.__setattr__(self, "constants", model_options.checked_constants(self.constants))
-        self.check_interface()
+        self.check_interface(self.constants)
         has_calls = bool(self.sample or self.expected)
         object.__setattr__(self, "metric", checked_metrics(self.metric, self.reference, has_calls))
         if self.reference and self.expected:
@@ -112,6 +112,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         if self.frontend not in FRONTENDS:
             raise KilnError(f'there is no frontend "{self.frontend:.40}"', f"Choose from {', '.join(FRONTENDS)}.")
         ours = {"reshape": self.reshape, "random_inputs": self.random_inputs, "fp16": self.precision == "fp16"}
+        ours["preprocess"] = bool(self.preprocess)
         if self.frontend == "tinygrad" and (given := [name for name, is_given in ours.items() if is_given]):
             raise KilnError(f"tinygrad's OnnxRunner takes no {given[0]} option", 'Use frontend="builtin".')
 
@@ -136,7 +137,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         external = {f"external {name}": self.source.parent / name for name in self._survey(session)["external"]}
         tuning = None if self.tune and self.tuning and not self.tuning.exists() else self.tuning
         optional = {"expected": self.expected, "tuning": tuning}
-        external |= check_sources(self.sample, self.reference, self.metric, session)
+        external |= check_sources(self.sample, self.reference, self.metric, session) | self.camera_sources()
         return {"onnx": self.source, **external, **{role: path for role, path in optional.items() if path}}
 
     def check_roots(self) -> Mapping[str, Path]:
@@ -168,6 +169,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
             reference=self.reference,
             metric=self.metric,
             frontend=self.frontend,
+            preprocess=self.preprocess,
             memory_ceiling=footprint.memory_ceiling(session.variables),
             interface=first_output_only(interface, self.source, session) if self.abi == "jit" else interface,
         )
@@ -322,7 +324,8 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
 
     def _survey(self, session: Session) -> Json:
         interface, is_ours = self.interface(self.shapes), not self.target.runs_scripts
-        return cached_survey(self.source, self.shapes, self.constants, is_ours, session, interface, self.frontend)
+        survey = cached_survey(self.source, self.shapes, self.constants, is_ours, session, interface, self.frontend)
+        return self.with_frames(survey)
 
 
 def _spec_of(resolved: TinygradResolved) -> jobs.ModelSpec:

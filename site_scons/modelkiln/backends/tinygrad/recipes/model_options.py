@@ -3,9 +3,12 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from modelkiln.base.errors import KilnError
+from modelkiln.cameras.camera_info import require_small
+from modelkiln.cameras.options import Preprocess, with_camera_files
 from modelkiln.onnx.interface import Interface, checked_outputs
 
 Shape = int | tuple[int, ...]
@@ -19,10 +22,15 @@ class InterfaceOptions:
     state: Mapping[str, str] = field(default_factory=dict)
     reshape: bool = False
     random_inputs: bool = False
+    preprocess: Mapping[str, Preprocess] = field(default_factory=dict)
 
-    def check_interface(self) -> None:
+    def check_interface(self, constants: Mapping[str, Any]) -> None:
         object.__setattr__(self, "outputs", checked_outputs(self.outputs))
         object.__setattr__(self, "state", checked_state(self.state))
+        object.__setattr__(self, "preprocess", with_camera_files(Path, self.preprocess or {}))
+        for name in sorted(self.preprocess.keys() & {*self.state, *constants}):
+            other = "state" if name in self.state else "a constant"
+            raise KilnError(f'input "{name}" is both {other} and a camera\'s frame', "Make it one of the two.")
         for name in ("reshape", "random_inputs"):
             if not isinstance(getattr(self, name), bool):
                 raise KilnError(f"{name} is {getattr(self, name)!r:.60}", "Give True or False.")
@@ -32,9 +40,21 @@ class InterfaceOptions:
 
     def interface_options(self) -> dict[str, Any]:
         """Those that are set, for the key."""
-        return {
-            name: value for name in ("outputs", "state", "reshape", "random_inputs") if (value := getattr(self, name))
-        }
+        options = {name: getattr(self, name) for name in ("outputs", "state", "reshape", "random_inputs")}
+        options["preprocess"] = {name: steps.settings() for name, steps in self.preprocess.items()}
+        return {name: value for name, value in options.items() if value}
+
+    def camera_sources(self) -> dict[str, Path]:
+        """The calibration files, by role. One that is too large is refused before it is hashed."""
+        files = {f"camera_info {name}": Path(s.camera_info) for name, s in self.preprocess.items() if s.camera_info}
+        for file in files.values():
+            require_small(file)
+        return files
+
+    def with_frames(self, survey: Mapping[str, Any]) -> dict[str, Any]:
+        """A model's survey, with the frames counted among its inputs."""
+        frames = sum(steps.frame.size for steps in self.preprocess.values())
+        return {**survey, "input_bytes": survey["input_bytes"] + frames}
 
 
 def checked_state(state: Any) -> dict[str, str]:

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from modelkiln.backends.tinygrad.recipes.geometry import Warp
+from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
+from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
 from modelkiln.backends.tinygrad.recipes.tree_scripts import ScriptableRecipe
 from modelkiln.base.errors import KilnError
+from modelkiln.core.job import Json
 from modelkiln.core.session import Session
+from modelkiln.core.workspace import Workspace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,13 @@ class WarpRecipe(ScriptableRecipe):
 
     def spec(self, session: Session) -> Warp:
         return self.warp
+
+    def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
+        """The receipt says if the frame is a comma camera's, for the error that a plain frame then gets."""
+        frame = self.warp.frame
+        padded = Nv12.for_camera(frame.width, frame.height)
+        camera = {"comma_camera": [frame.width, frame.height]} if frame in (padded, padded.planes_only()) else {}
+        return super().compile(resolved, work) | camera
 
     def script_command(self, output: str, source: str) -> list[str]:
         warp = self.warp

@@ -20,7 +20,13 @@ from modelkiln.backends.tinygrad.internals.buffers import (
 from modelkiln.backends.tinygrad.internals.calls import DirectCall, Port, is_synchronous, repeatable
 from modelkiln.backends.tinygrad.loader import Watched
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
-from modelkiln.backends.tinygrad.runtime.ports import refusals_of, refuse_if_invalid, state_pairs, trimmed
+from modelkiln.backends.tinygrad.runtime.ports import (
+    frames_wanted,
+    refusals_of,
+    refuse_if_invalid,
+    state_pairs,
+    trimmed,
+)
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
 from modelkiln.backends.tinygrad.runtime.threads import Team
 from modelkiln.base.errors import KilnError
@@ -35,7 +41,7 @@ class Binding:
             self._allocate(artifact, state_pairs(artifact, details) if carries_state else {})
         self._path, self._function = path, artifact["run"]
         self._counts_of = details.get("counts_of") or artifact.get("counts_of")
-        self._refusals = refusals_of(artifact)
+        self._refusals, self._frames_wanted = refusals_of(artifact), frames_wanted(artifact, details)
         self._output_names = list(artifact.get("output_specs", ["output"]))
         self._required = self.inputs.keys() - self._state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
@@ -98,7 +104,7 @@ class Binding:
         for name, array in arrays.items():
             port = self.inputs[name]
             if type(array) is not np.ndarray or array.shape != port.shape or array.dtype != port.dtype:
-                array = conform(name, array, port.shape, port.dtype.name)
+                array = conform(name, array, port.shape, port.dtype.name, self._frames_wanted.get(name, ""))
             given.append((port, array))
         return given
 

@@ -1,4 +1,4 @@
-"""What a receipt says about an artifact's inputs and outputs, beyond their specs."""
+"""What a receipt and the metadata say about an artifact's inputs and outputs, beyond their specs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,6 +25,26 @@ def refusals_of(artifact: Mapping[Any, Any]) -> Sequence[str]:
     """Why a model may refuse a call. Its `run` then returns the reason's number, from 1, or else 0."""
     metadata = artifact.get("metadata")
     return metadata.get("refusals", ()) if isinstance(metadata, dict) else ()
+
+
+def frames_wanted(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict[str, str]:
+    """For each input that takes a camera's frame, what to tell a caller who passes a buffer of another size."""
+    metadata, wanted = artifact.get("metadata"), {}
+    for name, frame in metadata.get("preprocess", {}).items() if isinstance(metadata, dict) else ():
+        wanted[name] = (
+            f"Give the {frame['size']:,} bytes of a {frame['width']}x{frame['height']} {frame['format']} frame with "
+            f"rows of {frame['stride']} bytes, as bytes or uint8. For another frame, build with another preprocess=."
+        )
+    if camera := details.get("comma_camera"):
+        (width, height), size = camera, artifact["input_specs"]["input_frame"][0][-1]
+        rows = -(-height // 2)
+        plain = f"{width},{height},{width},{height},{rows},{width * (height + rows)}"
+        wanted["input_frame"] = (
+            f"This warp takes a comma camera's padded buffer, of {size:,} bytes a frame, in the shape "
+            f"{tuple(artifact['input_specs']['input_frame'][0])}. For a plain {width}x{height} NV12 frame, build it "
+            f"with --frame {plain} (W,H,STRIDE,Y,UV,SIZE, as in modelkiln.Nv12), or give the model preprocess=."
+        )
+    return wanted
 
 
 def refuse_if_invalid(refusals: Sequence[str], number: Any) -> None:

@@ -76,8 +76,16 @@ def require_names(role: str, specs: Collection[str], given: Collection[str], sub
             raise KilnError(fault, f"The {role}s are: {', '.join(specs)}.", subject)
 
 
-def conform(name: str, value: Any, shape: tuple[int, ...], dtype_name: str) -> Array:
-    array, dtype = np.asarray(value), numpy_dtype(dtype_name)
+def conform(name: str, value: Any, shape: tuple[int, ...], dtype_name: str, wanted: str = "") -> Array:
+    """`value` in an input's shape and type. For an input that takes frames, `wanted` tells the user which."""
+    dtype = numpy_dtype(dtype_name)
+    array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+    # A flat run of bytes, such as a frame, may come in any shape.
+    if array.dtype == dtype == np.uint8 and tuple(shape) == (array.size,):
+        return array.ravel()
+    if array.shape != tuple(shape) and wanted:
+        given = f"has {array.size:,} bytes" if array.dtype == np.uint8 else f"is {array.dtype} {array.shape}"
+        raise KilnError(f'input "{name}" {given}', wanted)
     if array.shape != tuple(shape):
         raise KilnError(f'input "{name}" has shape {array.shape}', f"Give it shape {tuple(shape)}.")
     if array.dtype.kind not in "biufV":

@@ -54,7 +54,7 @@ def _model(spec: ModelSpec, metadata_file: Path) -> tuple[dict[Any, Any], Json]:
     metadata_file.write_bytes(pickle.dumps(_side_file(spec, program.metadata), protocol=4))
     ports = {"metadata": program.metadata, "input_specs": program.input_specs, "output_specs": program.output_specs}
     details = {"abi": "jit", "weight_bytes": program.model.weight_bytes, "precision": spec.arithmetic}
-    return bare.as_dict(jit, ports), details | report.details()
+    return bare.as_dict(jit, ports), details | program.camera_details | report.details()
 
 
 def _side_file(spec: ModelSpec, metadata: Json) -> Json:

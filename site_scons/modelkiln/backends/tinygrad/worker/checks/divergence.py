@@ -10,6 +10,7 @@ from modelkiln.backends.tinygrad.worker.model.program import Program
 from modelkiln.onnx.arrays import in_whole_bytes
 from modelkiln.onnx.order import needed_nodes
 from modelkiln.oracles.calls import Call
+from modelkiln.oracles.camera import picture_of
 from modelkiln.oracles.judge import judge_arrays
 from modelkiln.oracles.probes import intermediates
 from modelkiln.oracles.runtimes import Runtime
@@ -34,6 +35,12 @@ def _search(spec: ModelSpec, runtime: type[Runtime], call: Call, tolerance: Tole
     program = Program(spec)
     nodes = {name: node for node in needed_nodes(program.model.graph) for name in node.outputs if name}
     inputs = {name: to_tensor(in_whole_bytes(array)) for name, array in call.inputs.items()}
+    for name, camera in program.model.cameras.items():
+        picture = to_array(program.frontend.intermediates(inputs, [name])[name].realize())
+        if failure := judge_arrays(
+            [{name: picture}], [{name: picture_of(camera, call.inputs[name])}], tolerance
+        ).failure:
+            return f'The first to diverge is the preprocess of input "{name}", where {failure.detail}'
     tensors = list(program.frontend.intermediates(inputs, list(nodes)).items())
     feeds, done = {**call.inputs, **program.constants}, 0
     while done < len(tensors):

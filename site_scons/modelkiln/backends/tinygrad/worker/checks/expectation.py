@@ -79,7 +79,7 @@ def expectation(
         expected = with_given_outputs(expected, model, samples, as_baselines)
         if spec.reference:
             interface = Interface(reshaped=spec.interface.reshaped) if spec.is_calibrated else None
-            expected = with_reference(expected, spec.reference, constants, interface)
+            expected = with_reference(expected, spec.reference, constants, interface, model.cameras)
     # Outputs that a sample gives must be matched as they are.
     can_hold = expected.runtime is not None and (as_baselines or not any(sample.outputs for sample in samples))
     holdable = [name for node in live_quantizers(model, inputs) for name in decided_by(node)] if can_hold else []

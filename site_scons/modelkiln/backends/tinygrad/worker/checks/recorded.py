@@ -1,6 +1,7 @@
 """Record an oracle's calls in an expected-outputs file, and take them from one in place of an oracle."""
 
 import importlib.util
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError, about
 from modelkiln.base.files import sha256_bytes
 from modelkiln.base.paths import display_path
+from modelkiln.cameras.inputs import CameraInput
 from modelkiln.core.job import Json
 from modelkiln.onnx.graph import Model
 from modelkiln.onnx.shapes import bind_shapes
@@ -49,7 +51,7 @@ def record(task: jobs.RecordExpected) -> Json:
         if not expected.has_outputs:
             raise KilnError(f"no oracle can run this model ({expected.oracle}), so there is nothing to record")
         if spec.reference:
-            expected = with_reference(expected, spec.reference, constants)
+            expected = with_reference(expected, spec.reference, constants, cameras=model.cameras)
         kinds = sorted({tolerance_for(model, precision=precision).arithmetic for precision in _PRECISIONS})
         roundings = {kind: found for kind in kinds if (found := measure(expected, model, path, constants, kind))}
         measures = {kind: EdgeNoise(expected, model, path, constants, kind) for kind in kinds if expected.edges}
@@ -84,7 +86,7 @@ def recording_for(model: Model, spec: ModelSpec) -> Recording:
 
 def _options(model: Model, spec: ModelSpec) -> tuple[dict[str, tuple[int, ...]], Arrays, list[Sample]]:
     """The normalized shapes, constants and sample."""
-    shapes = bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants))
+    shapes = model.passed_shapes(bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants)))
     constants = constant_inputs(model, spec.constants, spec.shapes)
     return shapes, constants, read_samples(spec.sample, model, shapes)
 
@@ -96,7 +98,14 @@ def _subject(model: Model, path: Path, shapes: Mapping[str, tuple[int, ...]], co
         {role: chunks.joined_sha256(file) for role, file in files.items()},
         {name: list(shape) for name, shape in shapes.items()},
         {name: sha256_bytes(repr(array.shape).encode() + array.tobytes()) for name, array in constants.items()},
+        {name: _settings_of(camera) for name, camera in model.cameras.items()},
     )
+
+
+def _settings_of(camera: CameraInput) -> Json:
+    """What decides the picture. Numbers that are computed are left out, as their last bits may vary by machine."""
+    numbers = camera.calibration and json.dumps(vars(camera.calibration)).encode()
+    return {**camera.steps.settings(), "shape": [*camera.shape], "camera_info": numbers and sha256_bytes(numbers)}
 
 
 def _mismatch(found: Recording, ours: Subject, samples: Sequence[Sample]) -> str | None:
@@ -112,6 +121,11 @@ def _mismatch(found: Recording, ours: Subject, samples: Sequence[Sample]) -> str
             return f'with input "{name}" {how}' + " at another value" * (
                 name in theirs.constants and name in ours.constants
             )
+    for name in sorted(theirs.preprocess.keys() ^ ours.preprocess.keys()):
+        return f'with{"out" * (name in ours.preprocess)} preprocess for input "{name}"'
+    for name, settings in ours.preprocess.items():
+        if changed := [key for key, value in settings.items() if theirs.preprocess[name].get(key) != value]:
+            return f'with another {changed[0]} in the preprocess of input "{name}"'
     for name, shape in ours.shapes.items():
         if (recorded := tuple(theirs.shapes.get(name, ()))) != tuple(shape):
             return f'with input "{name}" of shape {recorded}, not {tuple(shape)}'

@@ -9,6 +9,7 @@ from modelkiln.base.errors import KilnError, about
 from modelkiln.base.files import sha256_file
 from modelkiln.core.job import Json
 from modelkiln.onnx.shapes import bind_shapes
+from modelkiln.oracles.camera import preprocessed
 from modelkiln.oracles.inputs import constant_inputs
 from modelkiln.oracles.samples import read_samples
 from modelkiln.oracles.to_int8 import quantize
@@ -24,6 +25,9 @@ def calibrate(task: jobs.Quantize) -> Json:
             )
         shapes = bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants))
         constants = constant_inputs(model, spec.constants, spec.shapes)
-        samples = [replace(each, inputs=each.inputs | constants) for each in read_samples(spec.sample, model, shapes)]
+        samples = [
+            replace(each, inputs=preprocessed(model.cameras, each.inputs) | constants)
+            for each in read_samples(spec.sample, model, model.passed_shapes(shapes))
+        ]
         nodes = quantize(model, spec.source, samples, task.destination)
     return {"quantized": nodes, "quantized_sha256": sha256_file(task.destination)}

@@ -35,7 +35,7 @@ class _Stage(NamedTuple):
 
 def make(spec: ModelSpec) -> tuple[Json, Json]:
     artifact, details = capture_model(program := Program(spec), spec.arithmetic)
-    details |= {"weight_bytes": program.model.weight_bytes, "precision": spec.arithmetic}
+    details |= {"weight_bytes": program.model.weight_bytes, "precision": spec.arithmetic, **program.camera_details}
     ports = {"state": program.state, "counts_of": program.counts_of, "noise": dict(program.model.noise)}
     return artifact, details | {name: value for name, value in ports.items() if value}
 

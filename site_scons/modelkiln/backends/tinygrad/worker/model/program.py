@@ -29,7 +29,8 @@ class Program:
             shapes = admit(self.model, spec.shapes, spec.constants, any_operator=spec.frontend != "builtin")
             self.constants = constant_inputs(self.model, spec.constants, spec.shapes)
             self.frontend: Frontend = _frontend_named(spec.frontend)(spec, self.model, shapes, self.constants)
-        self.shapes, dtypes = self.frontend.shapes, {port.name: port.dtype for port in self.model.graph.inputs}
+        self.shapes = self.model.passed_shapes(self.frontend.shapes)
+        dtypes = {port.name: port.dtype for port in self.model.passed_inputs}
         names = [*(name for name in dtypes if name in shapes), *(name for name in self.shapes if name not in shapes)]
         self.input_specs: dict[str, Spec] = {
             name: (self.shapes[name], tensors.PACKED.get(dtypes[name], dtypes[name]), Device.DEFAULT) for name in names
@@ -64,7 +65,14 @@ class Program:
             "input_shapes": {name: spec[0] for name, spec in self.input_specs.items()},
             "output_shapes": {name: spec[0] for name, spec in self.output_specs.items()},
             **({"refusals": list(self.last_call.refusals)} if self.last_call.refusals else {}),
+            **self.camera_details,
         }
+
+    @property
+    def camera_details(self) -> dict[str, Any]:
+        """What the metadata and the receipt say of the inputs that take frames, if any do."""
+        described = {name: camera.described() for name, camera in self.model.cameras.items()}
+        return {"preprocess": described} if described else {}
 
     @property
     def successors(self) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""What `preprocess=` says about a camera: its frames, its calibration, and the model's input that they become."""
