@@ -18,6 +18,7 @@ from modelkiln.backends.tinygrad.recipes.script import ScriptRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.backends.tinygrad.recipes.warp import WarpRecipe
 from modelkiln.base.errors import KilnError
+from modelkiln.cameras.options import Frame, Preprocess
 from modelkiln.core.codec import decode
 from modelkiln.core.job import Json
 from modelkiln.core.outputs import OtherOutput
@@ -26,9 +27,22 @@ from modelkiln.shipping.packages.imported import ImportRecipe
 
 # Receipts name these classes, and lie inside signed packages and bundles. So a class may move, but keeps its name.
 _RECIPES = (CaptureRecipe, CheckRecipe, ExpectedRecipe, HardenRecipe, ImportRecipe, ModelRecipe, OtherOutput)
+_CAMERAS = (Frame, Preprocess)
 STORED_CLASSES = {
     cls.__name__: cls
-    for cls in (*_RECIPES, PlanRecipe, ScriptRecipe, WarpRecipe, Nv12, Pins, Preflight, Settings, Target, Warp)
+    for cls in (
+        *_RECIPES,
+        PlanRecipe,
+        ScriptRecipe,
+        WarpRecipe,
+        Nv12,
+        Pins,
+        Preflight,
+        Settings,
+        Target,
+        Warp,
+        *_CAMERAS,
+    )
 }
 
 
