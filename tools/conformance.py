@@ -1,10 +1,10 @@
 """Runs ONNX's node conformance suite through `modelkiln model`, and judges each artifact by the suite's own outputs.
 
-    python -m tools.conformance [--sample N] [--match REGEX] [--target NAME] [--results FILE] [--jobs N]
+    python -m tools.conformance [--sample N] [--match REGEX] [--target NAME | --library] [--results FILE] [--jobs N]
 
 A case whose shapes come from its inputs is refused, with advice to freeze them. The tool follows that advice, as a
 user would, and counts those cases apart. The exit status is 1 if any case is wrong, fails its own check or ends
-in a traceback.
+in a traceback. With --library each case is built by `modelkiln library`, and called from a C program.
 """
 
 import argparse
@@ -33,11 +33,14 @@ from modelkiln.core.receipt import read_receipt
 from modelkiln.core.session import Session
 from modelkiln.frontends.cli.main import main as modelkiln_main
 from modelkiln.onnx.arrays import NUMPY_TYPES, in_whole_bytes
+from modelkiln.toolchain.cpu import this_machine
 
 RIGHT, FROZEN, REFUSED, WRONG, TRACEBACK = "right", "right with constants", "refused", "wrong", "traceback"
+# In place of a target.
+LIBRARY = "library"
 # Compiled wrongly, and stopped by the build's check.
 FAILED_CHECK = "failed its own check"
-_FAILED_CHECK = re.compile(r'output ".*" (differs from|is not finite)')
+_FAILED_CHECK = re.compile(r'output ".*" (differs from|is not finite)|the library (crashed|failed)|could be linked')
 # The suite's rtol is one step of float16 and a fraction of one of bfloat16; these allow four steps.
 # Its atol, 1e-7, is less than one step of float32 near 1.
 _LEAST_TOLERANCES = {"float16": (4e-3, 1e-3), "bfloat16": (3.2e-2, 8e-3)}
@@ -60,7 +63,11 @@ def judge(case: Any, session: Session, folder: Path, target: str = "cpu") -> tup
     onnx.save(case.model, source)
     np.savez(sample, **{name: _storable(array) for name, array in inputs.items() if array.dtype != object})
     shapes = [f"--shape={name}={'x'.join(map(str, array.shape))}" for name, array in inputs.items()]
-    command = ["model", str(source), str(artifact), "--sample", str(sample), "--target", target, *shapes]
+    command = ["model", str(source), str(artifact), "--target", target]
+    if target == LIBRARY:
+        artifact, target = folder / "libnet.a", "cpu"
+        command = ["library", str(source), str(artifact)]
+    command += ["--sample", str(sample), *shapes]
     frozen: dict[str, str] = {}
     while message := _failure([*command, *frozen.values()], session):
         advised = [
@@ -72,7 +79,8 @@ def judge(case: Any, session: Session, folder: Path, target: str = "cpu") -> tup
             )
             return outcome, message.replace(f"{source}: ", "").strip()
         frozen |= {name: f"--constant={name}={json.dumps(inputs[name].tolist())}" for name in advised}
-    actual = modelkiln.run(artifact, **{name: array for name, array in inputs.items() if name not in frozen})
+    live = {name: array for name, array in inputs.items() if name not in frozen}
+    actual = call_library(artifact, live) if command[0] == LIBRARY else modelkiln.run(artifact, **live)
     # Under FLOAT16=1 a product rounds its operands to float16, whatever their type.
     rtol, atol = (2e-2, 4e-3) if "FLOAT16" in modelkiln.Target(target).all_settings else (case.rtol, case.atol)
     for port, value in zip(graph.output, expected, strict=True):
@@ -80,6 +88,15 @@ def judge(case: Any, session: Session, folder: Path, target: str = "cpu") -> tup
             return WRONG, f'output "{port.name}"'
     (check,) = read_receipt(artifact).checks
     return FROZEN if frozen else RIGHT, f"{check.status}: {check.note}"
+
+
+def call_library(library: Path, inputs: dict[str, Any]) -> dict[str, Any]:
+    from modelkiln.backends.c.interface import Interface
+    from modelkiln.backends.c.worker.caller import calling
+
+    interface = Interface.from_json(read_receipt(library).details["interface"])
+    with calling(library, library.with_name(f"{interface.name}.h"), interface, this_machine()) as caller:
+        return dict(caller.call(inputs))
 
 
 def _failure(command: list[str], session: Session) -> str | None:
@@ -147,6 +164,7 @@ def main() -> int:
     parser.add_argument("--sample", type=int, metavar="N", help="this many cases, drawn at random")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--library", dest="target", action="store_const", const=LIBRARY, help="build C libraries")
     parser.add_argument("--match", default="", metavar="REGEX", help="only the cases with such a name")
     parser.add_argument("--results", type=Path, metavar="FILE", help="a line a case; those it has are not run again")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="judge this many cases at once")

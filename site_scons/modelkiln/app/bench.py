@@ -38,7 +38,8 @@ def bench(
     memory, details = memory_to_run(chunks.joined_size(artifact)), Json()
     if receipt_path(artifact).exists():
         if (receipt := read_receipt(artifact)).backend != "tinygrad":
-            raise KilnError("is neither a tinygrad artifact nor a plan", "Give one of those.")
+            fix = "For a library, time the same model's pickle, which has the same kernels."
+            raise KilnError("is neither a pickle nor a plan", fix if receipt.backend == "c" else "Give one of those.")
         require_intact(artifact, receipt, session)
         details = receipt.details
     else:

@@ -23,6 +23,11 @@ def compiled(text: str, architecture: str) -> bytes:
     return binary
 
 
+def macros(architecture: str) -> set[str]:
+    """The names that clang defines for a CPU, which show the instructions that it may use."""
+    return {line.split()[1] for line in _clang("", [*_flags(architecture), "-E", "-dM"]).decode().splitlines()}
+
+
 def cached(text: str, architecture: str) -> bytes | None:
     return context.blob_cache.get("kernels", _name(text, architecture))
 

@@ -28,7 +28,10 @@ class Pool(ctypes.Structure):
 
 
 _PARAMETERS = [f"p{i}" for i in range(MOST_PARAMETERS + 2)]
-_POOL = """
+# A C library's runtime has this text too.
+POOL = (
+    f"#define MOST_ARGUMENTS {MOST_ARGUMENTS}\n{PART}"
+    + """
 #define LINE __attribute__((aligned(64)))
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
 #define ADD(word, amount) __atomic_add_fetch(&(word), amount, __ATOMIC_SEQ_CST)
@@ -122,11 +125,11 @@ static __attribute__((noinline)) void share(Pool *pool, unsigned most) {
   ADD(pool->is_caller_asleep, -1), pool->unlock(pool->mutex);
 }
 """
+)
 # The driver reads only the parameters that a step names, and a kernel reads only its own arguments.
 # `run(NULL, NULL, pool, number)` serves as the helper with that number, until the pool is closed.
 DRIVER = f"""
-#define MOST_ARGUMENTS {MOST_ARGUMENTS}
-{PART}{_POOL}
+{POOL}
 typedef void (*Kernel)({", ".join(["char *"] * MOST_ARGUMENTS)});
 __attribute__((visibility("hidden"))) void run({", ".join(f"char *{name}" for name in _PARAMETERS)}) {{
   if (!p0 && !p1) return serve((Pool *)p2, (long)p3);

@@ -6,13 +6,13 @@ each argument. The program's parameters are its schedule's buffers.
 """
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from modelkiln.native.driver import MOST_ARGUMENTS, MOST_PARAMETERS, MOST_THREADS, TABLE_AT
-from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
+from modelkiln.native.schedule import ALIGNMENT, Argument, Buffer, Schedule, Step
 
-_LINE, _PAGE = 64, 4096
+_PAGE = 4096
 _SMALL_BYTES, _POOL_BYTES = 32 << 10, 4 << 20
 # Waking a thread pays only if the thread then gets this much work, in the units of `Load.length`.
 _LENGTH_FOR_A_THREAD = 24
@@ -32,7 +32,7 @@ def pool_weights(schedule: Schedule) -> Schedule:
         if buffer.contents and buffer.size <= _SMALL_BYTES and len(contents) < _POOL_BYTES:
             offsets[buffer] = len(contents)
             contents += buffer.contents()
-            contents += bytes(-len(contents) % _LINE)
+            contents += bytes(-len(contents) % ALIGNMENT)
     if len(offsets) < 2:
         return schedule
     return _moved_into(Buffer("weight", len(contents), lambda: memoryview(contents)), offsets, schedule)
@@ -43,8 +43,15 @@ def pool_scratch(schedule: Schedule) -> Schedule:
 
     Not every tinygrad does so for our kernels' outputs. Memory that is used again is still in the processor's cache.
     """
+    offsets = scratch_offsets(schedule, set(Schedule([step for step in schedule.steps if not can_link(step)]).buffers))
+    if len(offsets) < 2:
+        return schedule
+    return _moved_into(Buffer("scratch", max(at + each.size for each, at in offsets.items())), offsets, schedule)
+
+
+def scratch_offsets(schedule: Schedule, fixed: Collection[Buffer] = ()) -> dict[Buffer, int]:
+    """A place in one block of memory for each scratch buffer that is not `fixed`."""
     last_use = {argument.buffer: index for index, step in enumerate(schedule.steps) for argument in step.arguments}
-    fixed = set(Schedule([step for step in schedule.steps if not can_link(step)]).buffers)
     offsets, live = dict[Buffer, int](), list[Buffer]()
     for index, step in enumerate(schedule.steps):
         live = [buffer for buffer in live if last_use[buffer] >= index]
@@ -52,9 +59,7 @@ def pool_scratch(schedule: Schedule) -> Schedule:
             if buffer.role == "scratch" and buffer not in fixed and buffer not in offsets:
                 offsets[buffer] = _first_gap(sorted((offsets[each], each.size) for each in live), buffer.size)
                 live.append(buffer)
-    if len(offsets) < 2:
-        return schedule
-    return _moved_into(Buffer("scratch", max(at + each.size for each, at in offsets.items())), offsets, schedule)
+    return offsets
 
 
 def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
@@ -63,7 +68,7 @@ def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
     for start, length in taken:
         if offset + size <= start:
             break
-        offset = start + length + -length % _LINE
+        offset = start + length + -length % ALIGNMENT
     return offset
 
 
@@ -96,13 +101,21 @@ def link(run: Schedule, driver: bytes, architecture: str) -> bytes:
         (step.code or b"", step.load.parts, [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
         for step in run.steps
     ]
-    shared = [step.load for step in run.steps if step.load.parts > 1]
-    most_parts, length = max((load.parts for load in shared), default=1), sum(load.length for load in shared)
-    threads = min(most_parts, length // _LENGTH_FOR_A_THREAD, MOST_THREADS)
     assert len(driver) <= TABLE_AT - 8
-    head = driver.ljust(TABLE_AT - 8, b"\0") + struct.pack("<Q", max(threads, 1))
-    # Arm code finds its constants by page.
-    return _program(head, rows, _LINE if architecture.startswith("x86") else _PAGE)
+    head = driver.ljust(TABLE_AT - 8, b"\0") + struct.pack("<Q", most_threads(run))
+    return _program(head, rows, code_alignment(architecture))
+
+
+def most_threads(schedule: Schedule) -> int:
+    """How many threads a call can keep busy."""
+    shared = [step.load for step in schedule.steps if step.load.parts > 1]
+    most_parts, length = max((load.parts for load in shared), default=1), sum(load.length for load in shared)
+    return max(min(most_parts, length // _LENGTH_FOR_A_THREAD, MOST_THREADS), 1)
+
+
+def code_alignment(architecture: str) -> int:
+    """Arm code finds its constants by page."""
+    return ALIGNMENT if architecture.startswith("x86") else _PAGE
 
 
 def unlink(program: bytes, table_at: int = TABLE_AT) -> Iterator[bytes]:

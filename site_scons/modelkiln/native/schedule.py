@@ -8,6 +8,8 @@ from modelkiln.kernels.kernel import Load
 
 # The caller owns inputs and outputs. State lasts from call to call, and scratch does not.
 Role = Literal["input", "output", "state", "weight", "scratch"]
+# The widest vector that a CPU kernel loads or stores as aligned.
+ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +36,15 @@ class Step:
     """One launch of a kernel."""
 
     name: str
-    # Machine code that runs at any address and starts at its first byte. None if only the backend can run the step.
+    # Machine code that runs at any address and starts at its first byte. None if the step has no such form.
     code: bytes | None
     arguments: tuple[Argument, ...]
     load: Load = field(default_factory=Load)
+    # False for our own kernels, whose arguments need only be aligned as their elements are.
+    needs_alignment: bool = True
+    # In place of code: the object file of a kernel that calls libm, or the bytes that a copy moves to its first argument.
+    object_file: bytes | None = None
+    copied: int = 0
 
 
 @dataclass(frozen=True)

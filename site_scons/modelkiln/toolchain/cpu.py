@@ -19,7 +19,7 @@ X86_LEVELS = {
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
 # The flag for VNNI at each level that can have it. The two have different encodings.
-_VNNI_FLAGS = {"x86-64-v3": "avx_vnni", "x86-64-v4": "avx512_vnni"}
+VNNI_FLAGS = {"x86-64-v3": "avx_vnni", "x86-64-v4": "avx512_vnni"}
 # Their bits in Linux's AT_HWCAP. Every Arm Mac has both.
 _ARM_EXTENSIONS, _AT_HWCAP = {"dotprod": 20, "fp16": 10}, 16
 # In a worker, this holds `Cpu.name`.
@@ -84,7 +84,7 @@ def choose_cpu(wanted: str | None) -> Cpu:
 def can_run(name: str) -> bool:
     """Whether this x86 machine has a level's instructions, such as those of "x86-64-v3+vnni"."""
     level, _, extension = name.partition("+")
-    return level in _runnable_levels() and (not extension or _VNNI_FLAGS[level] in _flags())
+    return level in _runnable_levels() and (not extension or VNNI_FLAGS[level] in cpu_flags())
 
 
 def lacks_extensions(name: str) -> bool:
@@ -96,14 +96,14 @@ def lacks_extensions(name: str) -> bool:
 
 
 def _extension_of(base: str) -> str:
-    return "vnni" if base in _VNNI_FLAGS else "" if base in X86_LEVELS else "dotprod"
+    return "vnni" if base in VNNI_FLAGS else "" if base in X86_LEVELS else "dotprod"
 
 
 def _own_name() -> str:
     if this_machine() != "x86_64":
         return "+".join(["generic", *_arm_extensions()])
     level = _runnable_levels()[-1] if sys.platform == "linux" else "x86-64-v3"
-    return f"{level}+vnni" if _VNNI_FLAGS.get(level) in _flags() else level
+    return f"{level}+vnni" if VNNI_FLAGS.get(level) in cpu_flags() else level
 
 
 def _arm_extensions() -> list[str]:
@@ -113,12 +113,13 @@ def _arm_extensions() -> list[str]:
     return [name for name, bit in _ARM_EXTENSIONS.items() if bits >> bit & 1 and this_machine() == "arm64"]
 
 
-def _flags() -> set[str]:
-    return {flag for name, value in _identity() if name == "flags" for flag in value.split()}
+def cpu_flags() -> set[str]:
+    """This CPU's instruction sets, as /proc/cpuinfo names them."""
+    return {flag for name, value in _identity() if name in ("flags", "Features") for flag in value.split()}
 
 
 def _runnable_levels() -> list[str]:
-    flags = _flags()
+    flags = cpu_flags()
     return list(itertools.takewhile(lambda level: X86_LEVELS[level] <= flags, X86_LEVELS))
 
 

@@ -33,14 +33,16 @@ def artifact_path(text: str) -> Path:
     return absolute(text.removesuffix(SUFFIX).removesuffix(".chunkmanifest"))
 
 
-def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+def add_target_arguments(parser: argparse.ArgumentParser, is_for_any_device: bool = True) -> None:
     group = parser.add_argument_group("target", "Each defaults to its MODELKILN_ variable.")
-    group.add_argument("--target", help=f"{', '.join(SETTINGS)}; by default, by platform")
     group.add_argument("--compiler-tree", metavar="DIR", help="the folder that holds tinygrad/")
     group.add_argument("--python", metavar="PATH", help="the interpreter that compiles")
     group.add_argument("--cpu", metavar="LEVEL", help="the instruction set of CPU kernels, such as x86-64-v2")
-    group.add_argument("--driver", type=str.lower, choices=DRIVERS, help="our compile code, or the tree's scripts")
     group.add_argument("--flags", metavar="'NAME=VALUE ...'", help="more tinygrad settings")
+    if not is_for_any_device:
+        return
+    group.add_argument("--target", help=f"{', '.join(SETTINGS)}; by default, by platform")
+    group.add_argument("--driver", type=str.lower, choices=DRIVERS, help="our compile code, or the tree's scripts")
     group.add_argument("--bounded-wait", metavar="SECONDS", help="exit 73 when a host program waits this long")
     group.add_argument("--package", metavar="PATH", help="for a QCOM target: import from this package")
     group.add_argument("--trusted-keys", metavar="FILE", help="refuse a package that none of these keys signed")

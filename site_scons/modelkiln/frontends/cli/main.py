@@ -23,6 +23,7 @@ from modelkiln.frontends.cli.progress import with_progress
 # Each has a purpose and an example, and is a module here with `configure(parser)` and `run(args)`.
 COMMANDS = {
     "model": ("compile an ONNX model into a tinygrad pickle", "net.onnx net.pkl --shape x=1x3x224x224"),
+    "library": ("compile an ONNX model into a C header and a static library", "net.onnx out/net"),
     "expect": ("record a model's outputs, for checks where there is no onnxruntime", "net.onnx net.expected.npz"),
     "warp": ("compile a camera warp into a tinygrad pickle", "--frame 1928x1208 --warp-to 512x256 --output warp.pkl"),
     "capture": ("compile the captures that a script describes", "fused.py fused.pkl --file policy=policy.onnx"),

@@ -20,6 +20,14 @@ def tinygrad_model(env: Any, target: Any, source: Any, **keywords: Any) -> Any:
     return _declare(env, "TinygradModel", target, source, OPTIONS, keywords, make)
 
 
+def model_library(env: Any, target: Any, source: Any, **keywords: Any) -> Any:
+    """Compile a model into `libNAME.a` and `NAME.h`, and return those two nodes."""
+    from modelkiln.app.library import OPTIONS, library_recipe
+
+    make = functools.partial(library_recipe, target=_chosen_target(env, target))
+    return _declare(env, "ModelLibrary", target, source, OPTIONS, keywords, make)
+
+
 def expected_outputs(env: Any, target: Any, source: Any, **keywords: Any) -> Any:
     """Record the oracle's calls on a model, for the `expected` of a `TinygradModel` with the same options."""
     from modelkiln.app.model import INPUT_OPTIONS

@@ -12,6 +12,7 @@ from modelkiln.base.errors import KilnError
 # Each is a module here, and a function in it that takes the environment first. Imported when first called.
 BUILDERS = {
     "TinygradModel": ("builders", "tinygrad_model"),
+    "ModelLibrary": ("builders", "model_library"),
     "ExpectedOutputs": ("builders", "expected_outputs"),
     "OnnxFiles": ("onnx_files", "onnx_files"),
     "TinygradWarp": ("builders", "tinygrad_warp"),

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from modelkiln.backends.c.recipes.library import LibraryRecipe
 from modelkiln.backends.tensorrt.recipes.pins import Pins
 from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
 from modelkiln.backends.tensorrt.recipes.preflight import Preflight
@@ -32,6 +33,7 @@ STORED_CLASSES = {
     cls.__name__: cls
     for cls in (
         *_RECIPES,
+        LibraryRecipe,
         PlanRecipe,
         ScriptRecipe,
         WarpRecipe,

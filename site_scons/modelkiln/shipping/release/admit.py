@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+from modelkiln.backends.c.recipes.library import LibraryRecipe
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core import freshness, requirements
@@ -53,7 +54,7 @@ def refuse_mixed_trees(receipts: Mapping[str, Receipt]) -> None:
     # Most artifacts saw the same files, so one of each such group stands for the rest.
     groups: dict[tuple[str, frozenset[tuple[str, str]]], str] = {}
     for name, receipt in receipts.items():
-        if tree := receipt.key.tagged(COMPILER):
+        if (tree := receipt.key.tagged(COMPILER)) and receipt.kind != LibraryRecipe.kind:  # which needs no tinygrad
             groups.setdefault((provenance.target_of(receipt), frozenset(tree.items())), name)
     for ((their_target, theirs), other), ((target, ours), name) in itertools.combinations(groups.items(), 2):
         if target == their_target and (file := _difference(dict(theirs), dict(ours))):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.backends.c.recipes.library import LibraryRecipe, archive_path, header_path
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import replacing, sha256_bytes, stamp
@@ -148,6 +149,10 @@ def _admitted(bundle: Bundle, session: Session, session_with: SessionWith | None
         for name, path in bundle.names().items()
     }
     refuse_mixed_trees(receipts)
+    for name, path in bundle.names().items():
+        if receipts[name].kind == LibraryRecipe.kind:
+            for missing in {archive := archive_path(path), header_path(archive)}.difference(bundle.artifacts):
+                raise KilnError(f"cannot be used without {missing.name}", "Give the bundle both files.", path)
     return receipts
 
 

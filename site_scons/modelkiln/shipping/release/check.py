@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from modelkiln.backends.c.recipes.library import LibraryRecipe, unpaired_files
 from modelkiln.backends.tinygrad.recipes.artifact_check import CheckRecipe, untested_files
 from modelkiln.base import chunks, signing
 from modelkiln.base.chunks import CHUNK_SUFFIX
@@ -179,6 +180,11 @@ class _Checker:
         integrity.check_integrity(path, receipt)
         if receipt and receipt.kind == CheckRecipe.kind:
             finding.faults += map(str, untested_files(path))
+            finding.faults += map(str, provenance.target_faults(name, receipt, self._targets))
+            return
+        if receipt and receipt.kind == LibraryRecipe.kind:
+            finding.faults += map(str, requirements.unmet(self._required, receipt, name))
+            finding.faults += map(str, unpaired_files(path, receipt))
             finding.faults += map(str, provenance.target_faults(name, receipt, self._targets))
             return
         if receipt.backend != "tinygrad" if receipt else path.name.lower().endswith(PLAN_SUFFIXES):

@@ -17,13 +17,13 @@ _LOCAL_FIELDS = frozenset({"compiler_tree", "python", "cache_dir", "chunk_size"}
 
 
 def target_of(receipt: Receipt) -> str:
-    if receipt.backend != "tinygrad":
+    if receipt.backend == "tensorrt":
         return receipt.backend
     return str(receipt.details.get("target") or receipt.details.get("device") or "unknown").lower()
 
 
 def device_in(receipt: Receipt) -> str:
-    return str(receipt.details.get("device")).upper() if receipt.backend == "tinygrad" else PLAN_DEVICE
+    return PLAN_DEVICE if receipt.backend == "tensorrt" else str(receipt.details.get("device")).upper()
 
 
 def checked_target(text: str) -> str:

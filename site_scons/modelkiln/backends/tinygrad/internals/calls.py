@@ -18,9 +18,8 @@ from modelkiln.backends.tinygrad.constants import JOINED, JOINED_V1, uses_hcq2
 from modelkiln.backends.tinygrad.internals.buffers import Array, copy_in, host_memory, to_array, to_tensor
 from modelkiln.backends.tinygrad.loader import Watched, buffer_of
 from modelkiln.native.driver import TABLE_AT
+from modelkiln.native.schedule import ALIGNMENT
 
-# The widest vector that a CPU kernel loads or stores as aligned.
-ALIGNMENT = 64
 # From this size on, copying an output, or touching new pages for it, costs more than keeping track of its memory.
 LARGE_BYTES = 1 << 20
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +10,10 @@ from tinygrad import Device, Tensor, dtypes
 from tinygrad.nn.state import get_parameters
 
 from modelkiln.backends.tinygrad.internals import generation
-from modelkiln.backends.tinygrad.internals.buffers import bytes_in, upload
+from modelkiln.backends.tinygrad.internals.buffers import allocate, bytes_in, upload
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
 from modelkiln.backends.tinygrad.internals.launch import loads, relocatable
+from modelkiln.backends.tinygrad.internals.portable import Reduced
 from modelkiln.kernels.kernel import Load
 from modelkiln.native.schedule import Argument, Buffer, Schedule, Step
 
@@ -30,7 +31,7 @@ class Calls:
         self._calls = getattr(capture, self._field).src
         self._written = {base for call in self._calls for base in _written_by(call)}
         self._results = {tensor.uop.base for tensor in get_parameters(capture.ret)}
-        self._codes, self._buffers = dict[Any, bytes | None](), dict[Any, Buffer]()
+        self._kernels, self._buffers = dict[Any, Step](), dict[Any, Buffer]()
         self.schedule = Schedule([*map(self._step, self._calls)])
         self._uops = {buffer: base for base, buffer in self._buffers.items()}
 
@@ -53,20 +54,25 @@ class Calls:
             vars(self._capture).pop(derived, None)
         setattr(self._capture, self._field, linear)
 
-    def _step(self, call: Any) -> Step:
-        record = _record_of(call)
-        code = record and self._code_of(call.src[0], record)
-        places = [_place(call.src[1 + slot]) for slot in record.globals] if code else []
-        if not code or not all(_is_storage(base) for base, _ in places):
-            used = [uop for argument in call.src[1:] for uop in argument.toposort() if _is_storage(uop)]
-            return Step(call.src[0].op.name, None, tuple(Argument(self._buffer(base)) for base in used))
-        arguments = tuple(Argument(self._buffer(base), offset) for base, offset in places)
-        return Step(record.name, code, arguments, loads.get(_binary_of(call.src[0], record), Load()))
+    def slot_of(self, buffer: Buffer) -> int | None:
+        """Which of the caller's tensors a buffer is, if it is one."""
+        base = self._uops[buffer]
+        return int(getattr(base.arg, "slot", base.arg)) if base.op.name == "PARAM" else None
 
-    def _code_of(self, body: Any, record: Any) -> bytes | None:
-        if body not in self._codes:
-            self._codes[body] = _code(record, _binary_of(body, record))
-        return self._codes[body]
+    def _step(self, call: Any) -> Step:
+        body, record = call.src[0], _record_of(call)
+        is_copy = body.op.name == "COPY" and all(argument.device == "CPU" for argument in call.src[1:3])
+        slots = (0, 1) if is_copy else record.globals if record and _takes_only_pointers(record) else ()
+        places = [_place(call.src[1 + slot]) for slot in slots]
+        if not places or not all(_is_storage(base) for base, _ in places):
+            used = [uop for argument in call.src[1:] for uop in argument.toposort() if _is_storage(uop)]
+            return Step(body.op.name, None, tuple(Argument(self._buffer(base)) for base in used))
+        arguments = tuple(Argument(self._buffer(base), offset) for base, offset in places)
+        if is_copy:
+            return Step("COPY", None, arguments, copied=math.prod(call.src[1].shape) * call.src[1].dtype.itemsize)
+        if body not in self._kernels:
+            self._kernels[body] = _kernel(record.name, _binary_of(body, record))
+        return replace(self._kernels[body], arguments=arguments)
 
     def _buffer(self, base: Any) -> Buffer:
         if base not in self._buffers:
@@ -87,7 +93,7 @@ class Items:
             base
             for item, own in zip(self._items, places, strict=True)
             for slot, (base, _) in enumerate(own)
-            if not hasattr(item.prg, "p") or slot in item.prg.p.outs
+            if (slot in item.prg.p.outs if hasattr(item.prg, "p") else not (slot and _is_copy(item)))
         }
         results, buffers = {tensor.uop.base.buffer.base for tensor in get_parameters(capture.ret)}, {}
         for base, (length, dtype) in self._parameters.items():
@@ -120,6 +126,9 @@ class Items:
         self._capture.jit_cache, self._capture.input_replace = items, inputs
         self._capture.__post_init__()
 
+    def slot_of(self, buffer: Buffer) -> int | None:
+        return base if isinstance(base := self._bases[buffer], int) else None
+
     def _places(self, number: int, item: Any) -> list[tuple[Any, int]]:
         """For each argument of an item, the whole buffer or the input's slot, and the offset in bytes."""
         places = []
@@ -138,13 +147,35 @@ class Items:
     @staticmethod
     def _step(item: Any, arguments: list[Argument]) -> Step:
         program = getattr(item.prg, "p", None)
-        if not program or program.device != "CPU" or not (code := _code(program, program.lib)):
+        if _is_copy(item):
+            return Step("COPY", None, tuple(arguments), copied=item.prg.estimates.mem)
+        if not program or program.device != "CPU" or not _takes_only_pointers(program):
             return Step(type(item.prg).__name__, None, tuple(arguments))
-        return Step(program.name, code, tuple(arguments[slot] for slot in program.globals), loads.get(code, Load()))
+        return replace(_kernel(program.name, program.lib), arguments=tuple(arguments[slot] for slot in program.globals))
 
 
 def extract(capture: Any) -> Calls | Items:
     return Items(capture) if hasattr(capture, "input_replace") else Calls(capture)
+
+
+def named_buffers(found: Calls | Items, model: Mapping[str, Any]) -> dict[Buffer, tuple[str, str]]:
+    """For each buffer of a model's caller: "input" or "output", and its name. The order of slots varies by tree."""
+    from tinygrad.engine.jit import _prepare_jit_inputs
+
+    sides = {side: model[f"{side}_specs"] for side in ("input", "output")}
+    tensors = {side: {name: allocate(*spec) for name, spec in specs.items()} for side, specs in sides.items()}
+    function, keywords = model["run"], {"output_buffers": tensors["output"], **tensors["input"]}
+    while isinstance(function, Reduced):  # a lambda that renames the keywords
+        renaming, function = function.arguments
+        keywords = renaming.function(*renaming.arguments)(lambda **renamed: renamed, **keywords)
+    names = {
+        id(storage): (side, name)
+        for side, own in tensors.items()
+        for name, tensor in own.items()
+        for storage in (tensor.uop.base, tensor.uop.base.realized)
+    }
+    by_slot = [names[id(storage)] for storage in _prepare_jit_inputs((), keywords)[0]]
+    return {each: by_slot[slot] for each in found.schedule.buffers if (slot := found.slot_of(each)) is not None}
 
 
 def _buffer(size: int, is_callers: bool, is_written: bool, storage: Any) -> Buffer:
@@ -180,10 +211,19 @@ def _binary_of(body: Any, record: Any) -> Any:
     return getattr(record, "lib", None) or body.src[-1].arg
 
 
-def _code(record: Any, binary: bytes) -> bytes | None:
-    """A kernel's code, if it takes pointers alone. Mesa's kernels take theirs in a block."""
-    is_mesas = type(Device["CPU"].renderer).__name__ == "LVPRenderer"
-    return None if is_mesas or record.vars or record.global_size[0] != 1 else relocatable(binary)
+def _takes_only_pointers(record: Any) -> bool:
+    """Mesa's kernels take theirs in a block."""
+    return type(Device["CPU"].renderer).__name__ != "LVPRenderer" and not record.vars and record.global_size[0] == 1
+
+
+def _kernel(name: str, binary: bytes) -> Step:
+    """A kernel's step, with no arguments yet."""
+    code = relocatable(binary)
+    return Step(name, code, (), loads.get(binary, Load()), binary not in loads, None if code else binary)
+
+
+def _is_copy(item: Any) -> bool:
+    return type(item.prg).__name__ == "BufferCopy" and all(not each or each.device == "CPU" for each in item.bufs)
 
 
 def _is_storage(uop: Any) -> bool:
@@ -209,5 +249,6 @@ def _offset_of_view(view: Any) -> int:
 
 
 def _written_by(call: Any) -> list[Any]:
-    slots = record.outs if (record := _record_of(call)) else range(len(call.src) - 1)
+    count = 1 if call.src[0].op.name == "COPY" else len(call.src) - 1
+    slots = record.outs if (record := _record_of(call)) else range(count)
     return [uop for slot in slots for uop in call.src[1 + slot].toposort() if _is_storage(uop)]

@@ -1,7 +1,7 @@
 """Joins the kernels of a CPU's capture into linked programs, and takes those apart again for a profile."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from modelkiln.backends.tinygrad.internals.extract import Launch, extract
 from modelkiln.backends.tinygrad.internals.inventory import cpu_kernels
 from modelkiln.native import compilers, link
 from modelkiln.native.driver import DRIVER, TABLE_AT
-from modelkiln.native.schedule import Schedule
+from modelkiln.native.schedule import Schedule, Step
 
 
 def link_kernels(capture: Any) -> None:
@@ -22,7 +22,7 @@ def link_kernels(capture: Any) -> None:
         return
     found, twins = extract(capture), _twins(capture)
     # In a cross build, a step is linked only if its twin can be too.
-    steps = [step if twins.get(step.code, step.code) else replace(step, code=None) for step in found.schedule.steps]
+    steps = [step if _on_the_host(step, twins).code else replace(step, code=None) for step in found.schedule.steps]
     if sum(step.load.parts for step in steps if link.can_link(step)) < 2:
         return
     architecture = launch.architecture_of(Device["CPU"].renderer)
@@ -31,7 +31,7 @@ def link_kernels(capture: Any) -> None:
         written = {slot for slot, buffer in enumerate(run.buffers) if buffer.is_written}
         names, parameters = "\n".join(step.name for step in run.steps), [*map(found.parameter, run.buffers)]
         if not is_for_other_cpu:
-            run = Schedule([replace(step, code=twins.get(step.code, step.code)) for step in run.steps])
+            run = Schedule([_on_the_host(step, twins) for step in run.steps])
         cpu = str(cross_cpu.architecture) if is_for_other_cpu else architecture
         program = launch.linked_program(JOINED, parameters, written, names, link.link(run, _driver(cpu), cpu))
         return generation.generator()(program, Device["CPU"].renderer) if cross_cpu.architecture else program
@@ -55,12 +55,22 @@ def _driver(architecture: str) -> bytes:
     return driver
 
 
-def _twins(capture: Any) -> dict[bytes | None, bytes | None]:
-    """In a cross build, the host's code for the code of each kernel."""
+def for_the_host(schedule: Schedule, capture: Any) -> Schedule:
+    """A cross build's schedule with the host's kernels."""
+    twins = _twins(capture)
+    return Schedule([_on_the_host(step, twins) for step in schedule.steps])
+
+
+def _twins(capture: Any) -> dict[bytes | None, tuple[bytes | None, bytes]]:
+    """In a cross build, the host's code and object file for each kernel's code, or for its object file."""
     programs = dict.fromkeys(cpu_kernels(capture._linear)) if cross_cpu.architecture else ()
-    pairs = ((program, cross_cpu.twin_of(program)) for program in programs)
-    codes = ([launch.relocatable(each.src[-1].arg) for each in pair] for pair in pairs)
-    return {own: twin for own, twin in codes if own}
+    pairs = ((program.src[-1].arg, cross_cpu.twin_of(program).src[-1].arg) for program in programs)
+    return {launch.relocatable(own) or own: (launch.relocatable(twin), twin) for own, twin in pairs}
+
+
+def _on_the_host(step: Step, twins: Mapping[bytes | None, tuple[bytes | None, bytes]]) -> Step:
+    code, object_file = twins.get(step.code or step.object_file, (step.code, step.object_file))
+    return replace(step, code=code, object_file=None if code else object_file)
 
 
 def unlinked(call: Any) -> Iterator[Any]:

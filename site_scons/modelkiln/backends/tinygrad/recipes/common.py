@@ -135,6 +135,10 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return details
 
     def verify(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
+        return self._check_artifact(resolved, work, details)
+
+    def _check_artifact(self, resolved: TinygradResolved, work: Workspace, details: Json) -> Sequence[Check]:
+        """Run the new file, once a subclass's `verify` has prepared what it is compared with."""
         stand_in, cross_cpu = self.target.is_stand_in and not resolved.on_device, resolved.host.cross_cpu
         # The tree behind a script may be too different for any warm-up of ours.
         warm_up = None if self.target.runs_scripts else jobs.WarmUp("tinygrad")
@@ -195,15 +199,20 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         metadata_file = next(iter(staged_others(self, work)), None)
         task = replace(self._compile_task(resolved, work.artifact), abi=self.abi, metadata_file=metadata_file)
         task = replace(task, base_key=base_key(self, resolved, work.session).digest)
-        compiled = work.run(self._job(resolved, task, self._compile_warm_up(resolved, work.session), work.session))
+        warm_up = self._compile_warm_up(resolved, work.session)
+        compiled = work.run(self._job(resolved, self._writing(task, work), warm_up, work.session))
         work.cost["kernels"] = {"generated": compiled.generated_kernels, "reused": compiled.reused_kernels}
         return compiled.details
+
+    def _writing(self, task: jobs.Compile, work: Workspace) -> Task[jobs.Compiled]:
+        """The task that compiles, and then writes this kind of file."""
+        return task
 
     def _job(
         self, resolved: TinygradResolved, task: Task[Result], warm_up: jobs.WarmUp | None, session: Session
     ) -> Job[Result]:
         runtime = replace(resolved.host.runtime, preload=warm_up)
-        unused = {} if isinstance(task, jobs.Verify) else self.check_roots()
+        unused = {} if task.doing == jobs.Verify.doing else self.check_roots()
         roots = {tag: root for tag, root in self.import_roots().items() if tag not in unused}
         is_small = isinstance(task, _MAY_SHARE) and resolved.memory <= LARGEST_SHARING_JOB
         job = Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)

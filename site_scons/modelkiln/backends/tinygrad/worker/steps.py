@@ -21,7 +21,8 @@ from modelkiln.toolchain.cpu import NEEDED_CPU
 from modelkiln.workers.process import context
 
 
-def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
+def compile_artifact(task: jobs.Compile, write: Callable[[Any, Json], None] | None = None) -> jobs.Compiled:
+    """`write` takes the captures and the receipt's details, and makes another kind of file than a pickle."""
     from tinygrad import Device
 
     from modelkiln.backends.tinygrad.internals import counts, cross_cpu, exact, launch, portable
@@ -66,6 +67,22 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
         details["pieces_off"] = off
     if task.tuning is not None and cache:
         details["tuning"] = cache.replay_outcome()
+    if task.cross_cpu:
+        details["cross_cpu"] = task.cross_cpu
+    if write:
+        write(artifact, details)
+    else:
+        _write_pickle(artifact, task)
+    generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
+    generated, reused = generated + launch.newly_compiled, reused + len(launch.binaries) - launch.newly_compiled
+    return jobs.Compiled({**describe(artifact, None if write else task.container), **details}, generated, reused)
+
+
+def _write_pickle(artifact: Any, task: jobs.Compile) -> None:
+    from tinygrad import Device
+
+    from modelkiln.backends.tinygrad.internals import cross_cpu
+
     if uses_hcq2() and Device.DEFAULT == "CPU":
         from modelkiln.backends.tinygrad.internals.addresses import unbind
 
@@ -74,11 +91,7 @@ def compile_artifact(task: jobs.Compile) -> jobs.Compiled:
         finish_captures(artifact, links=isinstance(task.spec, jobs.ModelSpec))
     if task.cross_cpu:
         cross_cpu.finish(artifact, context.scratch)
-        details["cross_cpu"] = task.cross_cpu
     write_artifact(storable(artifact), task.artifact, task.container)
-    generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
-    generated, reused = generated + launch.newly_compiled, reused + len(launch.binaries) - launch.newly_compiled
-    return jobs.Compiled({**describe(artifact, task.container), **details}, generated, reused)
 
 
 def finish_captures(artifact: Any, links: bool) -> None:
@@ -129,7 +142,7 @@ def _check(loaded: dict[Any, Any], task: jobs.Verify) -> list[Check]:
     if isinstance(task.spec, jobs.ModelSpec):
         from modelkiln.backends.tinygrad.worker.checks import model
 
-        return model.check(loaded, task.spec, task.artifact if task.stand_in or task.cross_cpu else None)
+        return model.check(model.Pickled(loaded), task.spec, task.artifact if task.stand_in or task.cross_cpu else None)
     if isinstance(task.spec, jobs.ScriptSpec):
         from modelkiln.backends.tinygrad.internals import exact
         from modelkiln.backends.tinygrad.worker.capture import script
@@ -166,13 +179,13 @@ def describe_file(task: jobs.Describe) -> Json:
     return describe(unpickle(task.artifact, None), container)
 
 
-def describe(artifact: Json, container: str) -> Json:
-    """An artifact's keys, inputs and outputs, as the receipt gives them."""
+def describe(artifact: Json, container: str | None) -> Json:
+    """An artifact's inputs and outputs, and a pickle's keys, as the receipt gives them."""
     import numpy as np
     from tinygrad import Device
 
     keys = [key if isinstance(key, str) else repr(key) for key in artifact]
-    described: Json = {"device": Device.DEFAULT, "container": container, "keys": keys}
+    described: Json = {"device": Device.DEFAULT, **({"container": container, "keys": keys} if container else {})}
     for name, key in (("inputs", "input_specs"), ("outputs", "output_specs")):
         described[name] = [
             {"name": port, "shape": list(shape), "dtype": np.dtype(dtype).name if dtype[0] in "<|" else dtype}

@@ -3,10 +3,10 @@
 import functools
 import importlib.util
 import pickle
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from tinygrad import Device
@@ -35,10 +35,29 @@ if TYPE_CHECKING:
 _USE_A_RECORDING = "; `modelkiln expect` records its outputs on a machine with onnxruntime"
 
 
-def check(loaded: Mapping[Any, Any], spec: ModelSpec, for_device: Path | None) -> list[Check]:
+class Subject(Protocol):
+    """What is checked: a pickle, or a C library. runtime/runner.py says what each method does."""
+
+    def call(self, inputs: Arrays) -> Arrays: ...
+
+    def call_in_sequence(self, calls: Sequence[Arrays], state: Collection[str]) -> list[Arrays]: ...
+
+
+@dataclass(frozen=True)
+class Pickled:
+    loaded: Mapping[Any, Any]
+
+    def call(self, inputs: Arrays) -> Arrays:
+        return call(self.loaded, inputs)
+
+    def call_in_sequence(self, calls: Sequence[Arrays], state: Collection[str]) -> list[Arrays]:
+        return [*call_in_sequence(self.loaded, calls, state)]
+
+
+def check(subject: Subject, spec: ModelSpec, for_device: Path | None) -> list[Check]:
     """Check a model. What a device needs to do the same is stored beside the artifact `for_device`, if any."""
     with (context.scratch / EXPECTATION).open("rb") as file:
-        return _checks(loaded, pickle.load(file), spec, "outputs", for_device)
+        return _checks(subject, pickle.load(file), spec, "outputs", for_device)
 
 
 def check_model(loaded: Mapping[Any, Any], spec: ModelSpec, name: str) -> Check:
@@ -47,28 +66,28 @@ def check_model(loaded: Mapping[Any, Any], spec: ModelSpec, name: str) -> Check:
         {n: tuple(port[0]) for n, port in loaded[key].items()} for key in ("input_specs", "output_specs")
     )
     outputs = {port: shape for port, shape in outputs.items() if port not in loaded.get("counts_of", ())}
-    return _checks(loaded, expectation(spec, inputs, outputs), spec, name, None)[0]
+    return _checks(Pickled(loaded), expectation(spec, inputs, outputs), spec, name, None)[0]
 
 
-def outputs_of(loaded: Mapping[Any, Any], expected: Expected) -> list[Arrays]:
+def outputs_of(subject: Subject, expected: Expected) -> list[Arrays]:
     """What the artifact returns in each call."""
-    return [outputs for inputs in expected.sequences() for outputs in call_in_sequence(loaded, inputs, expected.state)]
+    return [outputs for inputs in expected.sequences() for outputs in subject.call_in_sequence(inputs, expected.state)]
 
 
 def _checks(
-    loaded: Mapping[Any, Any], expectation: Expectation, spec: ModelSpec, name: str, for_device: Path | None
+    subject: Subject, expectation: Expectation, spec: ModelSpec, name: str, for_device: Path | None
 ) -> list[Check]:
     if Device.DEFAULT in ("CPU", "CUDA"):
         expectation = replace(expectation, tolerance=replace(expectation.tolerance, may_flush=False))
     expected = expectation.expected
-    actual, rounding = outputs_of(loaded, expected), _rounding_of(expectation, spec)
+    actual, rounding = outputs_of(subject, expected), _rounding_of(expectation, spec)
     with about(spec.display_name):
         if not expected.has_outputs:
             _require_finite(actual[0])
             return [no_oracle(name, expected), *_accuracy(expected, actual, spec)]
         if (wanted := {key for each in expected.calls for key in each.outputs}) - actual[0].keys():
             raise CheckFailed(f"the artifact returns {quoted(actual[0])}, not {quoted(sorted(wanted))}")
-        run = functools.partial(call, loaded)
+        run = subject.call
         passed: Check | str = ""
         if spec.twin and (twin := _load_twin(spec.twin)):
             passed = check_held(twin, run, actual, expectation, spec, spec.twin.runs_the_same_kernels)

@@ -1,12 +1,14 @@
 """The jobs that need the device itself. They import neither onnx nor onnxruntime."""
 
+from pathlib import Path
+
 from tinygrad import Device
 
 from modelkiln.backends.tinygrad.constants import MACHINE_CODE
 from modelkiln.backends.tinygrad.internals.unpickle import unpickle
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.worker.checks import stored_calls
-from modelkiln.backends.tinygrad.worker.checks.model import outputs_of
+from modelkiln.backends.tinygrad.worker.checks.model import Pickled, Subject, outputs_of
 from modelkiln.base.errors import CheckFailed
 from modelkiln.core.receipt import Check
 from modelkiln.oracles.judge import judge
@@ -21,15 +23,20 @@ def find_adreno(task: jobs.FindAdreno) -> bool:
 
 
 def check_stored_calls(task: jobs.CheckStoredCalls) -> Check:
-    artifact, device = task.artifact, task.device
-    target = "qcom" if device == "QCOM" else "cpu"
+    target = "qcom" if task.device == "QCOM" else "cpu"
+    return judge_stored_calls(
+        Pickled(unpickle(task.artifact, None)), task.artifact, f"on the {task.device} device", target
+    )
+
+
+def judge_stored_calls(subject: Subject, artifact: Path, where: str, target: str) -> Check:
     stored = stored_calls.read(artifact)
-    expected, actual = stored.expected, outputs_of(unpickle(artifact, None), stored.expected)
+    expected, actual = stored.expected, outputs_of(subject, stored.expected)
     verdict = judge(expected, actual, stored.tolerance, lambda: stored.rounding, stored.measured)
     if failure := verdict.failure:
         raise CheckFailed(
-            f"on the {device} device, output {failure.subject} differs from {expected.oracle}: {failure.detail}",
+            f"{where}, output {failure.subject} differs from {expected.oracle}: {failure.detail}",
             f"Do not use this file; build it on the device, with the {target} target.",
         )
-    note = f"on the {device} device, against {len(actual)} stored calls of {expected.oracle}; {verdict.note}"
+    note = f"{where}, against {len(actual)} stored calls of {expected.oracle}; {verdict.note}"
     return Check(MACHINE_CODE, "passed", note, verdict.largest, verdict.weak)

@@ -1,0 +1,1 @@
+"""Write a library, and check it in a program that links it."""

@@ -1,0 +1,68 @@
+"""Where a library keeps each buffer of a schedule: in the caller's arrays, an instance's memory, or the weights."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from modelkiln.backends.c.interface import Interface, Port
+from modelkiln.native import link
+from modelkiln.native.objects import Contents
+from modelkiln.native.schedule import ALIGNMENT, Buffer, Schedule
+
+
+class Place(NamedTuple):
+    # As model.h has it: a port's index, "MEMORY" or "WEIGHTS".
+    base: int | str
+    offset: int
+
+
+class Layout:
+    """`ports` has the caller's buffers. A state's input and output share one place, which the capture allows."""
+
+    def __init__(self, schedule: Schedule, interface: Interface, ports: Mapping[Buffer, Port]) -> None:
+        self.memory_size = 0
+        self.state = [self._reserve(port.size) for port in interface.having("state")]
+        self.state_size = self.memory_size
+        # For each parameter, where a copy of the caller's array goes.
+        self.copies = [self._reserve(port.size) for port in interface.parameters]
+        homes = {port.identifier: Place(index, 0) for index, port in enumerate(interface.parameters)}
+        homes |= {
+            p.identifier: Place("MEMORY", at) for p, at in zip(interface.having("state"), self.state, strict=True)
+        }
+        self.places = {buffer: homes[port.identifier] for buffer, port in ports.items()}
+
+        # A capture's own result is the number of its refusal.
+        result = next((each for each in schedule.buffers if each.role == "output" and each not in ports), None)
+        self.refusal_place = self._reserve(result.size) if result else -1
+        self.places |= {result: Place("MEMORY", self.refusal_place)} if result else {}
+
+        scratch = link.scratch_offsets(schedule)
+        start = self._reserve(max((at + buffer.size for buffer, at in scratch.items()), default=0))
+        self.places |= {buffer: Place("MEMORY", start + at) for buffer, at in scratch.items()}
+
+        self._weights, self.weight_size = [each for each in schedule.buffers if each.role == "weight"], 0
+        for buffer in self._weights:
+            self.places[buffer] = Place("WEIGHTS", self.weight_size)
+            self.weight_size += _rounded(buffer.size)
+
+        self.alignments = [max(port.size // max(math.prod(port.shape), 1), 1) for port in interface.parameters]
+        for step in schedule.steps:
+            for base in (self.places[argument.buffer].base for argument in step.arguments):
+                if isinstance(base, int) and step.needs_alignment:
+                    self.alignments[base] = ALIGNMENT
+
+    def weights(self) -> Contents:
+        def pieces() -> Iterator[bytes | memoryview]:
+            for buffer in self._weights:
+                assert buffer.contents
+                yield from (buffer.contents(), bytes(-buffer.size % ALIGNMENT))
+
+        return Contents(self.weight_size, pieces())
+
+    def _reserve(self, size: int) -> int:
+        start, self.memory_size = self.memory_size, self.memory_size + _rounded(size)
+        return start
+
+
+def _rounded(size: int) -> int:
+    return size + -size % ALIGNMENT
