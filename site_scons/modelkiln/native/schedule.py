@@ -42,8 +42,9 @@ class Step:
     load: Load = field(default_factory=Load)
     # False for our own kernels, whose arguments need only be aligned as their elements are.
     needs_alignment: bool = True
-    # In place of code: the object file of a kernel that calls libm, or the bytes that a copy moves to its first argument.
+    # In place of code, for a kernel that calls libm.
     object_file: bytes | None = None
+    # In place of code, for a copy: how many bytes go from the second argument to the first.
     copied: int = 0
 
 

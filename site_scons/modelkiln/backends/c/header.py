@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from modelkiln.backends.c.frames import declarations
 from modelkiln.backends.c.interface import Interface, Port
 from modelkiln.base.files import sha256_bytes
 
@@ -92,7 +93,5 @@ def _declarations(interface: Interface, port: Port, frames: Mapping[str, Any]) -
         lines.append("/* Its place in the instance. It may be read or written between calls. */")
         lines.append(f"{_c_type(port)} *{name}_state_{port.identifier}({name} *instance);")
     if port.role == "input" and port.name in frames:
-        from modelkiln.backends.c.frames import declarations
-
         lines.append(declarations(prefix, frames[port.name]).strip())
     return "\n".join([*lines, ""])

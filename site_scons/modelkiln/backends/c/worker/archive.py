@@ -12,7 +12,7 @@ from modelkiln.backends.c.worker.cpu_needs import Need
 from modelkiln.backends.c.worker.layout import Layout
 from modelkiln.native import compilers, driver, link, objects
 from modelkiln.native.objects import Contents, Object
-from modelkiln.native.schedule import Schedule, Step
+from modelkiln.native.schedule import ALIGNMENT, Schedule, Step
 
 _OLDEST_CPUS = {"x86_64": "x86_64,x86-64", "arm64": "arm64,generic"}
 _WEIGHT_SECTIONS = {"x86_64": ".lrodata", "arm64": ".rodata.weights"}
@@ -70,9 +70,10 @@ class Archive:
         counts += [widest, len(needs), link.most_threads(self._schedule)]
         counts += [layout.weight_size, layout.memory_size, layout.state_size, layout.refusal_place]
         # Both sections are filled after the compile, so that clang never holds the weights.
+        sections = f""".pushsection {_KERNEL_SECTION}, "ax"; .balign {link.code_alignment(self._machine)}; kernels:
+.popsection; .pushsection {_WEIGHT_SECTIONS[self._machine]}, "a"; .balign {ALIGNMENT}; weights: .popsection"""
         return f"""{_model_h(interface.name)}
-__asm__(".pushsection {_KERNEL_SECTION}, \\"ax\\"\\n.balign {link.code_alignment(self._machine)}\\nkernels:\\n.popsection\\n"
-        ".pushsection {_WEIGHT_SECTIONS[self._machine]}, \\"a\\"\\n.balign 64\\nweights:\\n.popsection");
+__asm__({literal(sections)});
 #pragma GCC visibility push(hidden)
 extern const char {", ".join(f"{symbol}[]" for symbol in ["kernels", "weights", *self._objects])};
 #pragma GCC visibility pop

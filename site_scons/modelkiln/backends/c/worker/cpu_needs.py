@@ -5,7 +5,7 @@ import collections
 from modelkiln.native import compilers
 from modelkiln.toolchain.cpu import VNNI_FLAGS, X86_LEVELS, cpu_flags
 
-# By cpuid's leaf, subleaf and register (eax to edx): the bits, named as in /proc/cpuinfo. Only those that compilers use.
+# By cpuid's leaf, subleaf and register (eax to edx): the bits that compilers use, named as in /proc/cpuinfo.
 _X86 = {
     (1, 0, 2): {"pni": 0, "ssse3": 9, "fma": 12, "cx16": 13, "sse4_1": 19, "sse4_2": 20, "movbe": 22, "popcnt": 23}
     | {"xsave": 26, "avx": 28, "f16c": 29},
