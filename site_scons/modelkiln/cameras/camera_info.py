@@ -11,6 +11,8 @@ from modelkiln.base.files import LFS_POINTER
 
 # Such a file has about a kilobyte.
 MOST_BYTES = 64 << 10
+# PyYAML takes minutes over brackets that nest thousands deep.
+_MOST_BRACKETS = 200
 # How many coefficients each distortion model has.
 MODELS = {"plumb_bob": 5, "rational_polynomial": 8, "equidistant": 4}
 _CALIBRATE = "Give the file that ROS's camera_calibration writes"
@@ -75,6 +77,8 @@ def _document(path: Path) -> Any:
     try:
         if (data := path.read_bytes()).startswith(LFS_POINTER):
             raise KilnError("this is a Git LFS pointer", "Run `git lfs pull`")
+        if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
+            raise KilnError("it has too many lists for a camera_info file", _CALIBRATE)
         return yaml.compose(data, yaml.BaseLoader)
     except OSError as error:
         raise KilnError(f"cannot read it: {error.strerror}", "Check the path") from None

@@ -11,8 +11,8 @@ from modelkiln.cameras.options import MATRICES, Preprocess
 # Positions in the frame and sampled components have this many bits after the point. So has each colour coefficient.
 FRACTION_BITS, COEFFICIENT_BITS = 7, 13
 _DTYPES = ("float32", "float16", "uint8")
-# The kernel keeps a line's offsets on its stack.
-_LONGEST_SIDE = 8192
+# The kernel keeps a line's offsets and samples on its stack.
+_LONGEST_SIDE = 4096
 
 
 class Span(NamedTuple):

@@ -26,16 +26,17 @@ typedef unsigned long long unaligned __attribute__((aligned(1), may_alias));
 #define UNROLLED(name, count) _Pragma("unroll") for (int name = 0; name < count; name++)
 #define CHOOSE(condition, a, b) ((condition) & (a) | ~(condition) & (b))
 #define ONE (1 << (int)FRACTION)
+#define WHITE (255 << (int)(FRACTION + COEFFICIENT))
 
 /* Near the frame's end, a load starts earlier and is shifted. The bytes that are then missing have no weight. */
-INLINE unsigned long long load(const unsigned char *frame, long at, int is_near_end) {
-  long start = is_near_end && at > SIZE - 8 ? SIZE - 8 : at;
-  return *(const unaligned *)(frame + start) >> ((at - start) * 8 & 63);
+INLINE unsigned long long load(const unsigned char *frame, long row, long at, int is_near_end) {
+  long excess = is_near_end && row + at > SIZE - 8 ? row + at - (SIZE - 8) : 0;
+  return *(const unaligned *)(frame + row + (at - excess)) >> (excess * 8 & 63);
 }
 
 /* The first four bytes at each of eight offsets, and the next four. */
 INLINE void gather(words *halves, const unsigned char *frame, long row, const unsigned *at, int is_near_end) {
-  #define AT(lane) load(frame, row + at[lane], is_near_end)
+  #define AT(lane) load(frame, row, at[lane], is_near_end)
   words a = (words)(longs){AT(0), AT(1), AT(4), AT(5)}, b = (words)(longs){AT(2), AT(3), AT(6), AT(7)};
   halves[0] = __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14);
   halves[1] = __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
@@ -80,10 +81,21 @@ INLINE void store(OUT *to, const reals *values, long count) {
     for (long i = 0; i < count; i++) UNROLLED(c, DEPTH) to[i * PIXEL_STEP + c * CHANNEL_STEP] = values[c][i];
   } else if (PIXEL_STEP == 1) {
     UNROLLED(c, DEPTH) *(outs *)(to + c * CHANNEL_STEP) = __builtin_convertvector(values[c], outs);
-  } else UNROLLED(third, 3) {
-    reals mixed;
-    UNROLLED(i, 8) mixed[i] = values[(8 * third + i) % DEPTH][(8 * third + i) / 3];
-    *(outs *)(to + 8 * third) = __builtin_convertvector(mixed, outs);
+  } else {
+    /* No two values of a channel go to the same lane. So each channel is permuted once, and the three are blended. */
+    reals moved[3], mixed;
+    UNROLLED(c, DEPTH) {
+      UNROLLED(i, 8) mixed[(3 * i + c) % 8] = values[c][i];
+#ifdef __AVX2__
+      __asm__("" : "+x"(mixed)); /* or clang would merge the two steps into many small ones */
+#endif
+      moved[c] = mixed;
+    }
+    UNROLLED(third, 3) {
+      ints channel = ((ints){0, 1, 2, 3, 4, 5, 6, 7} + 8 * third) % 3;
+      mixed = (reals)CHOOSE(channel == 0, (ints)moved[0], CHOOSE(channel == 1, (ints)moved[1], (ints)moved[2]));
+      *(outs *)(to + 8 * third) = __builtin_convertvector(mixed, outs);
+    }
   }
 }
 
@@ -118,11 +130,14 @@ INLINE long locate(unsigned at[][PADDED], const int *columns, const int *rows) {
 INLINE void convert_line(OUT *to, const unsigned char *frame, const long *starts, const unsigned at[][PADDED],
                          const int *columns, const int *rows, int is_near_end) {
   const ints row = *rows;
+  /* As one loop, the chain from a load to a store would be too long for a core to overlap with the next. */
+  ints sampled[PADDED / 8][COMPONENT_COUNT];
   for (long i = 0; i < COLUMNS; i += 8) {
-    ints x = *(const ints *)(columns + i), y = UNDISTORTS ? *(const ints *)(rows + i) : row, samples[3] = {0};
+    ints x = *(const ints *)(columns + i), y = UNDISTORTS ? *(const ints *)(rows + i) : row;
     words blends[PLANE_COUNT][4];
     UNROLLED(p, PLANE_COUNT) {
       words above[2], below[2];
+      UNROLLED(ahead, 2) __builtin_prefetch(frame + starts[p] + (2 + ahead) * PLANES[p].stride + at[p][i]);
       gather(above, frame, starts[p], at[p] + i, is_near_end);
       gather(below, frame, starts[p] + PLANES[p].stride, at[p] + i, is_near_end);
       blend_rows(blends[p], above, below, share_of(y, PLANES[p].y_shift));
@@ -133,14 +148,17 @@ INLINE void convert_line(OUT *to, const unsigned char *frame, const long *starts
       /* Luma that lies between chroma is loaded from the even pixel before it. */
       if (PLANES[p].x_shift && !COMPONENTS[k].x_shift)
         pairs = CHOOSE(x << (31 - (int)FRACTION) >> 31, pair(blends[p], first + step, first + 2 * step), pairs);
-      samples[k] = blend_pair(pairs, share_of(x, COMPONENTS[k].x_shift));
+      sampled[i / 8][k] = blend_pair(pairs, share_of(x, COMPONENTS[k].x_shift));
     }
+  }
+  for (long i = 0; i < COLUMNS; i += 8) {
+    ints x = *(const ints *)(columns + i);
     reals values[3];
     UNROLLED(c, DEPTH) {
       ints pixels = COLOURS[c][3];
-      UNROLLED(k, 3) pixels += samples[k] * COLOURS[c][k];
+      UNROLLED(k, COMPONENT_COUNT) pixels += sampled[i / 8][k] * COLOURS[c][k];
+      if (IS_YUV) pixels = CHOOSE(pixels > WHITE, WHITE, pixels), pixels = CHOOSE(pixels < 1, 0, pixels);
       pixels >>= (int)(FRACTION + COEFFICIENT);
-      if (IS_YUV) pixels &= pixels > 0, pixels = CHOOSE(pixels < 255, pixels, 255);
       values[c] = normalized(UNDISTORTS ? CHOOSE(x < 0, PADS[c], pixels) : pixels, c);
     }
     if (COLUMNS % 8 == 0 || i + 8 <= COLUMNS) store(to + i * PIXEL_STEP, values, 8);
