@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tools import conformance
-from tools.conformance import FROZEN, REFUSED, RIGHT, WRONG
+from tools.conformance import FROZEN, LIBRARY, REFUSED, RIGHT, WRONG
 
 SAMPLE = 24
 # tinygrad's own front end compiles these kinds to wrong answers, with no error.
@@ -29,6 +29,14 @@ def test_a_seeded_sample_is_right_or_refused(cases, session, tmp_path):
     assert counts.keys() <= {RIGHT, FROZEN, REFUSED}, others
     assert counts[RIGHT] + counts[FROZEN] >= 0.75 * SAMPLE, others
     assert not [note for outcome, note in others.values() if "differs from" in note]
+
+
+@pytest.mark.slow
+def test_a_seeded_sample_is_right_through_libraries_too(cases, session, tmp_path):
+    sample = random.Random(1).sample(list(cases.values()), SAMPLE // 4)
+    results = {case.name: conformance.judge(case, session, tmp_path, LIBRARY) for case in sample}
+    counts = Counter(outcome for outcome, _ in results.values())
+    assert counts.keys() <= {RIGHT, FROZEN, REFUSED} and counts[REFUSED] <= 1, results
 
 
 def test_what_tinygrad_alone_gets_wrong_is_right(cases, session, tmp_path):

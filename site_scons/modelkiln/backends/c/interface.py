@@ -22,8 +22,8 @@ _RESERVED = re.compile(
     "stderr|stdin|stdout|struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename|typeof|"
     r"union|unix|unsigned|using|virtual|void|volatile|while|xor|xor_eq|(u?int\d+|char\d+|wchar)_t"
 )
-# The type would take one of C's own names, or `create` would replace a function of libc.
-_TAKEN = ("main", "std", "pthread", "timer", "thrd", "tss", "memfd", "epoll", "timerfd")
+# The type would take one of C's own names, `create` would replace a function of libc, or the file one of its parts.
+_TAKEN = ("main", "std", "pthread", "timer", "thrd", "tss", "memfd", "epoll", "timerfd", "c", "m", "dl", "rt", "gcc")
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def cpu_target(target: Target) -> Target:
 class LibraryRecipe(ModelRecipe):
     kind = "library"
     backend = "c"
+    shares_kernels_with = ModelRecipe.kind
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -48,6 +48,8 @@ class TinygradRecipe(Recipe[TinygradResolved]):
     backend = "tinygrad"
     # The libraries whose versions go in the key.
     libraries: ClassVar[tuple[str, ...]] = ("numpy",)
+    # Another kind of artifact that is compiled in the same way, and so has the same cached kernels.
+    shares_kernels_with: ClassVar[str] = ""
 
     target: Target
     container: str = "plain"
@@ -184,7 +186,8 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         return jobs.Staged([self.output, *self.other_outputs], staged, self.chunk_size)
 
     def _kernel_scope(self, host: Host) -> str:
-        return Key({"recipe kind": self.kind, **host.facts, **host.interpreter.facts(), **host.tree.facts}).digest
+        kind = self.shares_kernels_with or self.kind
+        return Key({"recipe kind": kind, **host.facts, **host.interpreter.facts(), **host.tree.facts}).digest
 
     def _compile_warm_up(self, resolved: TinygradResolved, session: Session) -> jobs.WarmUp:
         return jobs.WarmUp("tinygrad")
