@@ -40,8 +40,6 @@ class Step:
     code: bytes | None
     arguments: tuple[Argument, ...]
     load: Load = field(default_factory=Load)
-    # False for our own kernels, whose arguments need only be aligned as their elements are.
-    needs_alignment: bool = True
     # In place of code, for a kernel that calls libm.
     object_file: bytes | None = None
     # In place of code, for a copy: how many bytes go from the second argument to the first.

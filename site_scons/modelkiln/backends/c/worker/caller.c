@@ -1,6 +1,6 @@
 // The program that the check links with a library. A generated file includes the header and defines the `kiln_` names.
 //
-// A request on stdin is a byte that says where the arrays lie, then the inputs, then for each state a byte that says
+// A request on stdin is the arrays' offset in their pages, as a byte, then the inputs, then for each state a byte that says
 // whether its value follows. The answer on stdout is the status, the seconds, the outputs and the state.
 #include <errno.h>
 #include <stdio.h>
@@ -16,7 +16,7 @@ void *kiln_create(int threads, char **states);
 int kiln_run(void *instance, char **arrays);
 void kiln_destroy(void *instance);
 
-enum { AT_START, AT_END, MISALIGNED, UNWRITTEN = 0xff, LACKS_INSTRUCTIONS = 3 };
+enum { AT_END = 0xff, UNWRITTEN = 0xff, LACKS_INSTRUCTIONS = 3 };
 
 // Whole pages between two that cannot be touched, so a kernel that strays from an array at either end is a crash.
 typedef struct { char *start; size_t size; } Pages;
@@ -24,7 +24,7 @@ typedef struct { char *start; size_t size; } Pages;
 static void fail(const char *cause) { fputs(cause, stderr), exit(1); }
 
 static Pages guarded(size_t size) {
-  const size_t page = sysconf(_SC_PAGESIZE), usable = (size / page + 1) * page;
+  const size_t page = sysconf(_SC_PAGESIZE), usable = (size / page + 2) * page;
   char *start = mmap(0, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED || mprotect(start + page, usable, PROT_READ | PROT_WRITE)) fail("no memory for its arrays");
   return (Pages){start + page, usable};
@@ -55,7 +55,7 @@ int main(int count, char **words) {
   for (size_t i = 0; i < ports; i++) pages[i] = guarded(kiln_sizes[i]);
   for (int where; (where = getchar()) != EOF; fflush(stdout)) {
     for (size_t i = 0; i < ports; i++) {
-      arrays[i] = pages[i].start + (where == AT_END ? pages[i].size - kiln_sizes[i] : where == MISALIGNED);
+      arrays[i] = pages[i].start + (where == AT_END ? pages[i].size - kiln_sizes[i] : (size_t)where);
       mprotect(pages[i].start, pages[i].size, PROT_READ | PROT_WRITE);
       memset(pages[i].start, UNWRITTEN, pages[i].size);
       if (i < kiln_inputs) receive(arrays[i], kiln_sizes[i]), mprotect(pages[i].start, pages[i].size, PROT_READ);

@@ -19,8 +19,9 @@ from modelkiln.backends.tinygrad.runtime.runner import conform
 from modelkiln.base.errors import CheckFailed, KilnError, error_text
 from modelkiln.oracles.calls import Arrays
 
-# As in caller.c.
-AT_START, AT_END, MISALIGNED = range(3)
+# Offsets of the arrays in their pages. At 8 the kernels get them, and at 1 a copy. AT_END is as in caller.c.
+AT_START, AT_END = 0, 0xFF
+_PLACEMENTS = (AT_END, 8, AT_START, 1)
 _LACKS_INSTRUCTIONS = 3
 _ANSWER = struct.Struct("<qd")
 
@@ -86,7 +87,7 @@ def calling(
     interface: Interface,
     machine: str,
     threads: int = 2,
-    placements: Sequence[int] = (AT_END, AT_START, MISALIGNED),
+    placements: Sequence[int] = _PLACEMENTS,
 ) -> Iterator[Caller]:
     """Link and start the program. `linkers.launcher_for(machine)` must be able to run it."""
     with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryFile() as errors:

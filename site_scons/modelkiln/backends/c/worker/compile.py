@@ -4,15 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from tinygrad import Device
-
 from modelkiln.backends.c.header import header, paired_create
 from modelkiln.backends.c.interface import Interface, Port, Role, identifiers
 from modelkiln.backends.c.recipes import jobs
 from modelkiln.backends.c.worker.archive import Archive
 from modelkiln.backends.c.worker.cpu_needs import needs_of
 from modelkiln.backends.c.worker.layout import Layout
-from modelkiln.backends.tinygrad.internals import launch
+from modelkiln.backends.tinygrad.internals import launch, unaligned
 from modelkiln.backends.tinygrad.internals.buffers import numpy_dtype
 from modelkiln.backends.tinygrad.internals.extract import extract, named_buffers
 from modelkiln.backends.tinygrad.internals.linking import for_the_host
@@ -38,14 +36,15 @@ def _write(task: jobs.CompileLibrary, artifact: Json, details: Json) -> None:
     by_name = {("input" if port.role in ("input", "state") else "output", port.name): port for port in interface.ports}
     by_name |= {("output", port.output): port for port in interface.having("state")}
     ports = {buffer: by_name[name] for buffer, name in named_buffers(found, artifact).items()}
-    layout, frames = Layout(found.schedule, interface, ports), artifact["metadata"].get("preprocess", {})
+    layout = Layout(found.schedule, interface, ports, unaligned.is_in_effect())
+    frames = artifact["metadata"].get("preprocess", {})
 
     def write(schedule: Schedule, architecture: str, path: Path) -> None:
         needs = needs_of(architecture, "+vnni" in details.get(NEEDED_CPU, ""))
         archive = Archive(schedule, interface, layout, architecture.partition(",")[0])
         archive.write(path, paired_create(interface, frames), needs)
 
-    host, cross_cpu = launch.architecture_of(Device["CPU"].renderer), task.compile.cross_cpu
+    host, cross_cpu = launch.cpu_architecture(), task.compile.cross_cpu
     write(found.schedule, cross_cpu or host, task.compile.artifact)
     if cross_cpu:
         write(for_the_host(found.schedule, capture), host, context.scratch / jobs.HOST_LIBRARY)

@@ -19,7 +19,9 @@ class Place(NamedTuple):
 class Layout:
     """`ports` has the caller's buffers. A state's input and output share one place, which the capture allows."""
 
-    def __init__(self, schedule: Schedule, interface: Interface, ports: Mapping[Buffer, Port]) -> None:
+    def __init__(
+        self, schedule: Schedule, interface: Interface, ports: Mapping[Buffer, Port], takes_unaligned: bool
+    ) -> None:
         self.memory_size = 0
         self.state = [self._reserve(port.size) for port in interface.having("state")]
         self.state_size = self.memory_size
@@ -45,11 +47,9 @@ class Layout:
             self.places[buffer] = Place("WEIGHTS", self.weight_size)
             self.weight_size += _rounded(buffer.size)
 
-        self.alignments = [max(port.size // max(math.prod(port.shape), 1), 1) for port in interface.parameters]
-        for step in schedule.steps:
-            for base in (self.places[argument.buffer].base for argument in step.arguments):
-                if isinstance(base, int) and step.needs_alignment:
-                    self.alignments[base] = ALIGNMENT
+        # An array that is aligned as its elements are needs no copy, if the kernels take it.
+        elements = [port.size // max(math.prod(port.shape), 1) or 1 for port in interface.parameters]
+        self.alignments = [size if takes_unaligned else ALIGNMENT for size in elements]
 
     def weights(self) -> Contents:
         def pieces() -> Iterator[bytes | memoryview]:

@@ -219,7 +219,7 @@ def _takes_only_pointers(record: Any) -> bool:
 def _kernel(name: str, binary: bytes) -> Step:
     """A kernel's step, with no arguments yet."""
     code = relocatable(binary)
-    return Step(name, code, (), loads.get(binary, Load()), binary not in loads, None if code else binary)
+    return Step(name, code, (), loads.get(binary, Load()), None if code else binary)
 
 
 def _is_copy(item: Any) -> bool:

@@ -65,7 +65,7 @@ def needed_cpu() -> str | None:
     """The CPU's name with the optional instructions that the launched kernels use, if they use any."""
     if not _extensions:
         return None
-    return "+".join([_cpu_name(architecture_of(Device["CPU"].renderer)).partition("+")[0], *sorted(_extensions)])
+    return "+".join([_cpu_name(cpu_architecture()).partition("+")[0], *sorted(_extensions)])
 
 
 def _cpu(architecture: str) -> Machine:
@@ -82,6 +82,11 @@ def architecture_of(renderer: Any) -> str:
     # A clang that does not know this Arm CPU would refuse instructions that the CPU has.
     extensions = choose_cpu("native").name.split("+")[1:] if architecture == "arm64,native" else []
     return ",".join([architecture, *extensions])
+
+
+def cpu_architecture() -> str:
+    """That of tinygrad's CPU device, which in a cross build is the host's."""
+    return architecture_of(Device["CPU"].renderer)
 
 
 def prepare(kernels: Sequence[Kernel]) -> None:

@@ -25,7 +25,7 @@ def link_kernels(capture: Any) -> None:
     steps = [step if _on_the_host(step, twins).code else replace(step, code=None) for step in found.schedule.steps]
     if sum(step.load.parts for step in steps if link.can_link(step)) < 2:
         return
-    architecture = launch.architecture_of(Device["CPU"].renderer)
+    architecture = launch.cpu_architecture()
 
     def program_of(run: Schedule, is_for_other_cpu: bool = False) -> Any:
         written = {slot for slot, buffer in enumerate(run.buffers) if buffer.is_written}

@@ -1,4 +1,4 @@
-"""The changes that modelkiln makes to tinygrad's own code at run time, but for `exact.py` and `private_memory.py`."""
+"""The changes that modelkiln makes to tinygrad's own code at run time, but for those that suit any tree."""
 
 import contextlib
 import functools

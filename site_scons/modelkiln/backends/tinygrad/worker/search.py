@@ -9,7 +9,7 @@ import statistics
 import time
 from typing import Any
 
-from modelkiln.backends.tinygrad.internals import exact, launch, tuned_kernels
+from modelkiln.backends.tinygrad.internals import exact, launch, tuned_kernels, unaligned
 from modelkiln.backends.tinygrad.internals.choices import DEFAULT, identity, program_for
 from modelkiln.backends.tinygrad.internals.generation import Pending
 from modelkiln.backends.tinygrad.internals.pickling import CanonicalPickler
@@ -96,6 +96,7 @@ def search(task: jobs.Search) -> str:
     tuning, started = task.tuning, time.monotonic()
     budget, searched = tuning.budget or 0, tuning.section.searched
     exact.install()
+    unaligned.install()
     cache = tuned_kernels.install(task.kernel_scope, tuning.section.choices, tuning.section.names)
     compile.make(task.model)
     if not tuning.is_unfinished:

@@ -25,9 +25,11 @@ def compile_artifact(task: jobs.Compile, write: Callable[[Any, Json], None] | No
     """`write` takes the captures and the receipt's details, and makes another kind of file than a pickle."""
     from tinygrad import Device
 
-    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, exact, launch, portable
+    from modelkiln.backends.tinygrad.internals import counts, cross_cpu, exact, launch, portable, unaligned
 
     is_exact = exact.install()
+    if isinstance(task.spec, jobs.ModelSpec):
+        unaligned.install()
     cache = None
     if contract.uses(contract.KERNEL_CACHE):
         from modelkiln.backends.tinygrad.internals import tuned_kernels
