@@ -12,12 +12,12 @@ from tests.support import INSTALLED_TREE, ROOT, need
 pytestmark = pytest.mark.slow
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def test_the_readmes_sconstruct_needs_only_tinygrad(project):
-    sconstruct, _ = examples("README.md")
+    sconstruct, _, _ = examples("README.md")
     assert "TensorRT" not in sconstruct
     project.write("SConstruct", sconstruct)
     (project / "models").mkdir()
@@ -30,12 +30,24 @@ def test_the_readmes_sconstruct_needs_only_tinygrad(project):
 
 def test_the_readmes_plan(project):
     need(importlib.util.find_spec("tensorrt_rtx"), "tensorrt-rtx is not installed")
-    _, plan = examples("README.md")
+    _, _, plan = examples("README.md")
     project.sconstruct(plan)
     (project / "models").mkdir()
     graph = "(float[batch,16] x) => (float[batch,16] y) { y = MatMul(x, w) }"
     save(project / "models/encoder.onnx", graph, w=floats(16, 16))
     assert project.scons().compiled == ["models/encoder.plan"]
+
+
+def test_libraries(project):
+    (project / "models").mkdir()
+    save(project / "models/detector.onnx", "(float[1,3,8,8] images) => (float[1,3,8,8] y) { y = Relu(images) }")
+    save(project / "net.onnx", "(float[batch,4] x) => (float[batch,4] y) { y = Sigmoid(x) }")
+    project.write("main.c", *examples("docs/libraries.md", "c"))
+    project.write(
+        "SConstruct", "".join(["import modelkiln\n", *examples("docs/libraries.md"), examples("README.md")[1]])
+    )
+    assert project.scons().compiled == ["out/libdetector.a", "out/libnet.a"]
+    assert project.run("./node").out == "0.5\n"
 
 
 def test_releases(project):

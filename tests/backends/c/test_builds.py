@@ -1,7 +1,9 @@
 """Building, checking and shipping a library."""
 
+import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from modelkiln.backends.c.interface import Interface, Port, identifiers, library
 from modelkiln.backends.c.worker.caller import calling
 from modelkiln.base.errors import CheckFailed
 from modelkiln.core.receipt import read_receipt
+from modelkiln.shipping.packages.stored_recipes import decode_recipe
 from modelkiln.toolchain.cpu import this_machine
 from tests.backends.c.models import save_net
 from tests.kernels.quantized_graphs import QuantizedGraph
@@ -53,6 +56,7 @@ def test_a_library_that_fails_its_check_leaves_the_previous_one(cli, tmp_path):
     before = {name: (tmp_path / name).read_bytes() for name in ("libnet.a", "net.h")}
     np.savez(tmp_path / "wrong.npz", x=floats(1, 16), y=floats(1, 16, seed=1))
     assert 'output "y" differs' in cli("library", "net.onnx", "net", "--sample", "wrong.npz", fails=True).err
+    assert "is no name" in cli("library", "net.onnx", "out/", fails=True).err
     assert before == {name: (tmp_path / name).read_bytes() for name in before}
 
 
@@ -98,3 +102,11 @@ def test_names_become_distinct_c_names():
     for stem in ("3d", "class", "pthread", "m", "caf\u00e9", "x" * 65, ""):
         with pytest.raises(KilnError):
             library_name(stem)
+
+
+def test_a_stored_receipt_gives_its_recipe_and_its_interface():
+    stored = json.loads(Path(__file__).with_name("library-1.json").read_text())
+    assert decode_recipe(stored["recipe"], Path("/out/libk.a")).other_outputs == (Path("/out/k.h"),)
+    interface = Interface.from_json(stored["interface"])
+    assert [port.role for port in interface.parameters] == ["input"] * 2 + ["output"] * 3 + ["count"]
+    assert "room for only 3" in interface.errors[2]

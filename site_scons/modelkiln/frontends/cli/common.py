@@ -73,9 +73,9 @@ def add_chunk_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chunk-size", dest="chunks", type=size, metavar="SIZE", help="write chunks of this size")
 
 
-def add_source_and_output(parser: argparse.ArgumentParser, output: str) -> None:
+def add_source_and_output(parser: argparse.ArgumentParser, output: str, read: Convert = absolute) -> None:
     parser.add_argument("source", metavar="IN.onnx", help="a file, or hf://OWNER/REPO[@REVISION]/PATH")
-    parser.add_argument("output", type=absolute, metavar=output)
+    parser.add_argument("output", type=read, metavar=output)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

@@ -63,6 +63,8 @@ def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
 
     def read(receipt: Receipt | None) -> tuple[dict[Any, Any], Json]:
         details = receipt.details if receipt else {}
+        if receipt and receipt.backend == "c":
+            raise KilnError("is for C programs", "For Python, build the model with `modelkiln model`.", path)
         if (needed := details.get(NEEDED_CPU)) and lacks_extensions(needed):
             fix = "Build it here, or name this machine's CPU in MODELKILN_CPU."
             raise KilnError(f"holds {needed} code, which this CPU cannot run", fix, display_path(path))
