@@ -12,11 +12,11 @@ from modelkiln.toolchain.cpu import this_machine
 
 
 def launcher_for(machine: str) -> list[str] | None:
-    """The words that precede a program for "x86_64" or "arm64". None if nothing here can run it."""
+    """The words that precede a program for "x86_64" or "arm64". None if nothing here can link and run it."""
     if machine == this_machine():
         return []
     qemu = machine == "arm64" and (shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static"))
-    return [qemu, "-cpu", "max"] if qemu else None
+    return [qemu, "-cpu", "max"] if qemu and _compilers(machine) else None
 
 
 def link(files: Sequence[Path], program: Path, machine: str) -> None:
