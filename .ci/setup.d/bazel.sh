@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Bazel 7 and 9 from conda-forge, and buildbox, which executes remote actions in bubblewrap.
+# Bazel 7 and 9 from conda-forge, rules_cc from Debian, and buildbox, which executes remote actions in bubblewrap.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source .ci/install.sh
 
 command -v bwrap >/dev/null || from_debian bubblewrap
+[ -d /usr/share/bazel/rules/cc ] || from_debian bazel-rules-cc
 
 for version in 7.7.1 9.0.0; do
   prefix=third_party/bazel-$version

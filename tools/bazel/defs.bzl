@@ -1,4 +1,7 @@
-"""Rules that compile ONNX models and camera warps, and bundle them. docs/bazel.md lists their attributes."""
+"""Rules that compile ONNX models and camera warps, and bundle them. docs/bazel.md lists their attributes.
+
+`modelkiln_cc_library` is in cc.bzl.
+"""
 
 load("//tools/bazel/private:action.bzl", _ModelkilnInfo = "ModelkilnInfo")
 load("//tools/bazel/private:commands.bzl", _modelkiln_test = "modelkiln_test")

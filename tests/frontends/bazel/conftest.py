@@ -5,8 +5,8 @@ import pytest
 
 from modelkiln.app.variables import open_session
 from modelkiln.frontends.cli.main import main
-from tests.frontends.bazel.workspace import PRODUCTS, Workspace, prefix_of
-from tests.support import ROOT, need
+from tests.frontends.bazel.workspace import PRODUCTS, Workspace
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -15,7 +15,6 @@ def start_bazel(tmp_path):
     started = []
 
     def start(version):
-        need((prefix_of(version) / "bin/bazel-real").exists(), "Bazel is not installed: run .ci/setup.d/bazel.sh")
         started.append(Workspace(version, tmp_path / "checkout"))
         return started[-1]
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from modelkiln.app import model, plan, script, warp
+from modelkiln.app import library, model, plan, script, warp
 from modelkiln.base.errors import KilnError
 from modelkiln.frontends.bazel import facts
 from modelkiln.frontends.bazel.platform import flags_for
@@ -34,6 +34,7 @@ def attributes_of(name):
     ("rule", "options", "shared"),
     [
         ("_tinygrad_model", model.OPTIONS, "_ATTRS"),
+        ("_modelkiln_cc_library", library.OPTIONS, "_LIBRARY_ATTRS"),
         ("_expected_outputs", model.INPUT_OPTIONS, "ARTIFACT_ATTRS"),
         ("_tinygrad_warp", warp.OPTIONS, "_ATTRS"),
         ("_tinygrad_script", script.OPTIONS, "_ATTRS"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.frontends.bazel.libraries import links_a_library
 from tests.store.servers import nginx
 from tests.support import need
 from tools.loopback import NGINX
@@ -20,6 +21,7 @@ def test_sandboxed_cached_and_worker_builds_agree(start_bazel, by_hand, tmp_path
         assert bazel.build(*flags).ran == {"warp": "remote cache hit"}
     assert bazel.build("//...", "--worker_sandboxing").ran == {"net": "worker", "release": "worker"}
     assert bazel.products() == by_hand
+    links_a_library(bazel)
 
     bazel.environment["MODELKILN_PYTHON"] = "not-installed"
     assert "not-installed: no such Python" in bazel.build("//...", fails=True).output

@@ -9,7 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tests.support import ROOT
+from tests.support import ROOT, need
 
 PRODUCTS = ("net.pkl", "warp.pkl", "release.tar")
 # What Bazel 9's own toolchains load from the modules that are stubs here.
@@ -20,6 +20,8 @@ LOADED_BY_BAZEL = {
     "rules_shell/shell/BUILD": "",
     "rules_shell/shell/sh_binary.bzl": "def sh_binary(name, srcs, **_): native.filegroup(name = name, srcs = srcs)",
 }
+# Debian's is the only rules_cc in a package registry. It serves Bazel 7, but is too old for Bazel 9.
+RULES_CC = Path("/usr/share/bazel/rules/cc")
 
 
 def prefix_of(version: str) -> Path:
@@ -27,13 +29,14 @@ def prefix_of(version: str) -> Path:
 
 
 class Workspace:
-    """Bazel 9 uses MODULE.bazel, and Bazel 7 uses WORKSPACE."""
+    """Bazel 9 uses MODULE.bazel. Bazel 7 uses WORKSPACE if the example has one, and can compile C++."""
 
-    def __init__(self, version: str, folder: Path):
+    def __init__(self, version: str, folder: Path, example: str = "bazel"):
+        need((prefix_of(version) / "bin/bazel-real").exists(), "Bazel is not installed: run .ci/setup.d/bazel.sh")
         self.prefix, self.folder = prefix_of(version), folder
-        self.path, self.product = folder / "examples/bazel", folder
-        ignore = shutil.ignore_patterns("__pycache__", "bazel-*")
-        for name in ("examples/bazel", "site_scons", "tools/bazel"):
+        self.path, self.product = folder / "examples" / example, folder
+        ignore = shutil.ignore_patterns("__pycache__", "bazel-*", "build", ".sconsign*")
+        for name in (f"examples/{example}", "site_scons", "tools/bazel"):
             shutil.copytree(ROOT / name, folder / name, ignore=ignore)
         for name in ("MODULE.bazel", "BUILD.bazel", "WORKSPACE.bazel", ".bazelignore"):
             shutil.copy(ROOT / name, folder / name)
@@ -48,10 +51,13 @@ class Workspace:
         self.write("offline/BUILD.bazel", 'platform(name = "here")\nfilegroup(name = "nothing")\n')
         (registry := folder / "offline/registry").mkdir(parents=True)
         self._flags = [f"--registry={registry.as_uri()}", "--lockfile_mode=off", "--repository_disable_download"]
-        self._flags += ["--host_platform=//offline:here", "--platforms=//offline:here"]
         # The sandbox has a /tmp of its own, which would hide a Python or a Bazel that is installed there.
         self._flags += [f"--sandbox_add_mount_pair={prefix}" for prefix in (sys.prefix, self.prefix)]
-        self._flags += self._stub_modules() if version.startswith("9") else self._stub_repositories()
+        if version.startswith("9"):
+            self._flags += self._modules_for_9()
+        else:
+            need(RULES_CC.exists(), "rules_cc is not installed: run .ci/setup.d/bazel.sh")
+            self._flags += self._repositories() if (self.path / "WORKSPACE.bazel").exists() else self._modules_for_7()
 
     def write(self, name: str, text: str) -> None:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -96,11 +102,11 @@ class Workspace:
         command = [self.prefix / "bin/bazel-real", *startup, *arguments]
         return subprocess.run(command, cwd=self.path, env=self.environment, capture_output=True, text=True, timeout=500)
 
-    def _stub_repositories(self) -> list[str]:
-        """Resolving any toolchain loads Bazel 7's own, which load three downloads for targets that we never use."""
-        macros = ("bzl_library", "cc_library", "py_binary", "py_library", "py_runtime_pair", "py_test")
-        flags = ["--noenable_bzlmod"]
-        for name in ("rules_cc/cc/defs.bzl", "rules_python/python/defs.bzl", "bazel_skylib/bzl_library.bzl"):
+    def _repositories(self) -> list[str]:
+        """Resolving any toolchain loads Bazel 7's own, which load two downloads for targets that we never use."""
+        macros = ("bzl_library", "py_binary", "py_library", "py_runtime_pair", "py_test")
+        flags = ["--noenable_bzlmod", f"--override_repository=rules_cc={RULES_CC}"]
+        for name in ("rules_python/python/defs.bzl", "bazel_skylib/bzl_library.bzl"):
             file, repository = self.folder / "offline" / name, self.folder / "offline" / name.partition("/")[0]
             file.parent.mkdir(parents=True)
             file.write_text("".join(f"def {macro}(**_): pass\n" for macro in macros))
@@ -119,7 +125,18 @@ class Workspace:
             (stub / "MODULE.bazel").write_text(f'module(name = "{name}")\n')
             flags.append(f"--override_module={name}={stub}")
         with zipfile.ZipFile(prefix_of("7.7.1") / "bin/bazel-real") as program:  # it carries the real constraints
-            program.extractall(self.folder / "offline", ["platforms/cpu/BUILD", "platforms/os/BUILD"])
+            program.extractall(self.folder / "offline", [n for n in program.namelist() if n.startswith("platforms/")])
+        return flags
+
+    def _modules_for_7(self) -> list[str]:
+        flags = [*self._stub_modules(), "--noenable_workspace"]
+        shutil.copytree(RULES_CC / "cc", self.folder / "offline/rules_cc/cc")
+        with (self.folder / "offline/platforms/MODULE.bazel").open("a") as module:
+            module.write('use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")\n')
+        return flags
+
+    def _modules_for_9(self) -> list[str]:
+        flags = [*self._stub_modules(), "--host_platform=//offline:here", "--platforms=//offline:here"]
         for name, text in LOADED_BY_BAZEL.items():
             (self.folder / "offline" / name).parent.mkdir(exist_ok=True)
             (self.folder / "offline" / name).write_text(text)

@@ -6,7 +6,7 @@ load(":toolchain.bzl", "ModelkilnToolchainInfo", "TOOLCHAIN_TYPE", "site_package
 ModelkilnInfo = provider(
     doc = "A checked artifact.",
     fields = {
-        "artifact": "File: the pickle or plan. None if it is in `folder`.",
+        "artifact": "File: the pickle, plan or static library. None if it is in `folder`.",
         "files": "depset of File: the artifact, its receipt, and anything else published beside it.",
         "folder": "File: the directory that holds a chunked or `in_folder` artifact, or None.",
         "receipt": "File: what the artifact was made from and how it was checked. None if it is in `folder`.",
@@ -97,15 +97,19 @@ ArgumentsInfo = provider(
     fields = {"json": "str: the script's arguments."},
 )
 
-def providers(ctx, info, sources, plugins = []):
+def output_groups(info, sources, plugins = []):
     """`sources` is what `modelkiln verify` needs, and `plugins` what a loader does."""
-    groups = OutputGroupInfo(
+    return OutputGroupInfo(
         artifact = depset([info.artifact or info.folder]),
         plugins = depset(plugins),
         receipt = depset([info.receipt or info.folder]),
         sources = depset([file for file in sources if file]),
     )
-    return [info, groups, DefaultInfo(files = info.files, runfiles = ctx.runfiles(plugins, transitive_files = info.files))]
+
+def providers(ctx, info, sources, plugins = []):
+    """What the rule of an artifact that is loaded at run time returns."""
+    runfiles = ctx.runfiles(plugins, transitive_files = info.files)
+    return [info, output_groups(info, sources, plugins), DefaultInfo(files = info.files, runfiles = runfiles)]
 
 def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], copies = [], tree = [], requirements = {}):
     """Declares the action.

@@ -20,6 +20,13 @@ filegroup(
 )
 """
 
+# Bazel 9 moved these symbols to rules_cc, whose old releases lack them. A `load` cannot choose, but a generated file can.
+_CC_LOADS = """\
+load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+"""
+_CC_SYMBOLS = "cc = struct(common = cc_common, Info = CcInfo)\n"
+
 PYTHON_ATTR = attr.string(
     doc = "A Python 3.11+ with modelkiln's requirements: a name on `PATH`, or a path, which may be relative to " +
           "the workspace. The default is `MODELKILN_PYTHON`, or else `python3`.",
@@ -68,6 +75,8 @@ def _modelkiln_host_impl(ctx):
         ctx.path(path).readdir(watch = "yes")
     if host["tinygrad"]:
         ctx.symlink(host["tinygrad"], "tinygrad")
+    has_own_cc = native.bazel_version.startswith(("7.", "8."))
+    ctx.file("cc.bzl", ("" if has_own_cc else _CC_LOADS) + _CC_SYMBOLS, executable = False)
     ctx.file("python.txt", host["python"], executable = False)
     ctx.file("problem.txt", problem or "", executable = False)
     ctx.file("software.json", json.encode_indent(host["facts"]["software"]), executable = False)

@@ -5,17 +5,19 @@ load(":platform.bzl", "PLATFORM_ATTRS", "constraint_of")
 load(":toolchain.bzl", "TOOLCHAINS", "TargetInfo", "toolchain_of")
 load(":values.bzl", "each_item", "each_value", "sizes", "spelled", "text")
 
-_ATTRS = ARTIFACT_ATTRS | {
-    "bounded_wait": attr.string(doc = "Seconds after which a host program that waits for the device exits 73."),
+COMPILER_ATTRS = {
     "compiler_tree": attr.label(
         doc = "A filegroup of the folder that holds `tinygrad/`. The default is the flag of this name.",
         default = Label("//tools/bazel:compiler_tree"),
     ),
     "cpu": attr.string(doc = "The instruction set of CPU kernels, such as `x86-64-v2`."),
+    "settings": attr.string_dict(doc = "More tinygrad settings."),
+}
+_ATTRS = ARTIFACT_ATTRS | COMPILER_ATTRS | {
+    "bounded_wait": attr.string(doc = "Seconds after which a host program that waits for the device exits 73."),
     "driver": attr.string(doc = "`builtin`, or `scripts` for the tree's own compile scripts."),
     "loader": attr.string(doc = "`FILE:FUNCTION`, with which the check loads it. The file is in `data`, and named from the workspace's top."),
     "package": attr.label(doc = "For a QCOM target: the archive or filegroup to import from.", allow_files = True),
-    "settings": attr.string_dict(doc = "More tinygrad settings."),
     "target": attr.string(doc = "The device to build for. The default is the flag of this name, else the platform's, else the toolchain's."),
     "trusted_keys": attr.label(doc = "Refuse a package that none of these keys signed.", allow_single_file = True),
     "_target": attr.label(default = Label("//tools/bazel:target")),
@@ -36,23 +38,30 @@ def _hardware(ctx):
     """The groups of facts about the machine's hardware that reach the artifact."""
     if ctx.attr.package or _target(ctx) == "qcom-ir3":
         return []
-    if not _target(ctx).startswith("cpu"):
-        return ["gpu"]
+    return cpu_facts(ctx) if _target(ctx).startswith("cpu") else ["gpu"]
+
+def cpu_facts(ctx):
+    """Those groups, for an artifact that runs on the CPU."""
     if "DEV" in ctx.attr.settings:
         return ["native", "gpu"]
     return {"": ["cpu"], "native": ["native"]}.get(ctx.attr.cpu.lower(), [])
 
-def _may_have_samples(ctx):
-    return getattr(ctx.attr, "sample", None) or getattr(ctx.attr, "expected", None)
-
-def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
+def compiler_flags(ctx):
+    """The flags for `budget`, `cpu` and `settings`. It fails if there is no compiler."""
     if not ctx.files.compiler_tree:
         python = toolchain_of(ctx).python
         fail("there is no tinygrad. Give a compiler_tree, install it for {}, or use --repo_env=MODELKILN_PYTHON=...".format(python))
+    return attribute_flags(ctx, "budget", "cpu") + flags(flags = " ".join(["=".join(setting) for setting in ctx.attr.settings.items()]))
+
+def compile_requirements(ctx, stores_calls):
+    """The execution requirements of a compile. All share their workers, and stored calls may hold private samples."""
+    may_have_samples = getattr(ctx.attr, "sample", None) or getattr(ctx.attr, "expected", None)
+    return {"worker-key-mnemonic": "Tinygrad"} | (_PRIVATE if stores_calls and may_have_samples else {})
+
+def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
     package = [place_of(file) for file in ctx.files.package]
-    words = words + attribute_flags(ctx, "bounded_wait", "budget", "cpu", "driver", "loader", "trusted_keys") + chunk_flags(ctx) + flags(
+    words = words + compiler_flags(ctx) + attribute_flags(ctx, "bounded_wait", "driver", "loader", "trusted_keys") + chunk_flags(ctx) + flags(
         target = _target(ctx),
-        flags = " ".join(["=".join(setting) for setting in ctx.attr.settings.items()]),
         package = package if len(package) == 1 or not ctx.attr.package else folder_of(package, "manifest.json", "package"),
     )
     run_modelkiln(
@@ -65,12 +74,11 @@ def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
         facts = ["software"] + _hardware(ctx),
         copies = ctx.files.package + copies,
         tree = ctx.files.compiler_tree,
-        # Models and warps share their workers. A cross build's folder holds the calls that check it.
-        requirements = {"worker-key-mnemonic": "Tinygrad"} | (_PRIVATE if info.folder and _may_have_samples(ctx) else {}),
+        requirements = compile_requirements(ctx, stores_calls = info.folder),  # as a cross build's folder does
     )
     return providers(ctx, info, inputs + ctx.files.data)
 
-_MODEL_ATTRS = {
+_INTERFACE_ATTRS = {
     "constants": attr.string_dict(doc = "Inputs that are frozen at a number or a list."),
     "outputs": attr.string_list(doc = "The outputs to keep. The default is all."),
     "preprocess": attr.string_dict(doc = "For an input, its camera's steps: `1280x720 yuyv fit=letterbox`. A `camera_info=` file is in `data`, and named from the workspace's top."),
@@ -80,10 +88,25 @@ _MODEL_ATTRS = {
     "src": attr.label(doc = "The ONNX file, or its chunk manifest.", allow_single_file = True, mandatory = True),
     "state": attr.string_dict(doc = "For an input, the output that holds its next value."),
 }
-_MODEL_CONVERTERS = {"constants": each_value(text), "outputs": each_item(str), "shapes": each_value(sizes)}
+MODEL_ATTRS = _INTERFACE_ATTRS | CHECK_ATTRS | {
+    "expected": attr.label(doc = "Recorded outputs to check against, with no oracle.", allow_single_file = True),
+    "frontend": attr.string(doc = "`builtin`, or `tinygrad` for the compiler tree's own OnnxRunner."),
+    "precision": attr.string(doc = "`fp32`, `tf32`, `fp16`, or `int8`, which needs `sample`."),
+    "tuning": attr.label(doc = "A tuning file to replay.", allow_single_file = True),
+    "verify": _VERIFY_ATTR,
+}
+_INTERFACE_CONVERTERS = {"constants": each_value(text), "outputs": each_item(str), "shapes": each_value(sizes)}
+MODEL_CONVERTERS = _CONVERTERS | _INTERFACE_CONVERTERS | {"atol": text, "rtol": text}
 
 def _interface_flags(ctx):
     return attribute_flags(ctx, "preprocess", "random_inputs", "reshape", "state") + flags(output_name = list(ctx.attr.outputs))
+
+def model_arguments(ctx, command, product):
+    """The command line for `MODEL_ATTRS`, and the files that it names."""
+    words = [command, place_of(ctx.file.src).removesuffix(".chunkmanifest"), product] + _interface_flags(ctx)
+    words += attribute_flags(ctx, "atol", "expected", "frontend", "precision", "metric", "reference", "rtol", "sample", "tuning")
+    words += flags(constant = ctx.attr.constants, no_verify = not ctx.attr.verify, shape = ctx.attr.shapes)
+    return words, [ctx.file.src, ctx.file.reference, ctx.file.tuning, ctx.file.expected] + ctx.files.sample
 
 def _with_other_outputs(ctx, info, names):
     """Declares more files of the same action, each with its receipt. Returns the provider, and their paths."""
@@ -98,30 +121,22 @@ def _tinygrad_model_impl(ctx):
         name = ctx.attr.out or ctx.label.name.removesuffix(".pkl") + ".pkl"
         stem = name.rpartition(".")[0] if "." in name.rpartition("/")[2] else name
         info, _ = _with_other_outputs(ctx, info, [stem.removesuffix("_tinygrad") + "_metadata.pkl"])
-    words = ["model", place_of(ctx.file.src).removesuffix(".chunkmanifest"), product] + _interface_flags(ctx)
-    words += attribute_flags(ctx, "abi", "retargetable", "atol", "container", "expected", "frontend", "precision", "metric", "reference", "rtol", "sample", "tuning")
-    words += flags(constant = ctx.attr.constants, no_verify = not ctx.attr.verify, shape = ctx.attr.shapes)
-    return _build(ctx, "TinygradModel", info, product, words, [ctx.file.src, ctx.file.reference, ctx.file.tuning, ctx.file.expected] + ctx.files.sample)
+    words, inputs = model_arguments(ctx, "model", product)
+    return _build(ctx, "TinygradModel", info, product, words + attribute_flags(ctx, "abi", "container", "retargetable"), inputs)
 
 _tinygrad_model = rule(
     implementation = _tinygrad_model_impl,
     fragments = ["platform"],
     toolchains = TOOLCHAINS,
-    attrs = _ATTRS | _PICKLE_ATTRS | CHECK_ATTRS | _MODEL_ATTRS | {
+    attrs = _ATTRS | _PICKLE_ATTRS | MODEL_ATTRS | {
         "container": attr.string(doc = "`plain`, `frames` or `arena`."),
-        "expected": attr.label(doc = "Recorded outputs to check against, with no oracle.", allow_single_file = True),
-        "frontend": attr.string(doc = "`builtin`, or `tinygrad` for the compiler tree's own OnnxRunner."),
-        "precision": attr.string(doc = "`fp32`, `tf32`, `fp16`, or `int8`, which needs `sample`."),
-        "tuning": attr.label(doc = "A tuning file to replay.", allow_single_file = True),
-        "verify": _VERIFY_ATTR,
     },
     provides = [ModelkilnInfo],
 )
 
 def tinygrad_model(name, **attributes):
     """Compiles an ONNX model into a tinygrad pickle, and checks it against onnxruntime."""
-    converters = _MODEL_CONVERTERS | {"atol": text, "rtol": text}
-    _tinygrad_model(name = name, **spelled(attributes, _CONVERTERS | converters))
+    _tinygrad_model(name = name, **spelled(attributes, MODEL_CONVERTERS))
 
 def _expected_outputs_impl(ctx):
     name = ctx.attr.out or ctx.label.name + ("" if ctx.label.name.endswith(".npz") else ".npz")
@@ -138,13 +153,13 @@ _expected_outputs = rule(
     implementation = _expected_outputs_impl,
     fragments = ["platform"],
     toolchains = TOOLCHAINS,
-    attrs = PLATFORM_ATTRS | _MODEL_ATTRS | {"data": ARTIFACT_ATTRS["data"], "reference": CHECK_ATTRS["reference"], "sample": CHECK_ATTRS["sample"]} |
+    attrs = PLATFORM_ATTRS | _INTERFACE_ATTRS | {"data": ARTIFACT_ATTRS["data"], "reference": CHECK_ATTRS["reference"], "sample": CHECK_ATTRS["sample"]} |
             {name: ACTION_ATTRS[name] for name in ["out", "toolchain", "_sources"]},
 )
 
 def expected_outputs(name, **attributes):
     """Records onnxruntime's calls on a model, for checks where there is no onnxruntime."""
-    _expected_outputs(name = name, **spelled(attributes, _MODEL_CONVERTERS))
+    _expected_outputs(name = name, **spelled(attributes, _INTERFACE_CONVERTERS))
 
 def _tinygrad_warp_impl(ctx):
     info, product = declare_artifact(ctx, ".pkl")

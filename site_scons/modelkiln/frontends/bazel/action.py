@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.backends.tinygrad.constants import STORED_CALLS
 from modelkiln.base.errors import KilnError
 from modelkiln.core.publish import published_files
 from modelkiln.core.receipt import read_receipt
@@ -96,4 +97,7 @@ def _collect(action: Action, stage: Path) -> None:
     for path in set(written) - moves.keys():
         raise KilnError(f"comes with {path.name}, which is no declared output", "Set in_folder = True.", action.product)
     for path, real in moves.items():
+        # A library's rule declares the calls wherever it may be cross-compiled, and Bazel has no optional output.
+        if path.name.endswith(STORED_CALLS) and not path.exists():
+            path.touch()
         os.replace(path, real)

@@ -9,6 +9,8 @@ from modelkiln.toolchain.cpu import choose_cpu, this_machine
 # Armv8.0, which every 64-bit Arm processor runs.
 BASELINE_ARM = "cortex-a53"
 _WITHOUT_CODE = ("expect", "release")
+# The commands that have no --target.
+_ONLY_TARGET = {"library": "cpu", "plan": "cuda"}
 
 
 def flags_for(platform: Mapping[str, str] | None, words: Sequence[str]) -> list[str]:
@@ -17,7 +19,7 @@ def flags_for(platform: Mapping[str, str] | None, words: Sequence[str]) -> list[
         return []
     given = dict(word.partition("=")[::2] for word in reversed(words))
     name, cpu, system = platform["name"], platform["cpu"], platform["os"]
-    target = given.get("--target", "cuda")  # a plan names none
+    target = given.get("--target") or _ONLY_TARGET[words[0]]
     device = target.partition("-")[0]
 
     def refusal(cause: str, fix: str) -> KilnError:
