@@ -1,9 +1,9 @@
 """A camera's steps on tinygrad tensors, for machines without our kernel. The arithmetic is that kernel's."""
 
-from tinygrad import Tensor
+import numpy as np
+from tinygrad import Tensor, dtypes
 
 from modelkiln.cameras.inputs import COEFFICIENT_BITS, FRACTION_BITS, CameraInput
-from modelkiln.cameras.options import Component
 from modelkiln.compiler import tensors
 from modelkiln.compiler.lowerings.indexing import lookup
 
@@ -14,32 +14,37 @@ def preprocess(frame: Tensor, columns: Tensor, rows: Tensor, *, camera: CameraIn
     """`columns` and `rows` are the tables of `compiler/camera.py`."""
     steps, (across, down) = camera.steps, camera.spans()
     columns, rows = (table[:, : min(len(across.covered), table.shape[1])] for table in (columns, rows))
-    samples = [_sampled(frame, each, columns.maximum(0), rows, camera) for each in steps.frame.components]
+    samples = _sampled(frame, columns.maximum(0), rows, camera)
     margins = [(s.covered.start, side - s.covered.stop) for s, side in ((down, camera.height), (across, camera.width))]
     planes = []
     settings = zip(camera.colour_rows(), *map(camera.by_channel, (steps.pad, steps.mean, steps.std)), strict=True)
     for (*factors, constant), pad, mean, std in settings:
-        total = sum((sample * factor for sample, factor in zip(samples, factors, strict=False) if factor), constant)
-        pixels = (total.maximum(0) >> FRACTION_BITS + COEFFICIENT_BITS).minimum(255)
+        total = sum((samples[k] * factor for k, factor in enumerate(factors) if factor), constant)
+        pixels = _shifted(total.maximum(0), FRACTION_BITS + COEFFICIENT_BITS).minimum(255)
         pixels = (columns < 0).where(0, pixels - pad).pad(margins) + pad
         planes.append(pixels if camera.dtype == "uint8" else (pixels.float() - mean) * (1 / std))
     picture = Tensor.stack(*planes, dim=2 if camera.is_channels_last else 0)
     return picture.cast(tensors.device_dtype(camera.dtype)).reshape(camera.shape).contiguous()
 
 
-def _sampled(frame: Tensor, component: Component, x: Tensor, y: Tensor, camera: CameraInput) -> Tensor:
-    """One component at each position, in fixed point."""
-    total, size = 0, camera.steps.frame
-    for row, row_share in _taps(y, size.height, camera):
-        for column, column_share in _taps(x, size.width, camera):
-            at = (row >> component.y_shift) * component.stride + (column >> component.x_shift) * component.step
-            total += lookup(frame, at + component.plane + component.first, 0).int() * row_share * column_share
-    return total >> FRACTION_BITS
+def _sampled(frame: Tensor, x: Tensor, y: Tensor, camera: CameraInput) -> Tensor:
+    """Each component at each position, in fixed point. One kernel gathers the pixels around all positions."""
+    size, taps = camera.steps.frame, range(2 if camera.steps.interpolation == "linear" else 1)
+    listed = [[(*component, right, lower) for component in size.components] for lower in taps for right in taps]
+    table = tensors.buffer(np.array(listed, np.int32))
+    plane, stride, first, step, x_shift, y_shift, right, lower = (table[:, :, i, None, None] for i in range(8))
+
+    def index(position: Tensor, tap: Tensor, side: int, shift: Tensor) -> Tensor:
+        whole = (_shifted(position, FRACTION_BITS) + tap).minimum(side - 1)
+        return (shift > 0).where(_shifted(whole, 1), whole)
+
+    at = plane + first + index(x, right, size.width, x_shift) * step + index(y, lower, size.height, y_shift) * stride
+    pixels = lookup(frame, at, 0).int()
+    across, down = ((_ONE - (position & _ONE - 1), position & _ONE - 1) for position in (x, y))
+    total: Tensor = sum(pixels[2 * i + j] * down[i] * across[j] for i in taps for j in taps)
+    return _shifted(total, FRACTION_BITS).contiguous()
 
 
-def _taps(position: Tensor, side: int, camera: CameraInput) -> list[tuple[Tensor, Tensor | int]]:
-    """The pixels on either side of each position, with their shares."""
-    before, share = position >> FRACTION_BITS, position & _ONE - 1
-    if camera.steps.interpolation == "nearest":
-        return [(before, _ONE)]
-    return [(before, _ONE - share), ((before + 1).minimum(side - 1), share)]
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    """`x >> bits`, where `x` is not negative. Older trees shift only unsigned integers."""
+    return (x.cast(dtypes.uint32) >> bits).cast(dtypes.int32)
