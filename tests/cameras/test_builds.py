@@ -2,11 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from tinygrad import Tensor
 
 import modelkiln
+from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.worker.checks.model import check_model
+from modelkiln.base.errors import CheckFailed
 from modelkiln.core.receipt import read_receipt
 from modelkiln.oracles.camera import picture_of
 from modelkiln.toolchain.cpu import this_machine
@@ -77,7 +82,7 @@ def test_a_session_takes_frames_in_any_buffer_and_one_kernel_feeds_the_convoluti
     for count, given in enumerate([frame.tobytes(), bytearray(frame), frame.data, frame.reshape(46, 70, 2)], 1):
         assert_same(session.run(x=given), {"y": wanted["y"], "total": count * wanted["total"]})
     for given, cause in ((bytes(4830), "has 4,830 bytes"), (floats(1, 3, 24, 32), r"is float32 \(1, 3, 24, 32\)")):
-        with pytest.raises(modelkiln.KilnError, match=f'"x" {cause}. Give the 6,440 bytes of a 70x46 yuyv frame'):
+        with pytest.raises(modelkiln.KilnError, match=f'"x" {cause}. It takes the 6,440 bytes of a 70x46 yuyv frame'):
             session.run(x=given)
 
     # The calibration is a source, and a bad one leaves the artifact as it was.
@@ -106,6 +111,22 @@ def test_a_cross_build_gets_them_on_arm(cli, tmp_path):
     assert_same(dict(np.load("out.npz")), wanted, tolerance=0)
 
 
+def test_the_check_refuses_a_model_with_other_steps(cli, tmp_path):
+    write_network(tmp_path / "m.onnx")
+    network(cli, steps="x=70x46 yuyv std=60")
+    loaded, frame = modelkiln.load("m.pkl"), modelkiln.Frame(70, 46, "yuyv")
+
+    def check(frame, **steps):
+        preprocess = {"x": modelkiln.Preprocess(frame, std=60, **steps)}
+        return check_model(loaded, ModelSpec(tmp_path / "m.onnx", "m.onnx", {"N": 1}, {}, preprocess=preprocess), "y")
+
+    assert check(frame).status == "passed"
+    for other, steps in ((replace(frame, matrix="bt709"), {}), (frame, {"interpolation": "nearest"})):
+        with pytest.raises(CheckFailed, match="differs from onnxruntime"):
+            check(other, **steps)
+
+
+@pytest.mark.slow
 def test_expected_outputs_belong_to_one_preprocess(cli, tmp_path):
     write_network(tmp_path / "m.onnx")
     network(cli, command=("expect", "m.onnx", "e.npz"))
@@ -151,6 +172,8 @@ def test_a_comma_warp_says_what_to_use_for_a_plain_frame(cli):
         modelkiln.KilnError, match=r"460,800 bytes.* comma camera's padded buffer.*preprocess="
     ) as error:
         modelkiln.run("w.pkl", **inputs)
+    with pytest.raises(modelkiln.KilnError, match="comma camera's padded buffer"):
+        modelkiln.load("w.pkl")["run"](input_frame=Tensor(inputs["input_frame"]), M_inv=Tensor.eye(3))
     advised = error.value.fix.partition("--frame ")[2].split()[0]
     cli("warp", "--frame", advised, "--warp-to", "32x16", "--layout", "yuv420", "--output", "w.pkl")
     assert modelkiln.run("w.pkl", **inputs)["output"].shape == (6, 8, 16)

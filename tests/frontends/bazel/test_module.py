@@ -11,9 +11,11 @@ import pytest
 
 from modelkiln.core.receipt import read_receipt
 from modelkiln.pickles.scan import scan_file
+from tests.cameras.support import write_camera_info
 from tests.formats.samples import write_model
 from tests.frontends.bazel.scripts import runs_scripts_and_writes_a_bare_pickle
 from tests.frontends.bazel.workspace import PRODUCTS
+from tests.onnx_models import save
 from tests.support import copy_tree, edit_in_place, need
 
 pytestmark = pytest.mark.slow
@@ -37,6 +39,7 @@ def test_the_rules_build_what_the_other_front_ends_do(start_bazel, cli, project,
     assert bazel.build("//...").ran == {}
     matches_scons_and_the_command_line(bazel, cli, project, by_hand)
     takes_the_other_options(bazel, cli)
+    follows_a_cameras_calibration(bazel)
     tells_other_rules_where_the_files_are(bazel)
     builds_for_the_platform(bazel)
     runs_tests_and_commands(bazel)
@@ -115,6 +118,24 @@ release_bundle(name = "signed", artifacts = [":hub", ":half"], signing_key = "ke
     for release in ("more/signed.tar", "more/upload"):
         ran = cli("release", "check", bazel.output(release), *tree, "--trusted-keys", bazel.path / "more/key.pub")
         assert "2 artifacts, 0 faults" in ran.out
+
+
+def follows_a_cameras_calibration(bazel):
+    bazel.write(
+        "camera/BUILD.bazel",
+        LOAD
+        + """
+tinygrad_model(name = "eye", src = "eye.onnx", data = ["left eye.yaml"], tags = ["manual"],
+               preprocess = {"x": "70x46 nv12 mean=1,2,3 camera_info='camera/left eye.yaml'"})
+""",
+    )
+    save(bazel.path / "camera/eye.onnx", "(float[3,8,8] x) => (float[3,8,8] y) { y = Identity(x) }")
+    file = write_camera_info(bazel.path / "camera/left eye.yaml", 70, 46)
+    bazel.build("//camera:eye")
+    described = read_receipt(bazel.output("camera/eye.pkl")).details["preprocess"]["x"]
+    assert (described["mean"], described["camera"]["distortion_model"]) == ([1, 2, 3], "plumb_bob")
+    write_camera_info(file, 64, 48)
+    assert "it calibrates frames of 64x48" in bazel.build("//camera:eye", fails=True).output
 
 
 CONSUMER = """

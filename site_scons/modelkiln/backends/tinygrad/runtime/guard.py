@@ -13,6 +13,7 @@ from modelkiln.backends.tinygrad.internals.buffers import alias, allocate, numpy
 from modelkiln.backends.tinygrad.internals.calls import Port, is_misaligned
 from modelkiln.backends.tinygrad.loader import buffer_of
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
+from modelkiln.backends.tinygrad.runtime.ports import frames_wanted, state_pairs
 from modelkiln.backends.tinygrad.runtime.runner import require_names
 from modelkiln.base.errors import KilnError
 
@@ -22,10 +23,11 @@ OUTPUTS = "output_buffers"
 class Guarded:
     """Stands in for an artifact's `run`, and has its attributes. Calls take turns."""
 
-    def __init__(self, artifact: Mapping[Any, Any], state: Mapping[str, str], name: str) -> None:
+    def __init__(self, artifact: Mapping[Any, Any], details: Mapping[str, Any], name: str) -> None:
         self.unguarded: Callable[..., Any] = artifact["run"]
         self._inputs, self._outputs = artifact["input_specs"], artifact.get("output_specs")
-        self._state, self._name = state, name
+        self._state, self._name = state_pairs(artifact, details), name
+        self._frames_wanted = frames_wanted(artifact, details)
         self._turns = Turns(artifact)
         self._has_run = False
         # A loop passes the same tensors each time, so the last call's arrangement is kept.
@@ -93,6 +95,8 @@ class Guarded:
                 is_tensor = isinstance(tensor, Tensor)
                 found = f"{tensor.shape} {tensor.dtype} on {tensor.device}" if is_tensor else "no Tensor"
                 fix = f"Give a Tensor of {wanted[0]} {wanted[1]} on {device}."
+                if is_tensor and tensor.shape != wanted[0] and name in self._frames_wanted:
+                    fix += f" {self._frames_wanted[name]}"
                 raise KilnError(f'{role} "{name}" is {found}', fix, self._name)
 
     def __getattr__(self, name: str) -> Any:

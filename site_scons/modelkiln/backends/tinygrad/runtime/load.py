@@ -14,7 +14,6 @@ from modelkiln.backends.tinygrad.internals.unpickle import loader_errors, tree_i
 from modelkiln.backends.tinygrad.loader import buffer_of, watch
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, watch_forks
 from modelkiln.backends.tinygrad.runtime.intact import Stamps, read_intact
-from modelkiln.backends.tinygrad.runtime.ports import state_pairs
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
@@ -40,7 +39,7 @@ def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, veri
     if is_callable_by_name(artifact):
         from modelkiln.backends.tinygrad.runtime.guard import Guarded
 
-        artifact["run"] = Guarded(artifact, state_pairs(artifact, details), display_path(Path(path)))
+        artifact["run"] = Guarded(artifact, details, display_path(Path(path)))
     return artifact
 
 

@@ -32,8 +32,8 @@ def frames_wanted(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> di
     metadata, wanted = artifact.get("metadata"), {}
     for name, frame in metadata.get("preprocess", {}).items() if isinstance(metadata, dict) else ():
         wanted[name] = (
-            f"Give the {frame['size']:,} bytes of a {frame['width']}x{frame['height']} {frame['format']} frame with "
-            f"rows of {frame['stride']} bytes, as bytes or uint8. For another frame, build with another preprocess=."
+            f"It takes the {frame['size']:,} bytes of a {frame['width']}x{frame['height']} {frame['format']} frame "
+            f"with rows of {frame['stride']} bytes, as uint8. For another frame, build with another preprocess=."
         )
     if camera := details.get("comma_camera"):
         (width, height), size = camera, artifact["input_specs"]["input_frame"][0][-1]
