@@ -5,10 +5,11 @@ import pytest
 
 from modelkiln.app import library, model, plan, script, warp
 from modelkiln.base.errors import KilnError
-from modelkiln.frontends.bazel import facts
+from modelkiln.frontends.bazel import action, facts
 from modelkiln.frontends.bazel.platform import flags_for
 from modelkiln.frontends.cli import capture
 from modelkiln.frontends.scons.release import release_bundle
+from tests.onnx_models import linear, save
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -66,6 +67,17 @@ def test_an_executor_with_another_toolchain_builds_nothing(session):
     facts.require({"software": here}, session)
     with pytest.raises(KilnError, match=r"numpy 1\.0 -> .* declare a modelkiln_toolchain"):
         facts.require({"software": {**here, "library numpy": "1.0"}}, session)
+
+
+def test_a_library_that_needed_no_cross_build_leaves_its_declared_calls_empty(session, tmp_path, monkeypatch):
+    """This is the request that an arm64 executor gets for an arm64 platform."""
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "net.onnx", linear())
+    names = ["libnet.a", "libnet.a.receipt.json", "net.h", "net.h.receipt.json", "libnet.a.calls.npz"]
+    words, outputs = ["library", "net.onnx", "libnet.a"], {name: name for name in names}
+    request = action.Action(words, "libnet.a", {"net.onnx": "net.onnx"}, {}, outputs, None, None, [], {})
+    assert action.run(request, session) == 0
+    assert [name for name in names if not (tmp_path / name).stat().st_size] == ["libnet.a.calls.npz"]
 
 
 @pytest.mark.parametrize(
