@@ -152,17 +152,22 @@ def test_int8_is_calibrated_on_frames_and_checked_layer_by_layer(cli, tmp_path):
 @pytest.mark.parametrize(
     ("steps", "options", "error"),
     [
-        ("image=70x46 yuyv", (), 'preprocess names "image", which is not an input. The inputs are: "x", "sum"'),
-        ("sum=70x46 yuyv", (), 'input "sum" has the shape (1, 8), which preprocess cannot make'),
+        (
+            "image=70x46 yuyv",
+            ("--shape", "N=1"),
+            'preprocess names "image", which is not an input. The inputs are: "x", "sum"',
+        ),
+        (STEPS, (), 'input "x" has no size for dimension 0'),
+        ("sum=70x46 yuyv", ("--shape", "N=1"), 'input "sum" has the shape (1, 8), which preprocess cannot make'),
         (STEPS, ("--state", "x=y"), 'input "x" is both state and a camera\'s frame'),
         (STEPS, ("--frontend", "tinygrad"), "OnnxRunner takes no preprocess"),
-        (STEPS, ("--driver", "scripts"), "compile_onnx.py takes no"),
-        (f"{STEPS} camera_info=absent.yaml", (), "absent.yaml"),
+        (STEPS, ("--driver", "scripts"), "compile_onnx.py takes no preprocess"),
+        (f"{STEPS} camera_info=absent.yaml", ("--shape", "N=1"), "absent.yaml"),
     ],
 )
 def test_what_cannot_work_is_refused(cli, tmp_path, steps, options, error):
     write_network(tmp_path / "m.onnx")
-    assert error in network(cli, *options, steps=steps, fails=True).err
+    assert error in cli("model", "m.onnx", "m.pkl", "--preprocess", steps, *options, fails=True).err
 
 
 def test_a_comma_warp_says_what_to_use_for_a_plain_frame(cli):
