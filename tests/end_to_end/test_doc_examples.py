@@ -42,9 +42,10 @@ def test_libraries(project):
     (project / "models").mkdir()
     save(project / "models/detector.onnx", "(float[1,3,8,8] images) => (float[1,3,8,8] y) { y = Relu(images) }")
     save(project / "net.onnx", "(float[batch,4] x) => (float[batch,4] y) { y = Sigmoid(x) }")
+    plugin = 'env.SharedLibrary("plugin", ["main.c", library], CPPPATH=["out"])'
     project.write("main.c", *examples("docs/libraries.md", "c"))
     project.write(
-        "SConstruct", "".join(["import modelkiln\n", *examples("docs/libraries.md"), examples("README.md")[1]])
+        "SConstruct", "".join(["import modelkiln\n", *examples("docs/libraries.md"), examples("README.md")[1], plugin])
     )
     assert project.scons().compiled == ["out/libdetector.a", "out/libnet.a"]
     assert project.run("./node").out == "0.5\n"

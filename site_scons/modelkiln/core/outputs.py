@@ -133,7 +133,9 @@ def refresh_others(recipe: Recipe[Any], receipt: Receipt) -> None:
 
 
 def _for_other(receipt: Receipt, recipe: Recipe[Any], path: Path, blob: Any) -> Receipt:
-    details: dict[str, Any] = {name: receipt.details[name] for name in ("target", "device") if name in receipt.details}
+    # What a release needs to tell which machine the file is for.
+    kept: Sequence[str] = ("target", "device", "cross_cpu", "needed_cpu")
+    details = {name: receipt.details[name] for name in kept if name in receipt.details}
     return dataclasses.replace(
         receipt,
         artifact=blob,

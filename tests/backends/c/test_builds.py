@@ -34,7 +34,7 @@ def test_scons_builds_both_files_once_and_a_release_keeps_them_together(project,
     project.sconstruct("""
         library, header = files = env.ModelLibrary("out/net", "net.onnx", budget={"latency": "1s", "memory": "1M"})
         assert (library.name, header.name) == ("libnet.a", "net.h")
-        env.ReleaseBundle("release.tar", files)
+        env.ReleaseBundle("release.tar", files, chunks=1024)
     """)
     assert project.scons().compiled == ["out/libnet.a"]
     assert read_receipt(project / "out/libnet.a").cost["measured"].keys() == {"latency", "memory"}
@@ -42,6 +42,7 @@ def test_scons_builds_both_files_once_and_a_release_keeps_them_together(project,
     assert project.scons(env={"MODELKILN_TARGET": "qcom"}).cached == ["out/libnet.a"]
 
     cli("release", "install", project / "release.tar", "installed")
+    assert Path("installed/libnet.a").read_bytes() == (project / "out/libnet.a").read_bytes()
     assert "library" in cli("release", "check", "installed", "--target", "cpu", "-v").out
     assert "without net.h" in cli("release", "build", "half.tar", project / "out/libnet.a", fails=True).err
     for name in ("net.h", "net.h.receipt.json"):
@@ -56,6 +57,7 @@ def test_a_library_that_fails_its_check_leaves_the_previous_one(cli, tmp_path):
     before = {name: (tmp_path / name).read_bytes() for name in ("libnet.a", "net.h")}
     np.savez(tmp_path / "wrong.npz", x=floats(1, 16), y=floats(1, 16, seed=1))
     assert 'output "y" differs' in cli("library", "net.onnx", "net", "--sample", "wrong.npz", fails=True).err
+    assert '"sem_destroy" already has' in cli("library", "net.onnx", "sem", fails=True).err
     assert "is no name" in cli("library", "net.onnx", "out/", fails=True).err
     assert before == {name: (tmp_path / name).read_bytes() for name in before}
 
@@ -71,6 +73,14 @@ def test_the_check_sees_a_library_stray_from_its_arrays(tmp_path, fault, error):
     program = calling(tmp_path / "libnet.a", header, Interface("net", ports, []), this_machine())
     with pytest.raises(CheckFailed, match=error), program as caller:
         caller.call({"x": floats(4)})
+
+
+def test_a_next_output_that_is_padded_or_declared_for_another_input_is_no_state(cli, tmp_path):
+    text = """(float[4] h, float[4] g, float[4] x) => (float[4] next_h, float[N] next_x) {
+        next_h = Add(h, g)  chosen = Greater(x, g)  next_x = Compress(x, chosen) }"""
+    cli("library", save(tmp_path / "net.onnx", text), "net", "--state", "g=next_h")
+    interface = Interface.from_json(read_receipt(tmp_path / "libnet.a").details["interface"])
+    assert [port.name for port in interface.parameters] == ["h", "x", "next_x", "next_x_count"]
 
 
 def test_a_camera_frame_and_quantized_layers_are_checked_through_the_library(cli, tmp_path):
@@ -99,7 +109,7 @@ def test_names_become_distinct_c_names():
         *("input_1", "input_1_2", "input_191", "input_new", "input_net", "input", "input_uint8_t", "input_1_2_2")
     ]
     assert library_name("yolo-v8.n") == "yolo_v8_n"
-    for stem in ("3d", "class", "pthread", "m", "caf\u00e9", "x" * 65, ""):
+    for stem in ("3d", "class", "features", "m", "caf\u00e9", "x" * 65, ""):
         with pytest.raises(KilnError):
             library_name(stem)
 
@@ -109,4 +119,4 @@ def test_a_stored_receipt_gives_its_recipe_and_its_interface():
     assert decode_recipe(stored["recipe"], Path("/out/libk.a")).other_outputs == (Path("/out/k.h"),)
     interface = Interface.from_json(stored["interface"])
     assert [port.role for port in interface.parameters] == ["input"] * 2 + ["output"] * 3 + ["count"]
-    assert "room for only 3" in interface.errors[2]
+    assert "out of range" in interface.errors[1]

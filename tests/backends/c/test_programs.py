@@ -59,6 +59,9 @@ def test_two_models_in_one_program_give_the_pickles_bits(cli, libraries, tmp_pat
     assert np.array_equal(features_from(linked("gcc", "-std=c99", "-DCOUNTS_ALLOCATIONS", *only_libc, *STRICT)), right)
     assert np.array_equal(features_from(linked("clang++", "-xc++", "-std=c++11", *STRICT)), right)
     linked("gcc", "-shared", "-fPIC", "-Wl,-z,text,-z,defs", *STRICT)
+    # A shared object exports the functions, and its own calls cannot end in another one's.
+    assert b" net_run" in subprocess.check_output(["nm", "-D", "node"])
+    assert b"net_run" not in subprocess.check_output(["objdump", "-R", "node"])
 
     # Only an instrumented copy of the runtime shows a sanitizer the pool's memory. It takes the archive's copy's place.
     Path("runtime.c").write_text(runtime_text("net"))
@@ -87,6 +90,8 @@ def test_a_cross_build_is_checked_under_qemu_and_runs_there(cli, libraries, tmp_
     outputs, machine_code = read_receipt(tmp_path / "out/libnet.a").checks
     assert (outputs.status, machine_code.status) == ("passed", "passed") and "under qemu" in machine_code.note
     assert "under qemu" in cli("verify", "out/net.h").out
+    cli("release", "build", "release.tar", "out")
+    cli("release", "install", "release.tar", "installed", "--cpu", "cortex-a76")
     program = linked("aarch64-linux-gnu-gcc", "-static", *STRICT)
     right = oracle(tmp_path / "net.onnx", INPUTS)["features"].ravel()
     np.testing.assert_allclose(features_from(qemu, "-cpu", "cortex-a76", program), right, atol=1e-4)

@@ -34,6 +34,7 @@ def header(interface: Interface, frames: Mapping[str, Any]) -> str:
     ports = "\n".join(_declarations(interface, port, frames) for port in interface.ports)
     errors = "".join(f"\n *   {status:2}: {literal(text)}" for status, text in interface.errors.items())
     includes = "".join(f"#include <{file}.h>\n" for file in [*["math"] * bool(frames), "stdbool", "stdint"])
+    macros = [f"{name}_{port.identifier}_SIZE".upper() for port in interface.ports if port.role != "count"]
     return f"""/* Written by modelkiln. Link with this model's static library, -lm and -pthread. */
 #ifndef MODELKILN_{name}_H
 #define MODELKILN_{name}_H
@@ -62,6 +63,10 @@ void {name}_reset({name} *instance);
 
 /* Ends the instance's threads and frees its memory. NULL is allowed. */
 void {name}_destroy({name} *instance);
+
+#if {" || ".join(f"defined {macro}" for macro in macros)}
+#error "Another header has defined one of this header's macros. Give one of the two libraries another name."
+#endif
 
 /* Each SIZE is a number of elements. */
 

@@ -22,8 +22,12 @@ _RESERVED = re.compile(
     "stderr|stdin|stdout|struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename|typeof|"
     r"union|unix|unsigned|using|virtual|void|volatile|while|xor|xor_eq|(u?int\d+|char\d+|wchar)_t"
 )
-# The type would take one of C's own names, `create` would replace a function of libc, or the file one of its parts.
-_TAKEN = ("main", "std", "pthread", "timer", "thrd", "tss", "memfd", "epoll", "timerfd", "c", "m", "dl", "rt", "gcc")
+# With -I or -L for its folder, a library of such a name would hide a header or a part of libc.
+_SYSTEM_FILES = re.compile(
+    "alloca|c|ctype|dl|endian|fcntl|features|fenv|gcc|inttypes|limits|locale|m|malloc|math|memory|pthread|rt|sched|"
+    "semaphore|stdarg|stdbool|stddef|stdint|stdio|stdlib|string|strings|threads|unistd|wchar"
+)
+_FUNCTIONS = ("create", "run", "error", "reset", "destroy")
 
 
 @dataclass(frozen=True)
@@ -55,16 +59,10 @@ class Interface:
     def parameters(self) -> list[Port]:
         return self.having(*get_args(Role)[:-1])
 
-    def room_of(self, count: Port) -> int:
-        return next(port.shape[count.axis] for port in self.having("output") if port.name == count.output)
-
     @property
     def errors(self) -> dict[int, str]:
         """The text for each status of `run` other than 0."""
-        overflows = [
-            f'output "{port.output}" has room for only {self.room_of(port)} entries' for port in self.having("count")
-        ]
-        return {NULL_POINTER: "a pointer is NULL", **dict(enumerate([*self.refusals, *overflows], 1))}
+        return {NULL_POINTER: "a pointer is NULL", **dict(enumerate(self.refusals, 1))}
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -80,9 +78,23 @@ def library_name(stem: str) -> str:
     if not re.fullmatch(rf"[A-Za-z]\w{{0,{LONGEST_NAME - 1}}}", name, re.ASCII):
         cause = f'"{stem:.80}" cannot name its C functions'
         raise KilnError(cause, f"Use up to {LONGEST_NAME} ASCII letters, digits and _, with a letter first.")
-    if _RESERVED.fullmatch(name) or name in _TAKEN:
-        raise KilnError(f'"{name}" already has a meaning in C or C++', f"Choose another name, such as {name}_net.")
+    if _RESERVED.fullmatch(name) or _SYSTEM_FILES.fullmatch(name) or name in ("main", "std"):
+        raise _taken(name, name)
     return name
+
+
+def require_free_in_libc(name: str) -> None:
+    """Refuse a name such as "sem". A program would link with no warning, and its own `sem_destroy` would be ours."""
+    import ctypes
+
+    for symbol in (name, *(f"{name}_{function}" for function in _FUNCTIONS)):
+        # A lookup in libm goes on into libc. musl answers to this name too.
+        if hasattr(ctypes.CDLL("libm.so.6"), symbol):
+            raise _taken(name, symbol)
+
+
+def _taken(name: str, symbol: str) -> KilnError:
+    return KilnError(f'"{symbol}" already has a meaning in C or C++', f"Choose another name, such as {name}_net.")
 
 
 def identifiers(ports: Iterable[tuple[str, Role]], library: str) -> list[str]:

@@ -25,7 +25,9 @@ def model_library(env: Any, target: Any, source: Any, **keywords: Any) -> Any:
     from modelkiln.app.library import OPTIONS, library_recipe
 
     make = functools.partial(library_recipe, target=_chosen_target(env, target))
-    return _declare(env, "ModelLibrary", target, source, OPTIONS, keywords, make)
+    nodes = _declare(env, "ModelLibrary", target, source, OPTIONS, keywords, make)
+    nodes[0].attributes.shared = True  # it is position-independent, so SharedLibrary may take it
+    return nodes
 
 
 def expected_outputs(env: Any, target: Any, source: Any, **keywords: Any) -> Any:

@@ -198,7 +198,7 @@ def _contents(bundle: Bundle, receipts: dict[str, Receipt], extras: Extras) -> t
 
 def _files(name: str, path: Path, receipt: Receipt, chunk_size: int | None) -> Iterator[Entry]:
     size = receipt.artifact.size
-    if chunk_size and size > chunk_size:
+    if chunk_size and size > chunk_size and receipt.kind != LibraryRecipe.kind:  # no linker reads chunks
         if (count := chunks.chunk_count(size, chunk_size)) > chunks.MOST_CHUNKS:
             raise KilnError(f"{name} would need {count} chunks, over {chunks.MOST_CHUNKS}", "Give a larger chunk size.")
         for chunk, start in zip(chunks.chunk_paths(Path(name), count), range(0, size, chunk_size), strict=True):

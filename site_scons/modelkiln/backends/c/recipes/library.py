@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.c.interface import library_name
+from modelkiln.backends.c.interface import library_name, require_free_in_libc
 from modelkiln.backends.c.recipes import jobs
 from modelkiln.backends.tinygrad.constants import STORED_CALLS
 from modelkiln.backends.tinygrad.internals.contract import LINKING
@@ -79,6 +79,10 @@ class LibraryRecipe(ModelRecipe):
     def options(self) -> Mapping[str, Any]:
         return {**super().options(), "name": library_name(self._stem)}
 
+    def portable_facts(self) -> dict[str, str]:
+        about_pickles = ("option container", "option driver")
+        return {name: fact for name, fact in super().portable_facts().items() if name not in about_pickles}
+
     def resolve(self, session: Session) -> TinygradResolved:
         if sys.platform != "linux" or this_machine() not in ("x86_64", "arm64"):
             raise KilnError("libraries are built on and for Linux, on x86-64 or arm64", "Build it in a container.")
@@ -89,6 +93,9 @@ class LibraryRecipe(ModelRecipe):
                 "It runs with no tinygrad, so any tree of 2026 can build it: give one as MODELKILN_COMPILER_TREE.",
             )
         return resolved
+
+    def before_obtaining(self, resolved: TinygradResolved, work: Workspace) -> None:
+        require_free_in_libc(library_name(self._stem))
 
     def _writing(self, task: Compile, work: Workspace) -> Task[Compiled]:
         return jobs.CompileLibrary(task, library_name(self._stem), *staged_others(self, work))

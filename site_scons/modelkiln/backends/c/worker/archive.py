@@ -96,12 +96,7 @@ static const Model model = {{ports, steps, arguments, needs, weights, call_wide,
     def _functions(self, paired_create: str) -> str:
         """The functions that the header declares."""
         interface, name = self._interface, self._interface.name
-        pointers = {port.identifier: f"p{index}" for index, port in enumerate(interface.parameters)}
-        overflows = "".join(
-            f"  {{ long count = 0; __builtin_memcpy(&count, {pointers[port.identifier]}, {port.size});"
-            f" if (count > {interface.room_of(port)}) return {status}; }}\n"
-            for status, port in enumerate(interface.having("count"), len(interface.refusals) + 1)
-        )
+        pointers = [f"p{index}" for index, _ in enumerate(interface.parameters)]
         errors = "".join(
             f"  if (status == {status}) return {literal(text)};\n" for status, text in interface.errors.items()
         )
@@ -109,14 +104,14 @@ static const Model model = {{ports, steps, arguments, needs, weights, call_wide,
             f"char *{name}_state_{port.identifier}(Instance *self) {{ return NAMED(memory)(self) + {place}; }}\n"
             for port, place in zip(interface.having("state"), self._layout.state, strict=True)
         )
+        # Protected: a shared object exports them, yet never calls another one's library of the same name.
         return f"""
+#pragma GCC visibility push(protected)
 Instance *{name}_create(int threads) {{ return NAMED(create)(&model, threads); }}
 Instance *{paired_create}(int threads) __attribute__((alias("{name}_create")));
-int {name}_run({", ".join(["Instance *self", *(f"char *{pointer}" for pointer in pointers.values())])}) {{
-  char *const given[] = {{{", ".join([*pointers.values(), "0"])}}};
-  const int status = NAMED(run)(self, given);
-  if (status) return status;
-{overflows}  return 0;
+int {name}_run({", ".join(["Instance *self", *(f"char *{pointer}" for pointer in pointers)])}) {{
+  char *const given[] = {{{", ".join([*pointers, "0"])}}};
+  return NAMED(run)(self, given);
 }}
 const char *{name}_error(int status) {{
 {errors}  return status ? "unknown status" : "success";

@@ -12,9 +12,9 @@
 
 // `kiln_sizes` has the inputs, then the outputs, then the state.
 extern const unsigned long kiln_inputs, kiln_outputs, kiln_states, kiln_sizes[];
-void *kiln_create(int threads, char **states);
-int kiln_run(void *instance, char **arrays);
-void kiln_destroy(void *instance);
+void *kiln_start(int threads, char **states);
+int kiln_call(void *instance, char **arrays);
+void kiln_stop(void *instance);
 
 enum { AT_END = 0xff, UNWRITTEN = 0xff, LACKS_INSTRUCTIONS = 3 };
 
@@ -49,7 +49,7 @@ int main(int count, char **words) {
   const size_t ports = kiln_inputs + kiln_outputs;
   char *arrays[ports + kiln_states + 1];
   Pages pages[ports + 1];
-  void *instance = kiln_create(atoi(words[1]), arrays + ports);
+  void *instance = kiln_start(atoi(words[1]), arrays + ports);
   if (!instance && errno == ENOTSUP) return LACKS_INSTRUCTIONS;
   if (!instance) fail(strerror(errno));
   for (size_t i = 0; i < ports; i++) pages[i] = guarded(kiln_sizes[i]);
@@ -63,7 +63,7 @@ int main(int count, char **words) {
     for (size_t i = ports; i < ports + kiln_states; i++)
       if (getchar()) receive(arrays[i], kiln_sizes[i]);
     const double start = now();
-    const long status = kiln_run(instance, arrays);
+    const long status = kiln_call(instance, arrays);
     const double seconds = now() - start;
     for (size_t i = kiln_inputs; i < ports; i++) {
       require_unwritten(pages[i].start, arrays[i]);
@@ -72,6 +72,6 @@ int main(int count, char **words) {
     fwrite(&status, sizeof status, 1, stdout), fwrite(&seconds, sizeof seconds, 1, stdout);
     for (size_t i = kiln_inputs; i < ports + kiln_states; i++) fwrite(arrays[i], 1, kiln_sizes[i], stdout);
   }
-  kiln_destroy(instance);
+  kiln_stop(instance);
   return 0;
 }

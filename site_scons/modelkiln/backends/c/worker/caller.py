@@ -95,8 +95,9 @@ def calling(
         (folder / "library.h").symlink_to(header.absolute())
         (folder / "library.a").symlink_to(library.absolute())
         (folder / "ports.c").write_text(_ports_text(interface))
-        files = [Path(__file__).with_name("caller.c"), folder / "ports.c", folder / "library.a"]
-        linkers.link(files, folder / "caller", machine)
+        # A copy, because the key holds only the files that Python reads.
+        (folder / "caller.c").write_text(Path(__file__).with_name("caller.c").read_text())
+        linkers.link([folder / name for name in ("caller.c", "ports.c", "library.a")], folder / "caller", machine)
         command = [*(linkers.launcher_for(machine) or ()), str(folder / "caller"), str(threads)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, cwd=folder)
         try:
@@ -131,10 +132,10 @@ def _ports_text(interface: Interface) -> str:
     return f"""#include "library.h"
 const unsigned long kiln_inputs = {counts[0]}, kiln_outputs = {counts[1]}, kiln_states = {counts[2]};
 const unsigned long kiln_sizes[] = {{{sizes}0}};
-void *kiln_create(int kiln_threads, char **kiln_places) {{
+void *kiln_start(int kiln_threads, char **kiln_places) {{
   {name} *kiln_new = {name}_create(kiln_threads);
 {places}  return kiln_new;
 }}
-int kiln_run(void *kiln_instance, char **kiln_arrays) {{ return {name}_run(kiln_instance{arrays}); }}
-void kiln_destroy(void *kiln_instance) {{ {name}_destroy(kiln_instance); }}
+int kiln_call(void *kiln_instance, char **kiln_arrays) {{ return {name}_run(kiln_instance{arrays}); }}
+void kiln_stop(void *kiln_instance) {{ {name}_destroy(kiln_instance); }}
 """

@@ -31,7 +31,7 @@ def compile_library(task: jobs.CompileLibrary) -> Compiled:
 
 def _write(task: jobs.CompileLibrary, artifact: Json, details: Json) -> None:
     (capture,) = captures_in(artifact).values()
-    found, interface = extract(capture), _interface(task.name, artifact)
+    found, interface = extract(capture), _interface(task.name, artifact, details)
     _require_standalone(found.schedule)
     by_name = {("input" if port.role in ("input", "state") else "output", port.name): port for port in interface.ports}
     by_name |= {("output", port.output): port for port in interface.having("state")}
@@ -56,8 +56,8 @@ def _write(task: jobs.CompileLibrary, artifact: Json, details: Json) -> None:
     }
 
 
-def _interface(name: str, artifact: Json) -> Interface:
-    state, counts_of = state_pairs(artifact, {}), artifact.get("counts_of", {})
+def _interface(name: str, artifact: Json, details: Json) -> Interface:
+    state, counts_of = state_pairs(artifact, details), artifact.get("counts_of", {})
     counts = {padding["count"]: {"output": output, "axis": padding["axis"]} for output, padding in counts_of.items()}
     rows: list[tuple[str, Role, Any, Json]] = [
         (port, "state", spec, {"output": state[port]}) if port in state else (port, "input", spec, {})

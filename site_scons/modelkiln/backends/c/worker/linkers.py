@@ -29,7 +29,7 @@ def link(files: Sequence[Path], program: Path, machine: str) -> None:
         faults.append(f"{compiler[0]} failed ({error_text(done.stderr.decode(errors='replace'))})")
     raise KilnError(
         f"no program could be linked with it, for its check: {faults[0] if faults else 'there is no C compiler'}",
-        "Install gcc, or run `pip install ziglang`. If the library's name is one of libc's, choose another.",
+        "Install gcc, or run `pip install ziglang`.",
     )
 
 

@@ -9,7 +9,10 @@ from modelkiln.base.errors import KilnError
 def state_pairs(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict[str, str]:
     """Each state input and the output that is its next value: `X` and `next_X`, and those that `state=` named."""
     inputs, outputs = artifact["input_specs"], artifact.get("output_specs", {})
-    pairs = {**{name: f"next_{name}" for name in inputs}, **(details.get("state") or artifact.get("state") or {})}
+    declared = details.get("state") or artifact.get("state") or {}
+    # An output that is padded, or that was declared for another input, is no `next_X`.
+    taken = {*declared.values(), *(details.get("counts_of") or artifact.get("counts_of") or ())}
+    pairs = {**{name: f"next_{name}" for name in inputs if f"next_{name}" not in taken}, **declared}
     return {
         name: output
         for name, output in pairs.items()
