@@ -17,10 +17,11 @@ static int fail(const std::string &why) {
 }
 
 int main(int argc, char **argv) {
-  std::ifstream file(argc == 2 ? argv[1] : "");
+  if (argc != 2) return fail("usage: classify classes.txt < frames.yuyv");
+  std::ifstream file(argv[1]);
   std::vector<std::string> names;
   for (std::string line; std::getline(file, line);) names.push_back(line);
-  if (names.size() != RESNET18_LOGITS_SIZE) return fail("usage: classify classes.txt < frames.yuyv");
+  if (names.size() != RESNET18_LOGITS_SIZE) return fail(std::string("cannot read the classes' names from ") + argv[1]);
 
   // 0 asks for a thread on each core.
   std::unique_ptr<resnet18, void (*)(resnet18 *)> model(resnet18_create(0), resnet18_destroy);

@@ -1,5 +1,6 @@
 """Whole builds with `preprocess=`."""
 
+import ctypes
 import json
 import re
 from dataclasses import replace
@@ -179,6 +180,9 @@ def test_a_comma_warp_says_what_to_use_for_a_plain_frame(cli):
         modelkiln.run("w.pkl", **inputs)
     with pytest.raises(modelkiln.KilnError, match="comma camera's padded buffer"):
         modelkiln.load("w.pkl")["run"](input_frame=Tensor(inputs["input_frame"]), M_inv=Tensor.eye(3))
+    np.savez("sample.npz", input_frame=np.zeros(460_800, np.uint8))
+    assert "comma camera's padded buffer" in cli("bench", "w.pkl", "--sample", "sample.npz", fails=True).err
+    inputs["input_frame"] = ctypes.create_string_buffer(460_800)
     advised = error.value.fix.partition("--frame ")[2].split()[0]
     cli("warp", "--frame", advised, "--warp-to", "32x16", "--layout", "yuv420", "--output", "w.pkl")
     assert modelkiln.run("w.pkl", **inputs)["output"].shape == (6, 8, 16)

@@ -5,11 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 
 from modelkiln import Frame, KilnError, Preprocess
 from modelkiln.app.model import OPTIONS
 from modelkiln.cameras.camera_info import read_camera_info
 from modelkiln.cameras.inputs import camera_input
+from modelkiln.compiler.camera import positions
 from tests.cameras import support
 
 FRAME = Frame(64, 48, "yuyv")
@@ -30,6 +32,8 @@ def test_the_flag_spells_every_setting():
         ("x=64x48", "Give 'NAME=1280x720 yuyv"),
         ("x=64x48 yuyv letterbox", "The settings are stride, "),
         ("x=64x48 yuyv scale=2", "The settings are stride, "),
+        ("x=64x48 yuyv fit=crop std=1/255", 'has "std=1/255"'),
+        ("x=64x48 yuyv camera_info=", 'has "camera_info="'),
         ("x=64x48 yuyv std=1 std=2", "twice"),
         ("x=64x48 mjpeg", 'no format "mjpeg". Choose from yuyv'),
         ("x=63x48 yuyv", "the width 63 is odd"),
@@ -62,6 +66,33 @@ def test_an_input_that_cannot_be_made(shape, dtype, steps, error):
         camera_input("x", Preprocess(FRAME, **steps), shape, dtype)
 
 
+def as_a_message(text):
+    saved = yaml.safe_load(text)
+    names = {
+        "d": "distortion_coefficients",
+        "k": "camera_matrix",
+        "r": "rectification_matrix",
+        "p": "projection_matrix",
+    }
+    message = {"width": 64, "height": 48, "distortion_model": saved["distortion_model"]}
+    return 2 * f"{yaml.dump(message | {short: saved[name]['data'] for short, name in names.items()})}---\n"
+
+
+def test_a_fisheye_is_never_taken_for_a_plumb_bob(tmp_path):
+    text = (file := support.write_camera_info(tmp_path / "camera.yaml", 64, 48, "equidistant")).read_text()
+    file.write_text(text.replace("distortion_model", "camera_model"))
+    assert read_camera_info(file, 64, 48).distortion_model == "equidistant"
+    file.write_text(text.replace("distortion_model", "lens"))
+    with pytest.raises(KilnError, match="4 coefficients, and no distortion_model"):
+        read_camera_info(file, 64, 48)
+
+
+def test_a_calibration_that_shows_none_of_the_frame_is_refused(file):
+    file.write_text(file.read_text().replace(" 32.0,", " 32000.0,"))
+    with pytest.raises(KilnError, match=r"camera\.yaml: .*no pixel of the frame"):
+        positions(camera_input("x", Preprocess(FRAME, camera_info=file), (1, 3, 8, 8), "float32"))
+
+
 @pytest.fixture
 def file(tmp_path):
     return support.write_camera_info(tmp_path / "camera.yaml", 64, 48)
@@ -72,6 +103,8 @@ def file(tmp_path):
     [
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: f"%YAML:1.0\n---\n{text}---\n".encode(),
+        lambda text: as_a_message(text).encode(),
         lambda text: text.upper().encode(),
         lambda text: f"# left\n---\n{text}".replace("distortion_model: plumb_bob\n", "").encode(),
         lambda text: text.replace("1e-05]", "0.00001, 0, 0,\n    0]").encode(),

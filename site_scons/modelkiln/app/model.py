@@ -76,14 +76,16 @@ def _preprocess(texts: list[str]) -> dict[str, Preprocess]:
     readers: dict[str, Callable[[str], Any]] = {**_FRAME_SETTINGS, **_STEP_SETTINGS}
     for text in texts:
         head = re.fullmatch(r"\s*(.+?)\s*=\s*(\d{1,9})\s*[xX\u00d7]\s*(\d{1,9})\s+(\w+)(\s.*|)", text, re.DOTALL)
+        words, wrong, given = list[str](), text, {}
         try:
             name, width, height, format, rest = head.groups() if head else ()
-            pairs = [word.split("=", 1) for word in shlex.split(re.sub(r",\s+(?=[-+.\d])", ",", rest))]
-            given = {key.lower(): readers[key.lower()](value) for key, value in pairs}
+            for wrong in (words := shlex.split(re.sub(r",\s+(?=[-+.\d])", ",", rest))):
+                key, value = filter(None, wrong.split("=", 1))
+                given[key.lower()] = readers[key.lower()](value)
         except (KeyError, ValueError):
             fix = f"Give 'NAME=1280x720 yuyv fit=letterbox mean=124,116,104'. The settings are {', '.join(readers)}."
-            raise KilnError(f'--preprocess is "{text:.200}"', fix) from None
-        if name in found or len(given) < len(pairs):
+            raise KilnError(f'--preprocess has "{wrong:.200}"', fix) from None
+        if name in found or len(given) < len(words):
             raise KilnError(f'--preprocess gives "{name}", or a setting of it, twice', "Give each once.")
         frame = Frame(
             int(width), int(height), format, **{key: given.pop(key) for key in _FRAME_SETTINGS & given.keys()}

@@ -15,6 +15,9 @@ MOST_BYTES = 64 << 10
 _MOST_BRACKETS = 200
 # How many coefficients each distortion model has.
 MODELS = {"plumb_bob": 5, "rational_polynomial": 8, "equidistant": 4}
+# What a CameraInfo message calls the entries, as `ros2 topic echo` prints one.
+_IN_A_MESSAGE = {"image_width": "width", "image_height": "height", "distortion_coefficients": "d"}
+_IN_A_MESSAGE |= {"camera_matrix": "k", "rectification_matrix": "r", "projection_matrix": "p"}
 _CALIBRATE = "Give the file that ROS's camera_calibration writes"
 
 Numbers = tuple[float, ...]
@@ -79,7 +82,8 @@ def _document(path: Path) -> Any:
             raise KilnError("this is a Git LFS pointer", "Run `git lfs pull`")
         if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
             raise KilnError("it has too many lists for a camera_info file", _CALIBRATE)
-        return yaml.compose(data, yaml.BaseLoader)
+        # OpenCV before 5 starts with a line that is no YAML. A topic's echo has a document for each message.
+        return next(yaml.compose_all(data.replace(b"%YAML:", b"#YAML:"), yaml.BaseLoader), None)
     except OSError as error:
         raise KilnError(f"cannot read it: {error.strerror}", "Check the path") from None
     except yaml.MarkedYAMLError as error:
@@ -100,9 +104,9 @@ def _entries(node: Any) -> dict[str, Any]:
 
 
 def _entry(entries: dict[str, Any], name: str) -> Any:
-    if name not in entries:
+    if not (node := entries.get(name) or entries.get(_IN_A_MESSAGE[name])):
         raise KilnError(f"it has no {name}", _CALIBRATE)
-    return entries[name]
+    return node
 
 
 def _text(node: Any) -> str:
@@ -120,8 +124,8 @@ def _number(node: Any, name: str) -> float:
 
 
 def _data(entries: dict[str, Any], name: str) -> Numbers:
-    data = _entries(_entry(entries, name)).get("data")
-    if not data or data.id != "sequence":
+    data = _entries(matrix := _entry(entries, name)).get("data", matrix)
+    if data.id != "sequence":
         raise KilnError(f"its {name} has no data list", _CALIBRATE)
     return tuple(_number(node, name) for node in data.value)
 
@@ -133,11 +137,14 @@ def _matrix(entries: dict[str, Any], name: str, columns: int) -> Numbers:
 
 
 def _distortion(entries: dict[str, Any]) -> tuple[str, Numbers]:
-    # As ROS does, take a file that names no model for a plumb_bob.
-    model = _text(entries["distortion_model"]).lower() if "distortion_model" in entries else "plumb_bob"
+    # Some releases of camera_calibration write the second key. As ROS does, take a file with neither for a plumb_bob.
+    named = entries.get("distortion_model") or entries.get("camera_model")
+    model = _text(named).lower() if named else "plumb_bob"
     if model not in MODELS:
         raise KilnError(f'there is no distortion_model "{model:.40}"', f"Choose from {', '.join(MODELS)}")
     data, count = _data(entries, "distortion_coefficients"), MODELS[model]
+    if not named and len(data) != count:
+        raise KilnError(f"it has {len(data)} coefficients, and no distortion_model", f"Name one of {', '.join(MODELS)}")
     # Tools leave out plumb_bob's k3, and write zeros for the terms of OpenCV's larger models.
     if len(data) < count - (model == "plumb_bob") or any(data[count:]):
         raise KilnError(f"it has {len(data)} distortion_coefficients", f"Give the {count} of {model}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from modelkiln.base.errors import KilnError
 from modelkiln.cameras.camera_info import Calibration
 from modelkiln.cameras.inputs import FRACTION_BITS, CameraInput
 from modelkiln.compiler.ir import Graph, Node, Value
@@ -48,6 +49,9 @@ def positions(camera: CameraInput) -> tuple[Array, Array]:
         if camera.calibration:
             x, y = _distorted(camera.calibration, x, y)
         is_inside = (x + _HALF >= 0) & (x + _HALF < frame.width) & (y + _HALF >= 0) & (y + _HALF < frame.height)
+    if not is_inside.any():
+        cause = "by this calibration, the model would see no pixel of the frame"
+        raise KilnError(cause, "Check its projection_matrix and its rectification_matrix.", camera.steps.camera_info)
     bits = FRACTION_BITS if camera.steps.interpolation == "linear" else 0
     columns, rows = (
         np.floor(np.nan_to_num(each).clip(0, side - 1) * (1 << bits) + _HALF).astype(np.int32) << FRACTION_BITS - bits

@@ -99,6 +99,9 @@ _INTERFACE_CONVERTERS = {"constants": each_value(text), "outputs": each_item(str
 MODEL_CONVERTERS = _CONVERTERS | _INTERFACE_CONVERTERS | {"atol": text, "rtol": text}
 
 def _interface_flags(ctx):
+    for name, steps in ctx.attr.preprocess.items():
+        if "camera_info=" in steps and not [file for file in ctx.files.data if place_of(file)[2:] in steps]:
+            fail('the camera_info of "{}" is not in data. List it there, and name it from the workspace\'s top.'.format(name))
     return attribute_flags(ctx, "preprocess", "random_inputs", "reshape", "state") + flags(output_name = list(ctx.attr.outputs))
 
 def model_arguments(ctx, command, product):

@@ -41,7 +41,7 @@ class Binding:
             self._allocate(artifact, state_pairs(artifact, details) if carries_state else {})
         self._path, self._function = path, artifact["run"]
         self._counts_of = details.get("counts_of") or artifact.get("counts_of")
-        self._refusals, self._frames_wanted = refusals_of(artifact), frames_wanted(artifact, details)
+        self._refusals, self._frames_wanted = refusals_of(artifact), frames_wanted(details)
         self._output_names = list(artifact.get("output_specs", ["output"]))
         self._required = self.inputs.keys() - self._state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.

@@ -27,7 +27,7 @@ class Guarded:
         self.unguarded: Callable[..., Any] = artifact["run"]
         self._inputs, self._outputs = artifact["input_specs"], artifact.get("output_specs")
         self._state, self._name = state_pairs(artifact, details), name
-        self._frames_wanted = frames_wanted(artifact, details)
+        self._frames_wanted = frames_wanted(details)
         self._turns = Turns(artifact)
         self._has_run = False
         # A loop passes the same tensors each time, so the last call's arrangement is kept.

@@ -7,17 +7,18 @@ from modelkiln.base.errors import KilnError
 
 
 def state_pairs(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict[str, str]:
-    """Each state input and the output that is its next value: `X` and `next_X`, and those that `state=` named."""
+    """Each state input, and the output that is its next value."""
+    inputs, outputs = artifact["input_specs"], artifact.get("output_specs", {})
+    return {name: out for name, out in successors(artifact, details).items() if _alike(inputs[name], outputs[out])}
+
+
+def successors(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict[str, str]:
+    """The pairs that `state=` named, and each `X` with its `next_X`, unless that output is named or padded."""
     inputs, outputs = artifact["input_specs"], artifact.get("output_specs", {})
     declared = details.get("state") or artifact.get("state") or {}
-    # An output that is padded, or that was declared for another input, is no `next_X`.
     taken = {*declared.values(), *(details.get("counts_of") or artifact.get("counts_of") or ())}
     pairs = {**{name: f"next_{name}" for name in inputs if f"next_{name}" not in taken}, **declared}
-    return {
-        name: output
-        for name, output in pairs.items()
-        if name in inputs and output in outputs and _alike(inputs[name], outputs[output])
-    }
+    return {name: output for name, output in pairs.items() if name in inputs and output in outputs}
 
 
 def _alike(first: Any, second: Any) -> bool:
@@ -30,21 +31,22 @@ def refusals_of(artifact: Mapping[Any, Any]) -> Sequence[str]:
     return metadata.get("refusals", ()) if isinstance(metadata, dict) else ()
 
 
-def frames_wanted(artifact: Mapping[Any, Any], details: Mapping[str, Any]) -> dict[str, str]:
+def frames_wanted(details: Mapping[str, Any]) -> dict[str, str]:
     """For each input that takes a camera's frame, what to tell a caller who passes a buffer of another size."""
-    metadata, wanted = artifact.get("metadata"), {}
-    for name, frame in metadata.get("preprocess", {}).items() if isinstance(metadata, dict) else ():
+    wanted = {}
+    for name, frame in details.get("preprocess", {}).items():
         wanted[name] = (
             f"It takes the {frame['size']:,} bytes of a {frame['width']}x{frame['height']} {frame['format']} frame "
             f"with rows of {frame['stride']} bytes, as uint8. For another frame, build with another preprocess=."
         )
     if camera := details.get("comma_camera"):
-        (width, height), size = camera, artifact["input_specs"]["input_frame"][0][-1]
+        width, height = camera
+        shape = next(tuple(port["shape"]) for port in details["inputs"] if port["name"] == "input_frame")
         rows = -(-height // 2)
         plain = f"{width},{height},{width},{height},{rows},{width * (height + rows)}"
         wanted["input_frame"] = (
-            f"This warp takes a comma camera's padded buffer, of {size:,} bytes a frame, in the shape "
-            f"{tuple(artifact['input_specs']['input_frame'][0])}. For a plain {width}x{height} NV12 frame, build it "
+            f"This warp takes a comma camera's padded buffer, of {shape[-1]:,} bytes a frame, in the shape "
+            f"{shape}. For a plain {width}x{height} NV12 frame, build it "
             f"with --frame {plain} (W,H,STRIDE,Y,UV,SIZE, as in modelkiln.Nv12), or give the model preprocess=."
         )
     return wanted

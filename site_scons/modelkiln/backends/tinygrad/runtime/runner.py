@@ -80,6 +80,7 @@ def conform(name: str, value: Any, shape: tuple[int, ...], dtype_name: str, want
     """`value` in an input's shape and type. For an input that takes frames, `wanted` tells the user which."""
     dtype = numpy_dtype(dtype_name)
     array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+    array = array.view(np.uint8) if array.dtype == "S1" and dtype == np.uint8 else array  # ctypes' chars
     # A flat run of bytes, such as a frame, may come in any shape.
     if array.dtype == dtype == np.uint8 and tuple(shape) == (array.size,):
         return array.ravel()

@@ -18,11 +18,13 @@ from modelkiln.backends.tinygrad.internals.signatures import Replay, every_captu
 from modelkiln.backends.tinygrad.internals.unpickle import as_artifact, contents_of
 from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.runtime.ports import frames_wanted
 from modelkiln.backends.tinygrad.runtime.runner import conform, input_tensors
 from modelkiln.backends.tinygrad.runtime.threads import Team
 from modelkiln.backends.tinygrad.worker.latency import latency, milliseconds
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
+from modelkiln.core.receipt import read_receipt, receipt_path
 from modelkiln.oracles.inputs import made_up, made_up_transform
 from modelkiln.workers.process import context
 
@@ -37,7 +39,7 @@ def measure(task: jobs.Measure) -> Json:
         raise KilnError(f"{uncallable[0]}, so it cannot be timed", "Call it from a program of your own.")
     if not entries:
         raise KilnError("holds no TinyJit, so there is nothing to run", "Name a model, a warp or a script's pickle.")
-    sample, seconds = read_sample(task.sample) if task.sample else {}, task.seconds / len(entries)
+    sample, seconds = sample_for(task.artifact, task.sample) if task.sample else {}, task.seconds / len(entries)
     if unknown := sample.keys() - {name for entry in entries.values() for name in entry["input_specs"]}:
         names = dict.fromkeys(name for entry in entries.values() for name in entry["input_specs"])
         raise KilnError(f'there is no input "{min(unknown)}"', f"The inputs are: {', '.join(names)}.")
@@ -48,6 +50,16 @@ def measure(task: jobs.Measure) -> Json:
     memory = {"host_peak_bytes": peak, "device_bytes": GlobalCounters.mem_used}
     report = {"device": Device.DEFAULT, "load_ms": load_ms, "memory": memory, "captures": captures}
     return {**report, "counts": counts.count(loaded)}
+
+
+def sample_for(artifact: Path, sample: Path) -> dict[str, Array]:
+    """A sample's arrays. A frame of the wrong size is refused here, where the receipt can say which is wanted."""
+    arrays = dict(read_sample(sample))
+    details = read_receipt(artifact).details if receipt_path(artifact).exists() else {}
+    for name, wanted in frames_wanted(details).items():
+        for port in (port for port in details["inputs"] if port["name"] == name and name in arrays):
+            arrays[name] = conform(name, arrays[name], port["shape"], port["dtype"], wanted)
+    return arrays
 
 
 def load_timed(artifact: Path) -> tuple[dict[Any, Any], float]:

@@ -17,6 +17,7 @@ from modelkiln.backends.tinygrad.internals.signatures import Replay
 from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
 from modelkiln.backends.tinygrad.runtime import runner
+from modelkiln.backends.tinygrad.runtime.ports import successors
 from modelkiln.backends.tinygrad.worker import timing
 from modelkiln.backends.tinygrad.worker.diff import data
 from modelkiln.backends.tinygrad.worker.diff.steps import step_path, write_step
@@ -112,8 +113,7 @@ def _run_steps(task: Observe, entries: Mapping[str, Any]) -> tuple[dict[str, str
 def _state_pairs(entry: Mapping[str, Any]) -> dict[str, str]:
     """For each input that is state, the output that it takes at the next step."""
     inputs, outputs = entry["input_specs"], entry.get("output_specs", {})
-    pairs = {**{name: f"next_{name}" for name in inputs}, **entry.get("state", {})}
-    return {a: b for a, b in pairs.items() if b in outputs and tuple(inputs[a][0]) == tuple(outputs[b][0])}
+    return {a: b for a, b in successors(entry, {}).items() if tuple(inputs[a][0]) == tuple(outputs[b][0])}
 
 
 def _sample(task: Observe, step: int, entries: Mapping[str, Any]) -> dict[str, Array]:
@@ -121,7 +121,7 @@ def _sample(task: Observe, step: int, entries: Mapping[str, Any]) -> dict[str, A
         return {}
     path = task.samples[step % len(task.samples)]
     try:
-        arrays = timing.read_sample(path)
+        arrays = timing.sample_for(task.artifact, path)
         for entry in entries.values():
             fitting = timing.arrays_for(entry, arrays, entries)
             runner.input_tensors({name: entry["input_specs"][name] for name in fitting}, fitting)
