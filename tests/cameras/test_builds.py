@@ -21,6 +21,12 @@ from tests.cameras import support
 from tests.onnx_models import assert_same, floats, oracle, save
 from tests.support import Project
 
+OWN_METADATA = """
+from modelkiln import Capture
+def build():
+    run = Capture(lambda x: x + 1, {"x": ((4,), "float32")}, oracle=lambda x: x + 1)
+    return {"run": run, "input_specs": run.input_specs, "metadata": {"preprocess": {"mean": 0.5}}}
+"""
 STEPS = "x=70x46 yuyv fit=letterbox pad=114 mean=120,110,100 std=60"
 # Inputs that the model returns as they are: the frame, the type, the shape, and the settings.
 PICTURES = {
@@ -169,6 +175,12 @@ def test_int8_is_calibrated_on_frames_and_checked_layer_by_layer(cli, tmp_path):
 def test_what_cannot_work_is_refused(cli, tmp_path, steps, options, error):
     write_network(tmp_path / "m.onnx")
     assert error in cli("model", "m.onnx", "m.pkl", "--preprocess", steps, *options, fails=True).err
+
+
+def test_a_captures_own_metadata_may_have_the_same_name(cli, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_METADATA)
+    cli("capture", "own.py", "own.pkl")
+    assert modelkiln.load("own.pkl")["metadata"] == {"preprocess": {"mean": 0.5}}
 
 
 def test_a_comma_warp_says_what_to_use_for_a_plain_frame(cli):

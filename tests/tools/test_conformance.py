@@ -44,6 +44,10 @@ def test_what_tinygrad_alone_gets_wrong_is_right(cases, session, tmp_path):
     assert [conformance.judge(case, session, tmp_path)[0] for case in chosen] == [RIGHT, RIGHT]
 
 
+def test_one_of_our_kernels_may_compute_a_constant(cases, session, tmp_path):
+    assert conformance.judge(cases["test_unique_length_1"], session, tmp_path)[0] == RIGHT
+
+
 def test_an_artifact_that_disagrees_with_the_suite_counts_as_wrong(cases, session, tmp_path):
     inputs, (output,) = cases["test_relu"].data_sets[0]
     altered = dataclasses.replace(cases["test_relu"], data_sets=[(inputs, [output * 1.01])])

@@ -42,6 +42,11 @@ class KernelCache:
             }
         )
 
+    def get_ready(self, schedule: Any) -> None:
+        """Generate a schedule's kernels together, before tinygrad asks for them one by one."""
+        if generation.generator() and self._is_in_use():
+            self._prepare(schedule)
+
     def provide(self, kernels: Sequence[Pending]) -> None:
         """Get the programs of a schedule's kernels ready."""
         state = self._state()
@@ -104,8 +109,7 @@ class KernelCache:
             self._is_generating = False
 
     def _before_schedule(self, plain: Callable[..., Any], schedule: Any, /, *rest: Any, **keywords: Any) -> Any:
-        if generation.generator() and self._is_in_use():
-            self._prepare(schedule)
+        self.get_ready(schedule)
         return plain(schedule, *rest, **keywords)
 
     def _prepare(self, schedule: Any) -> None:

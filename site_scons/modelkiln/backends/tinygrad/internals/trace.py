@@ -15,7 +15,7 @@ from tinygrad.nn.state import get_parameters
 from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import Ops, UOp, buffers
 
-from modelkiln.backends.tinygrad.internals import cross_cpu, patches
+from modelkiln.backends.tinygrad.internals import cross_cpu, kernel_cache, patches
 from modelkiln.backends.tinygrad.internals.constant_folding import TracedCall, needed_for, split_constants, touching
 from modelkiln.backends.tinygrad.internals.graphs import without_views_of
 from modelkiln.base.errors import KilnError
@@ -52,8 +52,8 @@ def realize_lazy_state() -> None:
 
 def run_constants(steps: list[TracedCall]) -> None:
     """Run input-independent kernels now; their results become weights. Empties `steps` as it goes, to free memory."""
-    if steps:
-        realize.lower_and_compile(_linear(steps))
+    if steps and kernel_cache.installed:
+        kernel_cache.installed.get_ready(_linear(steps))
     steps.reverse()
     while steps:
         realize.run_linear(_linear([steps.pop()]))
