@@ -9,6 +9,7 @@ import pytest
 from hypothesis import Phase, configuration, given, settings
 from hypothesis import strategies as st
 
+from modelkiln import Frame, Preprocess
 from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.backends.tinygrad.recipes.geometry import Nv12, Warp
 from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
@@ -67,6 +68,8 @@ def fields_of(kind, folder):
     frames = st.builds(Nv12.for_camera, one_of(64, 66), one_of(48, 50))
     layouts, fills = one_of("luma", "yuv420"), st.none() | st.integers(0, 255)
     sizes = st.tuples(one_of(16, 32), one_of(16, 32))
+    frames = st.builds(Frame, one_of(8, 16), st.just(8), one_of("yuyv", "nv12"), matrix=one_of("bt601", "bt709"))
+    cameras = st.builds(Preprocess, frames, one_of("stretch", "crop"), std=one_of(1, 255))
     own = {
         WarpRecipe: {"warp": st.builds(Warp, frames, sizes, layouts, fills, st.integers(1, 3), one_of(None, "NPY"))},
         CaptureRecipe: {
@@ -95,6 +98,7 @@ def fields_of(kind, folder):
             "state": one_of({}, {"h": "y"}, {"x": "y"}),
             "reshape": st.booleans(),
             "random_inputs": st.booleans(),
+            "preprocess": st.dictionaries(st.just("x"), cameras),
         },
     }
     return {**common, **own[kind]}
