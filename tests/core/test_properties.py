@@ -68,8 +68,8 @@ def fields_of(kind, folder):
     frames = st.builds(Nv12.for_camera, one_of(64, 66), one_of(48, 50))
     layouts, fills = one_of("luma", "yuv420"), st.none() | st.integers(0, 255)
     sizes = st.tuples(one_of(16, 32), one_of(16, 32))
-    frames = st.builds(Frame, one_of(8, 16), st.just(8), one_of("yuyv", "nv12"), matrix=one_of("bt601", "bt709"))
-    cameras = st.builds(Preprocess, frames, one_of("stretch", "crop"), std=one_of(1, 255))
+    buffers = st.builds(Frame, one_of(8, 16), st.just(8), one_of("yuyv", "nv12"), matrix=one_of("bt601", "bt709"))
+    cameras = st.builds(Preprocess, buffers, one_of("stretch", "crop"), std=one_of(1, 255))
     own = {
         WarpRecipe: {"warp": st.builds(Warp, frames, sizes, layouts, fills, st.integers(1, 3), one_of(None, "NPY"))},
         CaptureRecipe: {

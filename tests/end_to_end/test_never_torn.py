@@ -154,18 +154,17 @@ ClangRenderer.code_for_op[Ops.ADD] = lambda a, b, dtype: f"({a}{'-' if 'float' i
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["warp", "model"])
-def test_a_failed_check_publishes_and_caches_nothing(session, tmp_path, kind):
+def test_a_failed_check_publishes_and_caches_nothing(session, tmp_path):
     with open(copy_tree(tree := tmp_path / "tree") / "tinygrad/renderer/cstyle.py", "a") as file:
         file.write(MISCOMPILE)
     target = Target("cpu", compiler_tree=tree, settings={"NATIVE": 0, "DEV": "CPU:CLANG"})
     source = write_model(tmp_path / "m.onnx")
     output = tmp_path / "out/a.pkl"
-    recipe = warp_recipe(output, target=target) if kind == "warp" else model_recipe(output, source, target)
-    with pytest.raises(KilnError, match="Nothing was published"):
-        build(recipe, session)
-    assert list(output.parent.iterdir()) == []
-    assert list(session.stores[0].candidates(assess(recipe, session).base.digest)) == []
+    for recipe in (warp_recipe(output, target=target), model_recipe(output, source, target)):
+        with pytest.raises(KilnError, match="Nothing was published"):
+            build(recipe, session)
+        assert list(output.parent.iterdir()) == []
+        assert list(session.stores[0].candidates(assess(recipe, session).base.digest)) == []
 
 
 @pytest.mark.slow
