@@ -40,6 +40,8 @@ class Task(Generic[Result]):
     worker: ClassVar[str]
     # For progress lines and errors.
     doing: ClassVar[str] = "compiling"
+    # Whether it may import the user's loader or metric, which a compile must not.
+    runs_users_checks: ClassVar[bool] = False
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         # At first use, as making them all would be a tenth of a build with nothing to do.

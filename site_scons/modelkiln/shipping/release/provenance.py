@@ -12,18 +12,20 @@ PLAN_DEVICE = "CUDA"
 MESA_TARGET = "qcom-ir3"
 # tinygrad devices that no target is named for, but that settings or other tools build for.
 OTHER_DEVICES = ("amd", "cl", "dsp", "hip", "nv", "webgpu")
+# The backends whose receipts name a target and a device.
+_WITH_TARGETS = ("tinygrad", "c")
 # Fields of a recipe that say where the tools lay on the machine that built it, or how its files were split there.
 _LOCAL_FIELDS = frozenset({"compiler_tree", "python", "cache_dir", "chunk_size"})
 
 
 def target_of(receipt: Receipt) -> str:
-    if receipt.backend == "tensorrt":
+    if receipt.backend not in _WITH_TARGETS:
         return receipt.backend
     return str(receipt.details.get("target") or receipt.details.get("device") or "unknown").lower()
 
 
 def device_in(receipt: Receipt) -> str:
-    return PLAN_DEVICE if receipt.backend == "tensorrt" else str(receipt.details.get("device")).upper()
+    return str(receipt.details.get("device")).upper() if receipt.backend in _WITH_TARGETS else PLAN_DEVICE
 
 
 def checked_target(text: str) -> str:

@@ -33,6 +33,7 @@ class CompileLibrary(_Task[Compiled]):
 
 class VerifyLibrary(_Task[list[Check]]):
     doing = "verifying"
+    runs_users_checks = True
     files: Files
     model: ModelSpec
     # In a cross build, the artifact beside which the calls are stored.

@@ -30,10 +30,9 @@ from modelkiln.toolchain.cpu import this_machine
 
 def archive_path(given: Path) -> Path:
     """`out/libnet.a`, for `out/net`, `out/net.h` or that file itself."""
-    is_archive = given.name.startswith("lib") and given.suffix == ".a"
-    return (
-        given if is_archive else given.with_name(f"lib{given.stem if given.suffix in ('.a', '.h') else given.name}.a")
-    )
+    if given.name.startswith("lib") and given.suffix == ".a":
+        return given
+    return given.with_name(f"lib{given.stem if given.suffix in ('.a', '.h') else given.name}.a")
 
 
 def header_path(archive: Path) -> Path:

@@ -28,9 +28,8 @@ class Layout:
         # For each parameter, where a copy of the caller's array goes.
         self.copies = [self._reserve(port.size) for port in interface.parameters]
         homes = {port.identifier: Place(index, 0) for index, port in enumerate(interface.parameters)}
-        homes |= {
-            p.identifier: Place("MEMORY", at) for p, at in zip(interface.having("state"), self.state, strict=True)
-        }
+        for port, start in zip(interface.having("state"), self.state, strict=True):
+            homes[port.identifier] = Place("MEMORY", start)
         self.places = {buffer: homes[port.identifier] for buffer, port in ports.items()}
 
         # A capture's own result is the number of its refusal.

@@ -215,7 +215,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
         self, resolved: TinygradResolved, task: Task[Result], warm_up: jobs.WarmUp | None, session: Session
     ) -> Job[Result]:
         runtime = replace(resolved.host.runtime, preload=warm_up)
-        unused = {} if task.doing == jobs.Verify.doing else self.check_roots()
+        unused = {} if task.runs_users_checks else self.check_roots()
         roots = {tag: root for tag, root in self.import_roots().items() if tag not in unused}
         is_small = isinstance(task, _MAY_SHARE) and resolved.memory <= LARGEST_SHARING_JOB
         job = Job(runtime, task, resolved.memory, self.device, roots, shares_device=self.shares_device and is_small)

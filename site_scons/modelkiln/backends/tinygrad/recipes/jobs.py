@@ -204,6 +204,7 @@ class Describe(_Task[Json]):
 
 class Verify(_Task[list[Check]]):
     doing = "verifying"
+    runs_users_checks = True
     spec: Spec
     artifact: Path
     stand_in: bool
