@@ -1,7 +1,5 @@
 """The judgement of outputs, with the oracle's own results standing for an artifact's."""
 
-import functools
-
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +9,7 @@ from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.expected import expect
 from modelkiln.oracles.judge import judge
 from modelkiln.oracles.rounding import measure
+from modelkiln.oracles.runtimes import OnnxRuntime, ReferenceEvaluator
 from modelkiln.oracles.samples import Sample
 from modelkiln.oracles.tolerance import tolerance_for
 from tests.onnx_models import floats, save
@@ -27,7 +26,7 @@ class Checked:
         model = scan(path)
         self.expected = expect(model, path, {port.name: port.shape for port in model.graph.inputs}, samples=samples)
         self.tolerance = tolerance_for(model, **overrides)
-        self.rounding = functools.cache(lambda: measure(self.expected, model, path, {}, self.tolerance.arithmetic))
+        self.rounding = measure(self.expected, model, path, {}, self.tolerance.arithmetic)
 
     def __call__(self, **changes):
         calls = self.expected.calls
@@ -59,14 +58,14 @@ def test_tied_rows_may_trade_places_on_a_device_too_but_a_wrong_row_fails(tmp_pa
     path = save(tmp_path / "m.onnx", TOP, w=np.float32([[1], [2], [3], [0]]), k=[20], one=[1])
     checked = Checked(path, [Sample("pairs", {"x": x})])
     stored_calls.keep_for_the_device(
-        stored_calls.StoredCalls(checked.expected, checked.tolerance, checked.rounding()), tmp_path / "m"
+        stored_calls.StoredCalls(checked.expected, checked.tolerance, checked.rounding(False)), tmp_path / "m"
     )
     stored = stored_calls.read(tmp_path / "m")
 
     def with_rows(order):
         actual = [dict(call.outputs) for call in stored.expected.calls]
         actual[0]["rows"] = actual[0]["rows"][[*order, *range(len(order), 20)]]
-        return judge(stored.expected, actual, stored.tolerance, lambda: stored.rounding)
+        return judge(stored.expected, actual, stored.tolerance, lambda _: stored.rounding)
 
     swapped = with_rows([1, 0, 3, 2])
     assert not swapped.failure and not swapped.weak and "near ties" in swapped.note
@@ -84,7 +83,7 @@ def test_a_uint8_resize_may_be_one_level_off(tmp_path):
 def test_a_half_graph_that_onnxruntime_refuses_runs_as_a_float32_copy(tmp_path):
     text = "(float16[4,8] x) => (float16[4,8] y) { m = MatMul(x, w) y = LayerNormalization(m, g) }"
     checked = Checked(save(tmp_path / "m.onnx", text, w=floats(8, 8, dtype=np.float16), g=floats(8)))
-    assert "float32 copy" in checked.expected.oracle and checked.rounding().noise[0]["y"].any()
+    assert "float32 copy" in checked.expected.oracle and checked.rounding(False).noise[0]["y"].any()
     assert checked(y=lambda y: y * 1.06).failure
 
 
@@ -99,3 +98,15 @@ def test_no_planted_fault_is_verified_and_no_right_model_refused(name, precision
     assert len(large) >= 10 and [result for result in large if result.outcome == "verified"] == []
     if precision.startswith("int8"):
         assert {result.outcome for result in large if result.check == "tinygrad"} == {"refused"}
+
+
+@pytest.mark.parametrize("runtime", [OnnxRuntime, ReferenceEvaluator])
+@pytest.mark.parametrize("opset", [8, 17])
+def test_measured_rounding_is_repeatable_and_only_grows(tmp_path, runtime, opset):
+    text = "(float[70000] x) => (float[70000] y) { y = Tanh(x) }"
+    model = scan(path := save(tmp_path / "m.onnx", text, opset=opset))
+    expected = expect(model, path, {"x": (70000,)}, runtimes=[runtime])
+    first, second = (measure(expected, model, path, {}, "float32") for _ in range(2))
+    brief, whole, at_once = (each.noise[0]["y"] for each in (first(True), first(False), second(False)))
+    np.testing.assert_array_equal(whole, at_once)
+    assert (whole >= brief).all() and 1e-6 < brief.mean() < whole.mean() < 4e-6

@@ -85,6 +85,10 @@ class Rounding:
     ranked: Mapping[str, int] = field(default_factory=dict)
 
 
+# Gives a model's rounding: briefly if its argument is true, and then perhaps less of it. None if it is not known.
+Measure = Callable[[bool], Rounding | None]
+
+
 def to_index(expected: Expected, roundings: Mapping[str, Rounding], store: Callable[[Arrays], Json]) -> Json:
     """Describe the calls for a file. `store` keeps arrays, in the order in which `from_index` asks for them."""
     return {

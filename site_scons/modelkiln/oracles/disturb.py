@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from modelkiln.onnx.arrays import Array
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Model, Node, dtype_name
 from modelkiln.onnx.operators import LAYERS
@@ -41,6 +43,14 @@ _SUMS = LAYERS | {
 _DRIFTING = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _DRIFT, _MOST_DRIFT = 2.0**-30, 0.01
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+# The edited graph's two further inputs. It repeats the table of random numbers, so the length is a prime.
+_TABLE, _SIGN, _TABLE_LENGTH = "disturbance table", "disturbance sign", 65521
+
+
+def errors_of(run: int, call: int = 0) -> dict[str, Array]:
+    """The inputs that choose an edited graph's errors. Each odd run has those of the run before, turned round."""
+    table = np.random.default_rng([run // 2, call]).random(_TABLE_LENGTH, np.float32) * 2 - 1
+    return {_TABLE: table, _SIGN: np.array(-1 if run % 2 else 1, np.float32)}
 
 
 def element_types(model: Model, load: Callable[[Edit], Runtime]) -> dict[str, str]:
@@ -70,14 +80,15 @@ def disturb(
     held: Mapping[str, Array],
     proto: Any,
 ) -> None:
-    """Add the errors, times `gain`. A decision `x` with "x held" in `held` is replaced by an input of that name."""
+    """Add the errors that `errors_of` chooses, times `gain`.
+
+    A decision `x` with "x held" in `held` is replaced by an input of that name.
+    """
     from onnx import helper
 
     rounding, decisions = ({node.outputs: node for node in nodes} for nodes in (flow.rounding, flow.decisions))
-    editor, originals = (
-        _Editor(types, gain),
-        [type(node).FromString(node.SerializeToString()) for node in proto.graph.node],
-    )
+    originals = [type(node).FromString(node.SerializeToString()) for node in proto.graph.node]
+    editor = _Editor(types, gain, proto.graph, model.opsets.get("", 0))
     for entry in originals:
         outputs = tuple(entry.output)
         if held and (node := decisions.get(outputs)):
@@ -128,9 +139,15 @@ def _disturb_node(editor: "_Editor", entry: Any, node: Node, model: Model, flow:
 
 
 class _Editor:
-    def __init__(self, types: Mapping[str, str], gain: float) -> None:
-        self.types, self.nodes, self._gain = dict(types), list[Any](), gain
-        self._number = functools.cache(self._constant)
+    def __init__(self, types: Mapping[str, str], gain: float, graph: Any, opset: int) -> None:
+        from onnx import helper
+
+        self.types, self.nodes, self._gain, self._graph = dict(types), list[Any](), gain, graph
+        self._slice = "Slice" if opset >= 10 else "DynamicSlice"
+        self._number, self._integer = functools.cache(self._constant), functools.cache(self._stored)
+        self._factors = functools.cache(self._factors_near_one)
+        for name, shape in ((_TABLE, [_TABLE_LENGTH]), (_SIGN, [])):
+            graph.input.append(helper.make_tensor_value_info(name, ELEMENT_NUMBERS["float32"], shape))
 
     def add(self, op: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         from onnx import helper
@@ -141,40 +158,60 @@ class _Editor:
 
     def noisy(self, name: str, relative: float, absolute: float, least: float | None = None) -> str:
         """`x * (1 + relative * u) + absolute * u`, with u uniform from -1 to 1. With `least`, it is at most 1."""
-        wide = self.add("Cast", name, to=ELEMENT_NUMBERS["float32"])
-        uniform = self._uniform(wide, -1.0)
-        share = self.add("Mul", uniform, self._number(relative * self._gain))
-        result = self.add("Mul", wide, self.add("Add", share, self._number(1.0)))
-        if absolute:
-            result = self.add("Add", result, self.add("Mul", uniform, self._number(absolute * self._gain)))
+        is_single = self.types[name] == "float32"
+        wide = name if is_single else self.add("Cast", name, to=ELEMENT_NUMBERS["float32"])
+        factors = self._spread(self._factors(relative), wide)
+        if absolute:  # Spreading takes one core, so both errors come from the same factors.
+            shift = self._number(absolute / relative)
+            result = self.add("Sub", self.add("Mul", self.add("Add", wide, shift), factors), shift)
+        else:
+            result = self.add("Mul", wide, factors)
         if least is not None:
             result = self.add("Min", self.add("Max", result, self._number(least)), self._number(1.0))
-        return self.add("Cast", result, to=ELEMENT_NUMBERS[self.types[name]])
+        return result if is_single else self.add("Cast", result, to=ELEMENT_NUMBERS[self.types[name]])
 
     def drifted(self, total: str, terms: str) -> str:
-        """A float32 sum, with a relative error that grows with its number of terms. The gain gives only its sign."""
+        """A float32 sum, with a relative error that grows with its number of terms. The gain does not scale it."""
         size, count = (
             self.add("Cast", self.add("Size", name), to=ELEMENT_NUMBERS["float32"]) for name in (terms, total)
         )
         share = self.add(
             "Min", self.add("Mul", self.add("Div", size, count), self._number(_DRIFT)), self._number(_MOST_DRIFT)
         )
-        result = self.add("Add" if self._gain > 0 else "Sub", total, self.add("Mul", total, share))
+        result = self.add("Add", total, self.add("Mul", total, self.add("Mul", share, _SIGN)))
         self.types[result] = "float32"
         return result
 
     def stepped(self, name: str, dtype: str, share: float, output: str) -> None:
         """Move a share of an 8-bit tensor's elements by one."""
         wide, low = self.add("Cast", name, to=ELEMENT_NUMBERS["float32"]), -128.0 if dtype == "int8" else 0.0
-        chosen = self.add("Floor", self.add("Add", self._uniform(wide, 0.0), self._number(share)))
-        moved = self.add("Add" if self._gain > 0 else "Sub", wide, chosen)
+        chosen = self.add("Floor", self.add("Add", self.add("Abs", _TABLE), self._number(share)))
+        moved = self.add("Add", wide, self._spread(self.add("Mul", chosen, _SIGN), wide))
         clipped = self.add("Min", self.add("Max", moved, self._number(low)), self._number(low + 255))
         self.add("Cast", clipped, to=ELEMENT_NUMBERS[dtype], output=output)
 
-    def _uniform(self, like: str, low: float) -> str:
-        # Seeds that lie close give onnxruntime's generator nearly equal first values.
-        seed = float((len(self.nodes) + 1) ** 2 * 40503 % (1 << 24))
-        return self.add("RandomUniformLike", like, low=low, high=1.0, seed=seed)
+    def _factors_near_one(self, relative: float) -> str:
+        errors = self.add("Mul", _TABLE, self.add("Mul", _SIGN, self._number(relative * self._gain)))
+        return self.add("Add", errors, self._number(1.0))
+
+    def _spread(self, table: str, like: str) -> str:
+        """A table repeated in a value's shape, from a starting place of its own.
+
+        onnxruntime's own random numbers take longer than the model does, and their state would bar the cache.
+        """
+        start, length = self._integer(len(self.nodes) * 40503 % _TABLE_LENGTH), self._integer(_TABLE_LENGTH)
+        end = self.add("Add", self.add("Size", like), start)
+        repeated = self.add("Tile", table, self.add("Add", self.add("Div", end, length), self._integer(1)))
+        return self.add("Reshape", self.add(self._slice, repeated, start, end), self.add("Shape", like))
+
+    def _stored(self, value: int) -> str:
+        """Before opset 9, a Constant holds only floats."""
+        from onnx import helper
+
+        self._graph.initializer.append(
+            helper.make_tensor(f"disturbance of {value}", ELEMENT_NUMBERS["int64"], [1], [value])
+        )
+        return f"disturbance of {value}"
 
     def _constant(self, value: float) -> str:
         from onnx import helper

@@ -10,13 +10,13 @@ import numpy as np
 from modelkiln.onnx.arrays import Array, is_float, numpy_dtype
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Model
 from modelkiln.oracles.calls import Arrays, Expected
-from modelkiln.oracles.disturb import disturb, element_types
+from modelkiln.oracles.disturb import disturb, element_types, errors_of
 from modelkiln.oracles.flow import flow_of, is_cast_to_integers
 from modelkiln.oracles.probes import expose
 from modelkiln.oracles.rounding import TIE_GAIN, distance
 from modelkiln.oracles.runtimes import Runtime
 
-_RUNS_EACH_WAY = 2
+_RUNS = 4
 _HALF_OVERFLOW = 65520.0
 _UNSTEADY = 0.05
 
@@ -43,8 +43,8 @@ class EdgeNoise:
         if self._overflowing(plain) - self._always_overflowing or not self._casts_fit(plain):
             return None
         noise: Arrays = {}
-        for runtime in self._disturbed * _RUNS_EACH_WAY if self._flow.rounding else ():
-            results = runtime.run(inputs)
+        for run in range(_RUNS if self._flow.rounding else 0):
+            results = self._disturbed.run(inputs | errors_of(run))
             if not all(np.array_equal(results[name], plain[name]) for name in self._decisions):
                 return None
             for name in (port.name for port in self._model.graph.outputs):
@@ -116,9 +116,9 @@ class EdgeNoise:
         expose([*tests, *self._decisions, *(name for name, _ in self._casts)], proto)
 
     @functools.cached_property
-    def _disturbed(self) -> list[Runtime]:
-        def edit(gain: float, proto: Any) -> None:
-            disturb(self._model, self._flow, self._types, self._arithmetic, gain, {}, proto)
+    def _disturbed(self) -> Runtime:
+        def edit(proto: Any) -> None:
+            disturb(self._model, self._flow, self._types, self._arithmetic, TIE_GAIN[self._arithmetic], {}, proto)
             expose(self._decisions, proto)
 
-        return [self._load(functools.partial(edit, sign * TIE_GAIN[self._arithmetic])) for sign in (1, -1)]
+        return self._load(edit)

@@ -15,7 +15,7 @@ import numpy as np
 from modelkiln.onnx.arrays import Array
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Model, Node
 from modelkiln.oracles.calls import Arrays
-from modelkiln.oracles.disturb import disturb, element_types
+from modelkiln.oracles.disturb import disturb, element_types, errors_of
 from modelkiln.oracles.flow import flow_of
 from modelkiln.oracles.quantizers import SPLIT, decided_by, scale_position
 from modelkiln.oracles.rounding import TIE_GAIN
@@ -28,6 +28,7 @@ _ONE_STRAY_IN = 1000
 _MAY_BE_A_STEP_OFF = "QLinearSoftmax"
 # The first operator set in which a scale may be other than float32.
 _FIRST_WITH_HALF_SCALES = 19
+_NOISE_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,10 @@ class HeldOracle:
         outputs = {port.name: np.array(results[port.name]) for port in self.model.graph.outputs}
         found = (self._stray(name, held[name], results) for name in self._nodes)
         strays = [stray for stray in found if stray and not stray.is_explained()]
-        for runtime in self._disturbed * 2 if strays else ():
-            moved = runtime.run(feeds)
+        for run in range(_NOISE_RUNS):
+            if not strays:
+                break
+            moved = self._disturbed.run(feeds | errors_of(run))
             strays = [stray for stray in strays if not self._is_rounding(stray, moved, results)]
         return outputs, next(iter(strays), None)
 
@@ -116,13 +119,12 @@ class HeldOracle:
         return self.kind(self.model, self.path, functools.partial(self._hold, None, with_bounds=True))
 
     @functools.cached_property
-    def _disturbed(self) -> list[Runtime]:
+    def _disturbed(self) -> Runtime:
         live = [port.name for port in self.model.graph.inputs if port.name not in self.constants]
         flow = flow_of(self.model, live, self.arithmetic)
         types = element_types(self.model, functools.partial(self.kind, self.model, self.path))
-        gains = (sign * TIE_GAIN[self.arithmetic] for sign in (1, -1))
-        edits = (functools.partial(disturb, self.model, flow, types, self.arithmetic, gain, {}) for gain in gains)
-        return [self.kind(self.model, self.path, functools.partial(self._hold, e, with_bounds=True)) for e in edits]
+        edit = functools.partial(disturb, self.model, flow, types, self.arithmetic, TIE_GAIN[self.arithmetic], {})
+        return self.kind(self.model, self.path, functools.partial(self._hold, edit, with_bounds=True))
 
     def _hold(self, edit: Edit | None, proto: Any, with_bounds: bool = False) -> None:
         """Replace each quantizer's integers by an input. With bounds, also return the least and most that are right."""

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.oracles import scales
-from modelkiln.oracles.calls import Call, Expected, Rounding
+from modelkiln.oracles.calls import Call, Expected, Measure, Rounding
 from modelkiln.oracles.parts import Layout
 from modelkiln.oracles.rows import aligned
 from modelkiln.oracles.tolerance import SPREAD, Tolerance, errors, mismatch
@@ -69,14 +69,14 @@ def judge(
     expected: Expected,
     actual: Sequence[Outputs],
     tolerance: Tolerance,
-    measure: Callable[[], Rounding | None],
+    measure: Measure,
     held_to_metric: Collection[str] = (),
 ) -> Verdict:
     """Compare the outputs of each call. `measure` is called only if the strict tolerance is not met.
 
     An output that is held to a metric is never weak, as the metric answers what the comparison leaves open.
     """
-    strict, measure = tolerance.strict(), functools.cache(measure)
+    strict = tolerance.strict()
     # Inputs of an unusual range may overflow a right artifact's 16-bit floats, where the oracle computes in 32.
     numbers = [
         number
@@ -87,15 +87,18 @@ def judge(
     with np.errstate(all="ignore"):
         for name in actual[0]:
             output = _Output(name, expected, actual, [n for n in numbers if name in expected.calls[n].outputs])
-            found = output.judged(strict, None)
+            found, rounding = output.judged(strict, None), None
+            # More runs only widen what is allowed, so an output that passes after a few would pass after all.
+            if found.failure and (rounding := measure(True)):
+                found = output.judged(strict, rounding)
             if found.failure:
-                rounding = measure()
+                rounding = measure(False)
                 found = output.judged(strict if rounding else replace(tolerance, fixed=True), rounding)
                 if rounding is None and not tolerance.fixed:
                     remarks.append(f'"{name}" at {tolerance}, as its rounding could not be measured')
-                elif found.widest:
-                    remarks.append(f'"{name}" within its measured rounding, of up to {found.widest:.2g}')
-                remarks += ["near ties may fall either way"] * found.used_ties
+            if found.widest and rounding:
+                remarks.append(f'"{name}" within its measured rounding, of up to {found.widest:.2g}')
+            remarks += ["near ties may fall either way"] * found.used_ties
             if found.failure:
                 return Verdict(found.failure, math.inf, "; ".join(dict.fromkeys(remarks)), "")
             if found.weak and name in held_to_metric:
@@ -113,7 +116,9 @@ def judge_arrays(actual: Sequence[Outputs], wanted: Sequence[Outputs], tolerance
     ]
     calls = [Call({}, dict(outputs)) for outputs in wanted]
     expected = Expected(None, "", calls, layouts=dict.fromkeys(steps, Layout("steps")))
-    return judge(expected, [{name: outputs[name] for name, _ in first} for outputs in actual], tolerance, lambda: None)
+    return judge(
+        expected, [{name: outputs[name] for name, _ in first} for outputs in actual], tolerance, lambda _: None
+    )
 
 
 def failure_of(

@@ -1,5 +1,6 @@
 """The programs that can say what an ONNX model computes: onnxruntime, and onnx's reference evaluator."""
 
+import copy
 import functools
 import importlib.util
 import shutil
@@ -12,17 +13,21 @@ from typing import Any, Protocol
 import numpy as np
 
 from modelkiln.base.chunks import parts
+from modelkiln.base.files import sha256_file
 from modelkiln.onnx.arrays import Array, blocks, in_whole_bytes, numpy_dtype
 from modelkiln.onnx.graph import Model
+from modelkiln.oracles.answers import Answers
 from modelkiln.oracles.camera import preprocessed
 from modelkiln.oracles.legacy import unsqueeze_operands
 from modelkiln.oracles.unsigned import make_weights_unsigned, may_saturate
+from modelkiln.workers.process import context
 
 Edit = Callable[[Any], None]
 
 _FLOAT, _HALF = 1, 10
 # A weight this large is left in its file when the graph is edited.
 _LEFT_IN_PLACE = 1 << 16
+_MOST_THREADS = 16
 
 
 class Runtime(Protocol):
@@ -45,42 +50,59 @@ class OnnxRuntime(Runtime):
         import onnxruntime
 
         self.name = f"onnxruntime {onnxruntime.__version__}"
-        self._cameras = model.cameras
-        self._as_bytes = [port for port in model.graph.outputs if port.dtype.startswith("float8")]
+        self._model, self._path, self._graph = model, path, b""
+        if may_saturate(model) and importlib.util.find_spec("onnx"):
+            edit = functools.partial(_with_exact_products, edit)
+        is_plain = not model.is_rewritten and not _has_markers(model) and _plainly_stored(model, path)
+        if edit or not is_plain or parts(path) != [path]:
+            self._graph = _without_large_weights(model, path, edit)
+        # This file has the session's options.
+        version = f"{self.name} {onnxruntime.get_build_info()} {sha256_file(__file__)}"
+        self._answers = Answers(version, model, path, self._graph)
+        # This fails if onnxruntime refuses the graph.
+        self._types = self._answers.to("types", {}, lambda: {o.name: o.type for o in self._session.get_outputs()})
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        import onnxruntime
+
         onnxruntime.set_default_logger_severity(4)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = 1
-        options.enable_cpu_mem_arena = False
+        options.intra_op_num_threads = _threads(self._model)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Within a run, an arena saves the page faults of each new tensor. It holds no weights, and is emptied after.
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # The graph as written: fusions change rounding, and packing holds a second copy of the weights.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
-        if may_saturate(model) and importlib.util.find_spec("onnx"):
-            edit = functools.partial(_with_exact_products, edit)
-        source: str | bytes = str(path)
-        if (
-            edit
-            or model.is_rewritten
-            or _has_markers(model)
-            or parts(path) != [path]
-            or not _plainly_stored(model, path)
-        ):
+        source: str | bytes = str(self._path)
+        if self._graph:
             self._folder = tempfile.TemporaryDirectory(prefix="oracle")
-            source = _relocated(model, path, edit, Path(self._folder.name))
-            root = path.resolve().anchor
+            source, self._graph = _relocated(self._graph, self._model, self._path, Path(self._folder.name)), b""
+            root = self._path.resolve().anchor
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", root)
-        self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        return self._run(preprocessed(self._cameras, inputs))
+        return self._run(preprocessed(self._model.cameras, inputs))
 
     def _run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        names = [output.name for output in self._session.get_outputs()]
-        results = dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
-        return results | {port.name: results[port.name].view(numpy_dtype(port.dtype)) for port in self._as_bytes}
+        def ask() -> dict[str, Any]:
+            import onnxruntime
+
+            (options := onnxruntime.RunOptions()).add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+            results = self._session.run(list(self._types), dict(inputs), options)
+            # An array that onnxruntime returns would keep its part of the arena.
+            return {name: copy.copy(result) for name, result in zip(self._types, results, strict=True)}
+
+        results = self._answers.to("outputs", inputs, ask)
+        as_bytes = (port for port in self._model.graph.outputs if port.dtype.startswith("float8"))
+        return results | {port.name: results[port.name].view(numpy_dtype(port.dtype)) for port in as_bytes}
 
     def output_types(self) -> dict[str, str]:
-        types = {output.name: output.type.removeprefix("tensor(")[:-1] for output in self._session.get_outputs()}
+        types = {name: kind.removeprefix("tensor(")[:-1] for name, kind in self._types.items()}
         return {name: {"float": "float32", "double": "float64"}.get(kind, kind) for name, kind in types.items()}
 
 
@@ -114,9 +136,11 @@ class ReferenceEvaluator(Runtime):
     def __init__(self, model: Model, path: Path, edit: Edit | None = None) -> None:
         import onnx
         import onnx.reference
+        from onnx.reference.ops.op_slice import Slice_10
 
         self.name = f"onnx {onnx.__version__} reference evaluator"
         self._cameras, proto = model.cameras, _proto(model, edit)
+        self._answers = Answers(self.name, model, path, proto.SerializeToString())
         stored = {tensor.external: tensor for tensor in model.tensors if tensor.external}
         places = {(place.location, place.offset): tensor for place, tensor in stored.items()}
         for tensor in onnx.external_data_helper._get_all_tensors(proto):
@@ -124,10 +148,15 @@ class ReferenceEvaluator(Runtime):
                 info = onnx.external_data_helper.ExternalDataInfo(tensor)
                 tensor.raw_data = b"".join(blocks(places[info.location, info.offset or 0], path.parent))
                 tensor.data_location = onnx.TensorProto.DEFAULT
-        self._evaluator = onnx.reference.ReferenceEvaluator(proto)
+        # `disturb.py` needs this where Slice has no inputs yet.
+        dynamic_slice = type("DynamicSlice", (Slice_10,), {"op_domain": ""})
+        self._evaluator = onnx.reference.ReferenceEvaluator(proto, new_ops=[dynamic_slice])
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         inputs = preprocessed(self._cameras, inputs)
+        return self._answers.to("outputs", inputs, lambda: self._evaluated(inputs))
+
+    def _evaluated(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             results = self._evaluator.run(None, {name: array.copy() for name, array in inputs.items()})
         results = [in_whole_bytes(each) if isinstance(each, np.ndarray) else each for each in results]
@@ -184,10 +213,10 @@ def _widen_halves(body: Any) -> None:
             elif attribute.name in ("to", "dtype", "output_dtype") and attribute.i == _HALF:
                 attribute.i = _FLOAT
             is_half |= attribute.t.data_type == _HALF
-        nodes.append(copy := type(node).FromString(node.SerializeToString()))
+        nodes.append(own := type(node).FromString(node.SerializeToString()))
         if is_half:
             nodes.append(cast(node.output[0]))
-            copy.output[0] += " half"
+            own.output[0] += " half"
     del body.node[:]
     body.node.extend(nodes)
 
@@ -211,31 +240,45 @@ def _plainly_stored(model: Model, path: Path) -> bool:
     return all(parts(file) == [file] and file.resolve().is_relative_to(path.parent.resolve()) for file in files)
 
 
-def _relocated(model: Model, path: Path, edit: Edit | None, scratch: Path) -> bytes:
-    """The model with its external data named by real paths. A hard link would look like a changed source."""
+def _without_large_weights(model: Model, path: Path, edit: Edit | None) -> bytes:
+    """The edited model. Its large weights are external data, whose location is empty for the model's own file."""
     import onnx
 
-    files = {name: _whole(path.parent / name, scratch / str(i)) for i, name in enumerate(model.external_files)}
-    places = {
-        name: str(file.resolve().relative_to(path.resolve().anchor)) for name, file in {**files, "": path}.items()
-    }
     proto = _proto(model, None)
-    for tensor in onnx.external_data_helper._get_all_tensors(proto):
-        for entry in tensor.external_data:
-            if entry.key == "location" and entry.value in files:
-                entry.value = places[entry.value]
     if parts(path) == [path] and not model.is_rewritten:
         for tensor in proto.graph.initializer:
             span = getattr(model.graph.weights.get(tensor.name), "raw", None)
             if span and span[1] - span[0] >= _LEFT_IN_PLACE:
                 tensor.ClearField("raw_data")
                 tensor.data_location = onnx.TensorProto.EXTERNAL
-                for key, value in (("location", places[""]), ("offset", span[0]), ("length", span[1] - span[0])):
+                for key, value in (("location", ""), ("offset", span[0]), ("length", span[1] - span[0])):
                     tensor.external_data.add(key=key, value=str(value))
     if edit:
         edit(proto)
     encoded: bytes = proto.SerializeToString()
     return encoded
+
+
+def _relocated(graph: bytes, model: Model, path: Path, scratch: Path) -> bytes:
+    """The model with its external data named by real paths. A hard link would look like a changed source."""
+    import onnx
+
+    files = {name: _whole(path.parent / name, scratch / str(i)) for i, name in enumerate(model.external_files)}
+    files[""], proto = path, onnx.ModelProto.FromString(graph)
+    for tensor in onnx.external_data_helper._get_all_tensors(proto):
+        for entry in tensor.external_data:
+            if entry.key == "location" and entry.value in files:
+                entry.value = str(files[entry.value].resolve().relative_to(path.resolve().anchor))
+    encoded: bytes = proto.SerializeToString()
+    return encoded
+
+
+def _threads(model: Model) -> int:
+    """One, and the cores that the build leaves idle. Each thread of a quantized LSTM would round its own rows."""
+    if any(node.op == "DynamicQuantizeLSTM" for node in model.walk()):
+        return 1
+    with context.spare_cores() as borrow:
+        return 1 + borrow(_MOST_THREADS - 1)
 
 
 def _whole(path: Path, spare: Path) -> Path:

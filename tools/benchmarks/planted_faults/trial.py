@@ -64,10 +64,7 @@ class Trial:
                 self._twin = _remembering(twin_of(modelkiln.load(twin.file, verify=False)))
                 self._is_same = twin.runs_the_same_kernels
         self._plain = {
-            check: (
-                tolerance,
-                functools.cache(functools.partial(measure, expected, model, source, {}, tolerance.arithmetic, gain)),
-            )
+            check: (tolerance, measure(expected, model, source, {}, tolerance.arithmetic, gain))
             for check, tolerance, gain in (
                 ("tinygrad", found.tolerance, 1),
                 ("plan", plan_tolerance(model, None, None, "float32"), ROUNDING_GAIN),

@@ -140,7 +140,7 @@ class Comparison:
             )
         arguments = (expected, self._model, self._path, self._values(point), self._tolerance.arithmetic, ROUNDING_GAIN)
         measured = measured_outputs(expected, actual[0], self._spec.metric if self._groups else ())
-        verdict = judge(expected, actual, self._tolerance, lambda: measure(*arguments), measured)
+        verdict = judge(expected, actual, self._tolerance, measure(*arguments), measured)
         if failure := verdict.failure:
             note = f"output {failure.subject} differs from {expected.oracle} {where}: {failure.detail}"
             return Check(point.name, "failed", note)

@@ -11,7 +11,7 @@ from modelkiln.backends.tinygrad.worker.checks.expectation import Expectation
 from modelkiln.base.errors import KilnError
 from modelkiln.onnx.arrays import is_float
 from modelkiln.oracles import scales
-from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Rounding
+from modelkiln.oracles.calls import Arrays, Call, EdgeCall, Measure, Rounding
 from modelkiln.oracles.edge_noise import EdgeNoise
 from modelkiln.oracles.judge import Failure, failure_of
 from modelkiln.workers.process import context
@@ -27,8 +27,10 @@ class EdgeVerdict:
     failed: tuple[EdgeCall, Failure] | None = None
 
 
-def judge_edges(run: Callable[[Arrays], Arrays], expectation: Expectation, spec: ModelSpec) -> EdgeVerdict:
-    """`run` raises a KilnError for a call that the model refuses."""
+def judge_edges(
+    run: Callable[[Arrays], Arrays], expectation: Expectation, spec: ModelSpec, ordinary: Measure
+) -> EdgeVerdict:
+    """`run` raises a KilnError for a call that the model refuses. `ordinary` gives the other calls' rounding."""
     expected, tolerance = expectation.expected, expectation.tolerance
 
     @functools.cache
@@ -44,7 +46,10 @@ def judge_edges(run: Callable[[Arrays], Arrays], expectation: Expectation, spec:
             actual = run(edge.inputs)
         except KilnError:
             continue
-        if failure := _failure(edge, actual, expectation, None):
+        failure = _failure(edge, actual, expectation, None)
+        if failure and tolerance.arithmetic != "float32" and (known := ordinary(True)):
+            failure = _failure(edge, actual, expectation, _at_its_size(known, edge, expected.calls[-1]))
+        if failure:
             noise = measure().of(edge.inputs) if expected.runtime else edge.noise.get(tolerance.arithmetic)
             if noise is None:
                 continue
@@ -65,7 +70,15 @@ def _failure(edge: EdgeCall, actual: Arrays, expectation: Expectation, rounding:
     return None
 
 
-def _size_of(call: Call, name: str) -> float:
+def _at_its_size(known: Rounding, edge: EdgeCall, last: Call) -> Rounding:
+    """The last ordinary call's rounding, and less of it where the edge call's outputs are smaller."""
+    sizes = {name: (_size_of(edge, name), _size_of(last, name)) for name in known.noise[-1]}
+    return Rounding(
+        [{name: known.noise[-1][name] * min(own / usual, 1) for name, (own, usual) in sizes.items() if usual}]
+    )
+
+
+def _size_of(call: Call | EdgeCall, name: str) -> float:
     output = call.outputs.get(name)
     if output is None or not output.size or not is_float(output.dtype.name):
         return 0

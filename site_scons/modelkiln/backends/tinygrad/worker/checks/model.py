@@ -23,7 +23,7 @@ from modelkiln.base.errors import CheckFailed, about, error_text
 from modelkiln.core.receipt import NO_ORACLE, Check
 from modelkiln.onnx.arrays import Array, is_float
 from modelkiln.onnx.shapes import quoted
-from modelkiln.oracles.calls import Arrays, Call, Expected, Rounding
+from modelkiln.oracles.calls import Arrays, Call, Expected, Measure, Rounding
 from modelkiln.oracles.judge import judge
 from modelkiln.oracles.metrics import accuracy, measured_outputs
 from modelkiln.oracles.rounding import measure
@@ -92,12 +92,16 @@ def _checks(
         if spec.twin and (twin := _load_twin(spec.twin)):
             passed = check_held(twin, run, actual, expectation, spec, spec.twin.runs_the_same_kernels)
         if isinstance(passed, str):
-            plain = with_edges(_judged(actual, expectation, spec, name, rounding), run, expectation, spec)
+            plain = with_edges(_judged(actual, expectation, spec, name, rounding), run, expectation, spec, rounding)
             passed = replace(plain, note="; ".join(filter(None, [plain.note, passed])))
+        if Device.DEFAULT == "CUDA" and isinstance(subject, Pickled) and name == "outputs":
+            from modelkiln.backends.tinygrad.worker.checks.as_graph import require_same_bits
+
+            require_same_bits(subject.loaded, expected.calls, spec.source)
         checks = [passed, *_accuracy(expected, actual, spec)]
     if for_device:
         measured = measured_outputs(expected, actual[0], spec.metric)
-        keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding(), measured), for_device)
+        keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding(False), measured), for_device)
     return checks
 
 
@@ -124,7 +128,8 @@ def check_held(
 
     try:
         held = (holding := Holding(twin, actual, plain, spec)).expectation()
-        return with_edges(_judged(actual, held, spec, "outputs", _rounding_of(held, spec)), run, held, spec)
+        rounding = _rounding_of(held, spec)
+        return with_edges(_judged(actual, held, spec, "outputs", rounding), run, held, spec, rounding)
     except CheckFailed:
         if holding.is_decisive(run, runs_the_same_kernels):
             raise
@@ -144,10 +149,16 @@ def compare_with_oracle(
 
 
 def with_edges(
-    passed: Check, run: Callable[[Arrays], Arrays], expectation: Expectation, spec: ModelSpec, may_differ: bool = False
+    passed: Check,
+    run: Callable[[Arrays], Arrays],
+    expectation: Expectation,
+    spec: ModelSpec,
+    rounding: Measure | None = None,
+    may_differ: bool = False,
 ) -> Check:
     """Add the edge calls to a check that has passed. With `may_differ`, a difference only makes it weak."""
-    verdict, oracle = judge_edges(run, expectation, spec), expectation.expected.oracle
+    verdict = judge_edges(run, expectation, spec, rounding or _rounding_of(expectation, spec))
+    oracle = expectation.expected.oracle
     if not verdict.failed:
         return replace(passed, note=f"{passed.note}; also on {', '.join(verdict.passed)}") if verdict.passed else passed
     edge, failure = verdict.failed
@@ -178,13 +189,15 @@ def no_oracle(name: str, expected: Expected, model: str = "this model") -> Check
 
 
 def _rounding_of(expectation: Expectation, spec: ModelSpec) -> "functools._lru_cache_wrapper[Rounding | None]":
+    expected, arithmetic = expectation.expected, expectation.tolerance.arithmetic
+    measured = functools.cache(lambda: measure(expected, spec.scan(), spec.source, expectation.constants, arithmetic))
+
     @functools.cache
-    def rounding() -> Rounding | None:
-        if expectation.expected.runtime is None:
+    def rounding(is_brief: bool) -> Rounding | None:
+        if expected.runtime is None:
             return expectation.rounding
         context.progress("measuring its rounding")
-        arithmetic = expectation.tolerance.arithmetic
-        return measure(expectation.expected, spec.scan(), spec.source, expectation.constants, arithmetic)
+        return measured()(is_brief)
 
     return rounding
 
@@ -194,7 +207,7 @@ def _judged(
     expectation: Expectation,
     spec: ModelSpec,
     name: str,
-    rounding: Callable[[], Rounding | None],
+    rounding: Measure,
     sampled_from: str = "",
 ) -> Check:
     expected, tolerance = expectation.expected, expectation.tolerance

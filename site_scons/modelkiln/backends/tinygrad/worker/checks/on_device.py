@@ -32,7 +32,7 @@ def check_stored_calls(task: jobs.CheckStoredCalls) -> Check:
 def judge_stored_calls(subject: Subject, artifact: Path, where: str, target: str) -> Check:
     stored = stored_calls.read(artifact)
     expected, actual = stored.expected, outputs_of(subject, stored.expected)
-    verdict = judge(expected, actual, stored.tolerance, lambda: stored.rounding, stored.measured)
+    verdict = judge(expected, actual, stored.tolerance, lambda _: stored.rounding, stored.measured)
     if failure := verdict.failure:
         raise CheckFailed(
             f"{where}, output {failure.subject} differs from {expected.oracle}: {failure.detail}",

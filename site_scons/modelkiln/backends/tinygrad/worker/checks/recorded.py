@@ -53,7 +53,7 @@ def record(task: jobs.RecordExpected) -> Json:
         if spec.reference:
             expected = with_reference(expected, spec.reference, constants, cameras=model.cameras)
         kinds = sorted({tolerance_for(model, precision=precision).arithmetic for precision in _PRECISIONS})
-        roundings = {kind: found for kind in kinds if (found := measure(expected, model, path, constants, kind))}
+        roundings = {kind: found for kind in kinds if (found := measure(expected, model, path, constants, kind)(False))}
         measures = {kind: EdgeNoise(expected, model, path, constants, kind) for kind in kinds if expected.edges}
         expected = replace(expected, edges=[_with_noise(edge, measures) for edge in expected.edges])
         subject = _subject(model, path, shapes, constants)
