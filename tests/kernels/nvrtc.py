@@ -8,6 +8,6 @@ from tests.support import need
 
 
 def point_tinygrad_at_nvrtc():
-    library = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
+    library = Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib/libnvrtc.so.13")
     need(library.exists(), "NVRTC is missing: install requirements-dev.txt on Linux")
     os.environ["NVRTC_PATH"] = str(library)

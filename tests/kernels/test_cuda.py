@@ -9,6 +9,7 @@ from tinygrad import Tensor
 import modelkiln
 from modelkiln.backends.tinygrad.internals.buffers import allocate
 from modelkiln.core.receipt import read_receipt
+from tests.kernels import gpu_graphs, quantized_graphs
 from tests.kernels.graphs import Graph, add_average_pools, add_transposed_convolutions, in_halves, kernel_kinds
 from tests.onnx_models import assert_same, floats, oracle, save
 
@@ -55,6 +56,36 @@ def test_attention_is_one_kernel_after_one_product(cli, tmp_path, form):
         graph.outputs.append(graph.node("MatMul", graph.node("Softmax", scores), v))
     kinds = built(cli, graph.save(tmp_path / "m.onnx"), form)
     assert (kinds.count("attention"), kinds.count("matmul"), kinds.count("softmax")) == (5, 4, 0)
+
+
+@pytest.mark.parametrize("form", ["fp16", "a float16 file"])
+def test_pipelined_products_and_the_kernels_between_them(cli, tmp_path, form):
+    kinds = built(cli, gpu_graphs.large_floats().save(tmp_path / "m.onnx"), form)
+    assert {"attention", "concat", "conv", "depthwise", "matmul", "mean", "resample"} <= set(kinds)
+
+
+def small_integers():
+    graph = quantized_graphs.one_of_each_kind()
+    for dtype in ("uint8", "int8"):
+        graph.between_convolutions(dtype)
+    for form, depth, channels, groups in [("QDQ", 24, 24, 3), ("QDQ", 12, 24, 12), ("ConvInteger", 8, 8, 8)]:
+        graph.convolution(form, depth, channels, groups)
+    return graph
+
+
+@pytest.mark.parametrize("make", [small_integers, gpu_graphs.large_integers])
+def test_integer_kernels(cli, tmp_path, make):
+    cli("model", source := (graph := make()).save(tmp_path / "m.onnx"), "m.pkl", "--target", "cuda")
+    quantized_graphs.assert_right(modelkiln.run("m.pkl", **graph.inputs), source, graph.inputs)
+    assert {"int8_conv", "int8_matmul", "extremes"} <= set(kernel_kinds(cli, "m.pkl"))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_kernels_that_run_past_quantizers_are_checked_layer_by_layer(cli, tmp_path, dtype):
+    cli("model", gpu_graphs.quantized_block(dtype).save(tmp_path / "m.onnx"), "m.pkl", "--target", "cuda")
+    check = read_receipt(tmp_path / "m.pkl").checks[0]
+    assert "(layer by layer)" in check.note and not check.weak
+    assert kernel_kinds(cli, "m.pkl").count("elementwise") == 1
 
 
 def test_float32_keeps_its_digits_and_its_infinities(cli, tmp_path):

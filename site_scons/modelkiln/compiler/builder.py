@@ -12,6 +12,7 @@ from modelkiln.compiler.views import view_of
 from modelkiln.kernels.cpu import images
 from modelkiln.kernels.kernel import Kernel, Shape
 from modelkiln.kernels.machine import Machine
+from modelkiln.onnx.graph import byte_size
 
 # The operator set in which the added nodes are written.
 _OPSET = 18
@@ -52,6 +53,11 @@ class Builder:
         """Launch a kernel. Each input is converted to its argument's type, and copied unless it is already dense."""
         operands = [self.convert(value, dtype) for value, dtype in zip(inputs, kernel.inputs.values(), strict=True)]
         buffers = [view.base if (view := view_of(value)).is_dense else value for value in operands]
+        if kernel.grid:
+            # READ_EARLY has 64 bits, of which the output takes one.
+            pairs = zip(kernel.inputs, buffers[:63], strict=False)
+            stored = {name: each for name, each in pairs if not each.is_live}
+            kernel = replace(kernel, stored={name: byte_size(v.dtype, v.shape) for name, v in stored.items()})
         output = self.add("Kernel", buffers, kernel.shape, kernel.dtype)
         self.nodes[-1].kernel, self.nodes[-1].sources = kernel, self.original.sources
         return output

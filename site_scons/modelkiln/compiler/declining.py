@@ -40,7 +40,7 @@ def choose_kernels(
 ) -> Graph:
     """Rewrite each live node with the chooser for its kind. If the chooser declines, note the reason on the node.
 
-    `takes_bytes` names the kinds whose first operand may hold 8-bit integers on a CPU.
+    `takes_bytes` names the kinds whose first operand may hold 8-bit integers.
     """
 
     def choose(node: Node) -> Sequence[Node] | None:
@@ -48,7 +48,7 @@ def choose_kernels(
         if node.kind not in choosers or node.implementation or not any(each and each.is_live for each in outputs):
             return None
         try:
-            _require_supported(node, graph, machine, BYTES if machine.runs_c and node.kind in takes_bytes else ())
+            _require_supported(node, graph, machine, BYTES if node.kind in takes_bytes else ())
             is_used = any(value and value.uses for value in node.outputs[len(outputs) :])
             require(not is_used, "more than its first output is used")
             return choosers[node.kind](node)

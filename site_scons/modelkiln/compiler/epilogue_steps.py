@@ -119,11 +119,14 @@ def with_step(
 ) -> Expression | None:
     """A formula applied to earlier steps of the kernel node's epilogue, and to other values."""
     arguments = [each if isinstance(each, Expression) else _read(builder, machine, kernel, each) for each in operands]
-    return None if None in arguments else _within_limits(Expression(text, tuple(filter(None, arguments))))
+    # A GPU's epilogues run past quantizers, each of which has four more arrays.
+    factor = 2 if machine.runs_cuda else 1
+    return None if None in arguments else _within_limits(Expression(text, tuple(filter(None, arguments))), factor)
 
 
-def _within_limits(epilogue: Expression) -> Expression | None:
-    return epilogue if len(epilogue.parts) <= _MOST_PARTS and len(epilogue.arrays) <= _MOST_ARRAYS else None
+def _within_limits(epilogue: Expression, factor: int = 1) -> Expression | None:
+    fits = len(epilogue.parts) <= factor * _MOST_PARTS and len(epilogue.arrays) <= factor * _MOST_ARRAYS
+    return epilogue if fits else None
 
 
 def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Expression | None:
@@ -139,20 +142,34 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
     if source and isinstance(source.epilogue, Dequantized) and source.attributes["axis"] == source.channel_axis:
         steps = _read(builder, machine, kernel, source.inputs[0])
         return steps and source.epilogue.applied_to(steps)
+    # A dynamic quantizer's scale times the weights' would cost a GPU a launch.
+    if machine.runs_cuda and (product := value.made_by("Mul")) and _are_scales(*product.inputs):
+        return with_step(builder, machine, kernel, _FORMULAS["Mul"][0], product.inputs)
     shape, axis = kernel.output.shape, kernel.channel_axis
     if value.rank > len(shape):
         return None
-    # Taken in memory order, the value may be broadcast only along the leading axes.
+    # Taken in memory order, the value may be broadcast only along the leading axes, or on a GPU over each image.
     aligned = (1,) * (len(shape) - value.rank) + value.shape
     sizes = [(aligned[each], shape[each]) for each in (*range(axis), *range(axis + 1, len(shape)), axis)]
+    # Avoid the % operator where possible, because it keeps the loop from being vectorized.
+    index = {1: "0", shape[axis]: "CHANNEL", kernel.output.size: "PLACE"}.get(value.size, f"(PLACE) % {value.size}")
     if any(own != size for own, size in itertools.dropwhile(lambda pair: pair[0] == 1, sizes)):
-        return None
+        is_by_image = axis > 0 and (aligned[0], aligned[axis], value.size) == (
+            shape[0],
+            shape[axis],
+            shape[0] * shape[axis],
+        )
+        if not machine.runs_cuda or not is_by_image:
+            return None
+        index = f"(PLACE) / {kernel.output.size // shape[0]} * {shape[axis]} + (PLACE) % {shape[axis]}"
     array = builder.convert(
         builder.channels_last(builder.reshape(value, aligned), axis), machine.working_type(value.dtype)
     )
-    # Avoid the % operator where possible, because it keeps the loop from being vectorized.
-    known = {1: "0", shape[axis]: "CHANNEL", kernel.output.size: "PLACE"}
-    return Expression(f"{{array}}[{known.get(value.size, f'(PLACE) % {value.size}')}]", array=array)
+    return Expression(f"{{array}}[{index}]", array=array)
+
+
+def _are_scales(first: Value, second: Value) -> bool:
+    return first.is_live and first.size == 1 and first.dtype == "float32" and second.is_host_constant
 
 
 def _channel_vector(kernel: Node, value: Value) -> Array | None:

@@ -132,6 +132,8 @@ class Graph:
     weight_bytes: int = 0
     # Whether products read float32 weights as float16, as `precision="fp16"` asks.
     uses_float16: bool = False
+    # Whether each quantizer's bytes must be stored, so that a check can compare them. On a CPU they always are.
+    stores_all_bytes: bool = False
 
     def __post_init__(self) -> None:
         needed, kept = set(self.outputs.values()), []

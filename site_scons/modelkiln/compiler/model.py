@@ -108,7 +108,7 @@ class Compiler:
                 if any(source.span in spans for source in node.sources) and not node.kind.startswith(PADDED):
                     values.update({value.name: value for value in node.outputs if value and value.name in wanted})
 
-        graph = run_passes(recorded, machine, collect)
+        graph = run_passes(replace(recorded, stores_all_bytes=True), machine, collect)
         computed = {value for node in graph.nodes for value in node.outputs}
         self.views = {name: view for name, value in values.items() if (view := view_of(value)).base in computed}
         added = {exposed_output(name): view.base for name, view in self.views.items()}

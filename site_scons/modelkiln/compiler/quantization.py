@@ -10,6 +10,8 @@ from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.kernel import BYTES
 from modelkiln.onnx.arrays import Array
 
+_QUANTIZED = {"int8": "quantized({0}, {1}, -128, 127)", "uint8": "quantized({0}, {1}, 0, 255)"}
+
 
 class Encoding(NamedTuple):
     """One float32 scale and one zero point for a whole tensor of bytes."""
@@ -68,9 +70,15 @@ def quantized(real: Expression, wanted: Encoding) -> Expression:
     if scale is not None and wanted.is_constant:
         steps = epilogue_steps.affine(scale / wanted.step, None if bias is None else bias / wanted.step)
     else:
-        steps = Expression("{0} / {1}", (real, number(wanted.scale)))
-    limits = np.iinfo(wanted.zero.dtype)
-    return Expression(f"quantized({{0}}, {{1}}, {limits.min}, {limits.max})", (steps, number(wanted.zero)))
+        # After other arithmetic, which has rounded already, a GPU need not divide exactly.
+        text = "in_steps({0}, {1})" if wanted.is_constant and real is not SUM else "{0} / {1}"
+        steps = Expression(text, (real, number(wanted.scale)))
+    return Expression(_QUANTIZED[wanted.zero.dtype], (steps, number(wanted.zero)))
+
+
+def quantized_type(step: Expression) -> str:
+    """The type of the bytes that a step rounds to, or "" for any other step."""
+    return next((dtype for dtype, text in _QUANTIZED.items() if text == step.text), "")
 
 
 def stored_floats(value: Value) -> Value:

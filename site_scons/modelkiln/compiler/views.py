@@ -59,6 +59,13 @@ class View:
             return None
         return runs[0][0] if runs[2:] else 1, runs[-1][0], runs[-2][0]
 
+    def code_for_rows(self, run: int) -> str | None:
+        """As `index_code`, if the value is a block of the base's columns, in aligned runs."""
+        axes, place = self.merged_axes(), self.strided()
+        if not axes or not place or len(axes) > 2 or axes[-1][1] != 1 or not place.is_in_runs(run):
+            return None
+        return f"at += at / {axes[-1][0]} * {axes[0][1] - axes[-1][0] if axes[1:] else 0} + {place.offset};"
+
     def index_code(self, run: int) -> tuple[str, bool]:
         """C statements that turn `at`, an index into the value, into an index into the base.
 

@@ -44,21 +44,30 @@ FUNCTION float rounded_product(float a, float b) {
   #pragma clang fp contract(off)
   return a * b;
 }
+#define reciprocal(x) (1 / (x))
+#define in_steps(x, scale) ((x) / (scale))
 #define magnitude __builtin_fabsf
 #define square_root __builtin_sqrtf
 """
 _CUDA_FUNCTIONS = """
 #define FUNCTION __device__ __forceinline__
 #define exponential __expf
-#define power_of_two(x) __expf((x) * 0.69314718f)
+FUNCTION float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+// Within one unit in the last place, and zero in place of a subnormal number.
+FUNCTION float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 #define rounded_product __fmul_rn
+#define in_steps(x, scale) __fmul_rn(x, reciprocal(scale))
+// Adding 1.5 * 2^23 rounds half to even. NaN gives the least number.
+FUNCTION float quantized(float steps, float zero, float least, float most) {
+  return (fminf(fmaxf(steps, least - zero), most - zero) + 12582912.f) + (zero - 12582912.f);
+}
 #define magnitude fabsf
 #define square_root sqrtf
 """
 _FUNCTIONS = """
 FUNCTION float at_least(float x, float low) { return x < low ? low : x; }
 FUNCTION float at_most(float x, float high) { return x > high ? high : x; }
-FUNCTION float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+FUNCTION float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
 FUNCTION float hyperbolic_tangent(float x) {
   float near_zero = x * (1 + x * x * (x * x * (2.f / 15) - 1.f / 3)), elsewhere = 1 - 2 / (1 + exponential(2 * x));
   return magnitude(x) < 0.1f ? near_zero : elsewhere;
@@ -119,13 +128,30 @@ class Expression:
 
     def applied_to(self, start: "Expression") -> "Expression":
         """This expression with `start` substituted for the sum."""
-        copies = {SUM: start}
+        return self.replacing(SUM, start)
+
+    def replacing(self, old: "Expression", new: "Expression") -> "Expression":
+        copies = {old: new}
         for part in self.parts:
-            copies.setdefault(part, Expression(part.text, tuple(copies[each] for each in part.arguments), part.array))
+            arguments = tuple(copies[each] for each in part.arguments)
+            copies.setdefault(
+                part, part if arguments == part.arguments else Expression(part.text, arguments, part.array)
+            )
         return copies[self]
 
 
 SUM = Expression("(SUM)")
+LOOKED_UP = "{array}_table[__float_as_uint({0} + 12582912.f) % 256]"
+
+
+def averaged(divisors: Any) -> Expression:
+    """An average pool's sum, divided by the number of cells in its window. There is one divisor for each pixel."""
+    return Expression("{0} / {array}[pixel % (OUT_H * OUT_W)]", (SUM,), divisors)
+
+
+def looked_up(table: Any, byte: Expression) -> Expression:
+    """In a GPU's pipelined product, an entry of 256 floats. A negative byte counts from their end."""
+    return Expression(LOOKED_UP, (byte,), table)
 
 
 @dataclass(frozen=True)
@@ -140,6 +166,11 @@ class Epilogue:
         """The kernel's extra inputs, in the order of the expression's `arrays`."""
         parts = enumerate(self.expression.parts)
         return {f"operand{i}": part.array.dtype for i, part in parts if part.array is not None}
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """Those of the inputs in which results are looked up."""
+        return tuple(f"operand{i}" for i, part in enumerate(self.expression.parts) if part.text == LOOKED_UP)
 
     def source(self, machine: Machine, target: str = "out[PLACE]") -> str:
         """The definition of the statement `EPILOGUE(sum, channel, place)`, which assigns to `target`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from modelkiln.kernels.machine import Language
@@ -17,6 +17,7 @@ C_TYPES = {
     "int16": "short",
     "int32": "int",
 }
+BYTE_SIZES = {"float32": 4, "float16": 2, "uint8": 1, "int8": 1, "int16": 2, "int32": 4}
 BYTES = ("uint8", "int8")
 # Put before a function, this stops clang from splitting 512-bit vectors in two.
 FULL_WIDTH = "__attribute__((min_vector_width(512)))"
@@ -28,7 +29,25 @@ _TASKS = """#define FIRST_TASK(count) (long)((count) * part / parts)
 # A part should last some 4 microseconds, in which a core does this many operations or moves this many bytes.
 _PART_OPERATIONS, _PART_BYTES = 400_000, 96 << 10
 _EXTENSIONS = {"vnni": "vpdp", "dotprod": "sdot ", "fp16": "fmla "}
-_CUDA_TYPES = """#define restrict __restrict__
+# From Hopper on, a kernel may start while the one before it still runs. Until this statement, a thread may read only
+# stored inputs, and must write nothing. A body that lacks the statement gets it at its start.
+WAIT_FOR_INPUTS = "wait_for_inputs();"
+# A kernel that keeps to that rule has this symbol, which has a bit for each argument that it reads early.
+READ_EARLY = "modelkiln_read_early"
+_EARLY_START = """#if __CUDA_ARCH__ >= 900
+extern "C" {{ __device__ unsigned long long {symbol} = {bits}ull; }}
+#define wait_for_inputs() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
+#else
+#define wait_for_inputs()
+#endif
+"""
+# Of each stored input, a kernel asks the cache for up to this much while it waits.
+_PREFETCHED_BYTES = 8 << 20
+_CUDA_DEFINITIONS = """template <int bytes, int threads> __device__ __forceinline__ void prefetch(const void *start) {
+  #pragma unroll 1
+  for (unsigned at = (threadIdx.x * gridDim.x + blockIdx.x) * 128; at < bytes; at += threads * 128)
+    asm volatile("prefetch.global.L2 [%0];" :: "l"((const char *)start + at));
+}
 #define __fp16 Half
 struct Half {
   unsigned short bits;
@@ -63,6 +82,10 @@ class Strided(NamedTuple):
 class Grid(NamedTuple):
     blocks: int
     threads: int
+    # How many blocks must fit a processor at once, which limits their registers.
+    resident: int = 1
+    # How many neighbouring blocks can reach each other's shared memory.
+    cluster: int = 1
 
 
 class Load(NamedTuple):
@@ -104,6 +127,8 @@ class Kernel:
     scratch: int = 0
     # None for a CPU kernel.
     grid: Grid | None = None
+    # On a GPU, the inputs that are the same in every call, each with its size in bytes.
+    stored: Mapping[str, int] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash((self.name, self.body, self.preamble))
@@ -138,14 +163,27 @@ class Kernel:
         types = {"out": C_TYPES[self.dtype]} | {name: f"const {C_TYPES[dtype]}" for name, dtype in self.inputs.items()}
         arguments = ", ".join(f"{kind} *restrict {name}" for name, kind in types.items())
         if self.grid:
-            result = f'extern "C" __global__ void __launch_bounds__({self.grid.threads}, 1)'
-            definitions, function = _CUDA_TYPES, f"{result} {self.name}({arguments}) {{{self.body}}}"
+            definitions = early_start([i for i, name in enumerate(types) if name in self.stored]) + _CUDA_DEFINITIONS
+            function = self._on_gpu(self.grid, types)
         elif self.tasks == 1:
             definitions = f"{_TASKS}\nstatic const unsigned long part = 0, parts = 1;"
             function = f"void {self.name}({arguments}) {{{self.body}}}"
         else:
             definitions, function = f"{_TASKS}\n{PART}", self._in_parts(arguments)
         return "\n".join([*lines, definitions, self.preamble, function, ""])
+
+    def _on_gpu(self, grid: Grid, types: Mapping[str, str]) -> str:
+        # The compiler may move a read through a constant, restricted pointer to before the wait.
+        restricted = dict.fromkeys(("out", *self.stored), "__restrict__ ")
+        arguments = ", ".join(f"{kind} *{restricted.get(name, '')}{name}" for name, kind in types.items())
+        cluster = f" __cluster_dims__({grid.cluster})" if grid.cluster > 1 else ""
+        start = "".join(
+            f"\n  prefetch<{min(size, _PREFETCHED_BYTES)}, {grid.blocks * grid.threads}>({name});"
+            for name, size in self.stored.items()
+        )
+        start += "" if WAIT_FOR_INPUTS in self.body else f"\n  {WAIT_FOR_INPUTS}"
+        result = f'extern "C" __global__ void{cluster} __launch_bounds__({grid.threads}, {grid.resident})'
+        return f"{result} {self.name}({arguments}) {{{start}{self.body}}}"
 
     def _in_parts(self, arguments: str) -> str:
         names = [f"p{i}" for i in range(1 + len(self.inputs))]
@@ -157,6 +195,11 @@ void {self.name}({", ".join(f"void *{name}" for name in names)}) {{
   if (given) {unpacked};
   do_part({", ".join(names)}, given ? given->part : 0, given ? given->parts : 1);
 }}"""
+
+
+def early_start(positions: Sequence[int]) -> str:
+    """The definitions that WAIT_FOR_INPUTS needs, in a kernel that reads these arguments before it."""
+    return _EARLY_START.format(symbol=READ_EARLY, bits=sum(1 << position for position in positions))
 
 
 def name_of(kind: str, *sizes: int | str) -> str:

@@ -26,8 +26,10 @@ class Machine:
     integer_product: IntegerProduct = "pmaddwd"
     # How much of the second-level cache a kernel may plan to fill.
     cache_bytes: int = 192 << 10
-    # A GPU's streaming multiprocessors. The tiles were tuned on an H200, which has this many.
-    processors: int = 132
+    # A GPU's streaming multiprocessors.
+    processors: int = 0
+    # Whether kernels may use Hopper's matrix instructions for four warps, and more than 48 KiB of shared memory.
+    has_warpgroups: bool = False
     # Whether float32 products may round their operands to TensorFloat-32.
     allows_tf32: bool = False
 
@@ -41,8 +43,8 @@ class Machine:
         return replace(machine, multiplies_float16=True) if "fp16" in extensions else machine
 
     @staticmethod
-    def cuda(allows_tf32: bool = False) -> "Machine":
-        return Machine("CUDA", "cuda", allows_tf32=allows_tf32)
+    def cuda(processors: int, has_warpgroups: bool, allows_tf32: bool = False) -> "Machine":
+        return Machine("CUDA", "cuda", processors=processors, has_warpgroups=has_warpgroups, allows_tf32=allows_tf32)
 
     @property
     def runs_c(self) -> bool:

@@ -11,6 +11,8 @@ from modelkiln.kernels.machine import Machine
 
 # A CPU product computes this many output channels at once, or a multiple of it. Their weights are one panel.
 PANEL = 16
+# A GPU's pipelined product permutes its output channels in groups of this many.
+STAGED_CHANNELS = 32
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,37 @@ class Packing:
             return panels
         panels = np.pad(panels, [(0, 0)] * (panels.ndim - 2) + [(0, -panels.shape[-2] % self.run), (0, 0)])
         return panels.reshape(*panels.shape[:-2], -1, self.run, self.panel_width).swapaxes(-1, -2)
+
+
+@dataclass(frozen=True)
+class Staged(Packing):
+    """Weights as a GPU's pipelined product holds them in shared memory: (steps, channels, terms of one step).
+
+    Within a group of channels, the order gives each lane eight neighbours. Within a channel, the runs of 16 bytes
+    are swizzled as Hopper's matrix instruction expects.
+    """
+
+    step: int = 64
+
+    def __str__(self) -> str:
+        return f"axes {list(self.order)} in stages of {self.step}"
+
+    def packed_shape(self, shape: Shape) -> Shape:
+        channels = shape[self.order[-1]]
+        return -(-math.prod(shape) // channels // self.step), channels + -channels % STAGED_CHANNELS, self.step
+
+    def pack(self, weights: Any) -> Any:
+        steps, channels, _ = self.packed_shape(weights.shape)
+        matrix = weights.transpose(self.order[-1], *self.order[:-1]).reshape(weights.shape[self.order[-1]], -1)
+        matrix = np.pad(matrix, [(0, channels - len(matrix)), (0, steps * self.step - matrix.shape[1])])
+        lines, runs = np.arange(channels)[:, None], self.step // self.run
+        channel, run = lines & ~30 | (lines & 6) << 2 | (lines & 24) >> 2, np.arange(runs) ^ lines // (8 // runs) % runs
+        return matrix.reshape(channels, steps, runs, -1).swapaxes(0, 1)[:, channel, run].reshape(steps, channels, -1)
+
+
+def staged_line(machine: Machine) -> int:
+    """The bytes of each row that one stage holds. Before Hopper, a kernel's own shared memory ends at 48 KiB."""
+    return 128 if machine.has_warpgroups else 64
 
 
 def for_product(machine: Machine, shape: Shape, order: Shape, batch_axes: int = 0, panel_width: int = 0) -> Packing:

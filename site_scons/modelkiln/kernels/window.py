@@ -47,6 +47,10 @@ class Window:
         kernel, strides, dilations = ((1, *each)[-2:] for each in (self.kernel, self.strides, self.dilations))
         return Window(kernel, strides, dilations, ((0, 0), *self.pads)[-2:], (0, *self.overhang)[-2:])
 
+    def folded(self) -> "Window":
+        """The same window over padded images whose pixels are folded into channels, a stride's at a time."""
+        return Window(tuple(-(-size // stride) for size, stride in zip(self.kernel, self.strides, strict=True)))
+
     def output_shape(self, images: Shape, channels: int) -> Shape:
         """The result's shape for input `images`. Both are (images, height, width, channels)."""
         return images[0], *self.output_size(images[1:3]), channels

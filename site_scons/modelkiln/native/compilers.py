@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import subprocess
+from pathlib import Path
 
 from modelkiln.base.errors import KilnError, error_text
 from modelkiln.core.job import TOOLCHAIN_VARIABLE
@@ -11,10 +12,12 @@ from modelkiln.workers.process import context
 
 # With errno, a square root would be a call to a library.
 _CLANG_FLAGS = ("-c", "-x", "c", "-O2", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib", "-fno-ident")
+# Only this target has Hopper's own matrix instructions. Its PTX runs on no other GPU, so the result is machine code.
+_HOPPER = "sm_90a"
 
 
 def compiled(text: str, architecture: str) -> bytes:
-    """An object file for a CPU, such as "x86_64,x86-64-v3", or PTX for a GPU, such as "sm_90"."""
+    """An object file for a CPU, such as "x86_64,x86-64-v3", or a module for a GPU, such as "sm_87"."""
     if (binary := cached(text, architecture)) is None:
         compiler = _nvrtc if _is_gpu(architecture) else _clang
         binary = compiler(text, _flags(architecture))
@@ -42,7 +45,7 @@ def _is_gpu(architecture: str) -> bool:
 
 def _flags(architecture: str) -> list[str]:
     if _is_gpu(architecture):
-        return [f"--gpu-architecture={architecture}"]
+        return [f"--gpu-architecture={_HOPPER if architecture == 'sm_90' else architecture}", "-default-device"]
     machine, cpu, *features = architecture.split(",")
     common = [*_CLANG_FLAGS, f"--target={machine}-none-unknown-elf"]
     if machine == "x86_64":
@@ -59,14 +62,22 @@ def _clang(text: str, flags: list[str]) -> bytes:
 
 @functools.cache
 def _nvrtc_library() -> ctypes.CDLL:
-    return ctypes.CDLL(os.environ.get("NVRTC_PATH", "libnvrtc.so"))
+    path = os.environ.get("NVRTC_PATH", "libnvrtc.so")
+    # pip's NVRTC 13 does not look beside itself for this part.
+    for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*") if os.path.isabs(path) else ():
+        ctypes.CDLL(os.fspath(builtins))
+    return ctypes.CDLL(path)
+
+
+def nvrtc_version() -> tuple[int, int]:
+    _nvrtc_library().nvrtcVersion(ctypes.byref(major := ctypes.c_int()), ctypes.byref(minor := ctypes.c_int()))
+    return major.value, minor.value
 
 
 def _nvrtc(text: str, flags: list[str]) -> bytes:
     library, program = _nvrtc_library(), ctypes.c_void_p()
-    library.nvrtcVersion(ctypes.byref(major := ctypes.c_int()), ctypes.byref(minor := ctypes.c_int()))
     # This leaves out declarations that no kernel of ours uses, which saves most of the time.
-    options = [flag.encode() for flag in flags] + [b"--minimal"] * ((major.value, minor.value) >= (12, 4))
+    options = [flag.encode() for flag in flags] + [b"--minimal"] * (nvrtc_version() >= (12, 4))
 
     def output(kind: str) -> bytes:
         getattr(library, f"nvrtcGet{kind}Size")(program, ctypes.byref(size := ctypes.c_size_t()))
@@ -78,6 +89,6 @@ def _nvrtc(text: str, flags: list[str]) -> bytes:
         if status := library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
             log = error_text(output("ProgramLog").rstrip(b"\0").decode(errors="replace"))
             raise KilnError(f"NVRTC failed with status {status}: {log}", "`modelkiln doctor` checks the toolchain.")
-        return output("PTX")
+        return output("CUBIN" if flags[0].endswith(_HOPPER) else "PTX")
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))

@@ -13,7 +13,7 @@ from modelkiln.kernels.machine import Machine
 from modelkiln.onnx.preflight import parse
 from tests.onnx_models import floats, model, save
 
-CPU, AVX512, GPU = Machine.cpu("x86-64-v3"), Machine.cpu("x86-64-v4"), Machine.cuda()
+CPU, AVX512, GPU = Machine.cpu("x86-64-v3"), Machine.cpu("x86-64-v4"), Machine.cuda(132, has_warpgroups=True)
 OTHER = Machine("QCOM", why_no_kernels="it has none")
 
 

@@ -72,10 +72,10 @@ def test_channels_stay_last_from_a_convolution_until_the_shape_changes():
     [
         ("MaxPool<kernel_shape=[2,2]>(@)", "max_pool", "max_pool"),
         ("AveragePool<kernel_shape=[2,2]>(@)", "average_pool", "average_pool"),
-        ("GlobalAveragePool(@)", "mean", "GlobalAveragePool"),
+        ("GlobalAveragePool(@)", "mean", "mean"),
         ("InstanceNormalization(@, v, v)", "group_norm", "InstanceNormalization"),
-        ('Resize(@, "", factors)', "resample", "Resize"),
-        ("Concat<axis=1>(@, @)", "concatenate", "Concat"),
+        ('Resize(@, "", factors)', "resample", "resample"),
+        ("Concat<axis=1>(@, @)", "concatenate", "concatenate"),
         ("Concat<axis=2>(@, @)", "Concat", "Concat"),
     ],
 )

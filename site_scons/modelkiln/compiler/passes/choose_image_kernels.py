@@ -18,24 +18,29 @@ from modelkiln.compiler.quantization import number, steps_behind
 from modelkiln.compiler.resampling import samplings
 from modelkiln.compiler.shapes import window_over
 from modelkiln.kernels.cpu import images
+from modelkiln.kernels.cuda import copies
 from modelkiln.kernels.epilogue import SUM, Expression
+from modelkiln.kernels.kernel import BYTES
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.window import Window
 from modelkiln.onnx.arrays import Array
 
 # The average pool keeps one running sum, which would lose accuracy over more cells than this.
 _LARGEST_AVERAGE = 2048
+_ONLY_ON_CPU = ("GroupNormalization", "InstanceNormalization")
 
 
 def choose_image_kernels(graph: Graph, machine: Machine) -> Graph:
     def choose(node: Node) -> list[Node] | None:
-        require(machine.runs_c or node.kind in ("AveragePool", "MaxPool"), "our kernel for it runs only on a CPU")
+        require(machine.runs_c or node.kind not in _ONLY_ON_CPU, "our kernel for it runs only on a CPU")
         candidates = node.inputs if node.kind == "Concat" else node.inputs[:1]
         require(any(value.is_channels_last for value in candidates), "its input is not channels-last")
-        chosen = replace(_CHOOSERS[node.kind](node), outputs=node.outputs[:1], channel_axis=1)
-        return [_reading_bytes(chosen) if machine.runs_c else chosen]
+        chosen = _concat(node, machine) if node.kind == "Concat" else _CHOOSERS[node.kind](node)
+        return [_reading_bytes(replace(chosen, outputs=node.outputs[:1], channel_axis=1))]
 
-    return choose_kernels(graph, machine, dict.fromkeys(_CHOOSERS, choose), takes_bytes=("Concat", "MaxPool"))
+    return choose_kernels(
+        graph, machine, dict.fromkeys(("Concat", *_CHOOSERS), choose), takes_bytes=("Concat", "MaxPool")
+    )
 
 
 def _reading_bytes(node: Node) -> Node:
@@ -137,19 +142,19 @@ def _resampling(node: Node, by_axis: Mapping[int, tuple[Array, Array | None]]) -
     )
 
 
-def _concat(node: Node) -> Node:
-    parts = node.inputs
+def _concat(node: Node, machine: Machine) -> Node:
+    parts, (fewest, most) = node.inputs, (1, copies.MOST_PARTS) if machine.runs_cuda else (2, images.MOST_PARTS)
     require(node.attributes["axis"] % node.output.rank == 1, "it does not join channels")
-    require(1 < len(parts) <= images.MOST_PARTS, f"it does not have 2 to {images.MOST_PARTS} parts")
+    require(fewest <= len(parts) <= most, f"it does not have {fewest} to {most} parts")
     require(all(part.is_live and part.dtype == node.output.dtype for part in parts), "one of its parts is a constant")
     # A Reshape begins a shuffle of the channels, and tinygrad does the Concat and the shuffle in one kernel.
     require("Reshape" not in node.read_by, "a Reshape follows it")
-    return replace(node, implementation="concatenate")
+    takes_epilogue = machine.runs_cuda and node.output.dtype not in BYTES
+    return replace(node, implementation="concatenate", epilogue=SUM if takes_epilogue else None)
 
 
 _CHOOSERS: dict[str, Callable[[Node], Node]] = {
     "AveragePool": _average_pool,
-    "Concat": _concat,
     "GlobalAveragePool": _mean,
     "GroupNormalization": _norm,
     "InstanceNormalization": _norm,

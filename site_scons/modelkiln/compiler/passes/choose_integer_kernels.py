@@ -17,10 +17,11 @@ from modelkiln.compiler.declining import choose_kernels, require, require_attrib
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.quantization import encoding, steps_behind, stored_steps
 from modelkiln.compiler.shapes import PLACEMENT, window_over
+from modelkiln.compiler.staged_weights import folded_filters, in_stages, is_folded, is_pipelined
 from modelkiln.compiler.views import view_of
 from modelkiln.compiler.weights import WeightLimits
-from modelkiln.kernels.channelwise import MOST_EXACT_TAPS
 from modelkiln.kernels.cpu import dots, gathered, integer_winograd, saturation
+from modelkiln.kernels.cpu.channelwise import MOST_EXACT_TAPS
 from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.kernel import BYTES, Shape
 from modelkiln.kernels.machine import Machine
@@ -74,7 +75,7 @@ class Weights:
 
 
 def choose_integer_kernels(graph: Graph, machine: Machine) -> Graph:
-    if not machine.runs_c:
+    if not machine.language:
         return graph
     chooser = _Chooser(graph, machine)
     choosers = dict.fromkeys(("Conv", "Gemm", "MatMul"), chooser.dequantized)
@@ -88,6 +89,7 @@ class _Chooser:
         self._machine, self._limits = machine, WeightLimits(graph)
         # The steps of an unrolled loop share their weights.
         self._stored, self._packed = functools.cache(stored_steps), functools.cache(_packed)
+        self._packed_for_gpu = functools.cache(_packed_for_gpu)
 
     def integer(self, node: Node) -> list[Node]:
         x, w, x_zero, w_zero = map(node.input, range(4))
@@ -150,8 +152,10 @@ class _Chooser:
         chosen = replace(node, outputs=node.outputs[:1], epilogue=epilogue, channel_axis=axis)
         if window and groups > 1 and depth == 1 and math.prod(taps) <= MOST_EXACT_TAPS:
             settings |= {"groups": groups, "packing": Packing((*range(2, len(taps) + 2), 1, 0))}
-            inputs = [x, Value.constant(weights.shape, "float32", weights.centred), zero]
+            inputs = [x, Value.constant(weights.shape, self._machine.working_type("float16"), weights.centred), zero]
             return [replace(chosen, inputs=inputs, attributes=settings, implementation="depthwise")]
+        if self._machine.runs_cuda:
+            return [*builder.nodes, self._on_gpu(chosen, x, zero, weights, window, groups)]
         width = gathered.panel_width(self._machine, channels // groups, node.output.size // channels)
         output = (node.output.shape[0], *node.output.shape[2:], channels)
         is_winograd = groups == 1 and len(taps) == 2 and channels % width == 0 and self._limits.may_grow(weights.steps)
@@ -161,6 +165,41 @@ class _Chooser:
         settings |= {"dot": dot, "corrections": tuple(corrections)}
         inputs = [x, panels, zero, *corrections.values()]
         return [*builder.nodes, replace(chosen, inputs=inputs, attributes=settings, implementation="integer_product")]
+
+    def _on_gpu(self, node: Node, x: Value, zero: Value, weights: Weights, window: Window | None, groups: int) -> Node:
+        channels, depth = weights.shape[:2]
+        require(groups == 1 or channels // groups % 8 == 0, "each group's output channels are not a multiple of 8")
+        images = (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1]) if window else (x.size // depth, 1, 1, depth)
+        # The pipeline pads with copies of a stored zero point.
+        is_staged = groups == 1 and (zero.is_host_constant or not window or not window.is_padded)
+        is_staged = is_staged and is_pipelined(self._machine, images, channels, window or Window(), 1)
+        packed, repeats = self._packed_for_gpu(self._machine, weights, window or Window(), is_staged)
+        corrections = [zero, Value.constant((channels,), "int32", weights.centred_sums)]
+        if zero.is_host_constant:
+            corrections = [Value.of_array(zero.array.repeat(16)), corrections[1]] if zero.array.any() else []
+        settings = {"channels": channels, "repeats": repeats} | ({"window": window, "groups": groups} if window else {})
+        implementation = "pipelined_" * is_staged + ("convolution" if window else "matmul")
+        return replace(node, inputs=[x, packed, *corrections], attributes=settings, implementation=implementation)
+
+
+def _packed_for_gpu(machine: Machine, weights: Weights, window: Window, is_staged: bool) -> tuple[Value, int]:
+    """The weights less their zero points, as the sum of one or more int8 filters that follow each other in depth."""
+    given = (*weights.shape[:2], *window.kernel)
+    centred = Value.constant(given, "int16", lambda: weights.centred().astype(np.int16).reshape(given))
+    centred = folded_filters(centred, window) if is_staged and is_folded(given[1]) else centred
+    extremes = weights.centred() if weights.zeros().any() else np.zeros(1)
+    repeats = max(math.ceil(extremes.max() / 127), math.ceil(extremes.min() / -128), 1)
+    shape = (*centred.shape[:2], repeats * centred.shape[2], centred.shape[3])
+    packing = in_stages(machine, (2, 3, 1, 0), 1) if is_staged else Packing((0, 2, 3, 1))
+
+    def load() -> Array:
+        whole = centred.array
+        shares = np.concatenate([(whole + turn) // repeats for turn in range(repeats)], axis=2)
+        return np.asarray(packing.pack(shares.astype(np.int8)))
+
+    packed_shape = packing.packed_shape(shape) if is_staged else (shape[0], math.prod(shape[1:]))
+    packed = Value.constant(packed_shape, "int8", lambda: load().reshape(packed_shape))
+    return replace(packed, name=weights.steps.name), repeats
 
 
 def _is_rectified(steps: Value, zero: Value) -> bool:

@@ -12,6 +12,7 @@ from modelkiln.compiler.builder import Builder
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.shapes import PLACEMENT, window_over
+from modelkiln.compiler.staged_weights import folded_filters, in_stages, is_folded, is_pipelined
 from modelkiln.compiler.weights import WeightLimits
 from modelkiln.kernels import packing
 from modelkiln.kernels.cpu import gathered, winograd
@@ -36,9 +37,9 @@ def choose_product_kernels(graph: Graph, machine: Machine) -> Graph:
 class _Chooser:
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._machine, self._limits = machine, WeightLimits(graph)
-        self._multiplies_float16 = machine.multiplies_float16 and graph.uses_float16
+        self._uses_float16 = graph.uses_float16
         # The steps of an unrolled loop share their filters.
-        self._flat_filters = functools.cache(_flat_filters)
+        self._flat_filters, self._folded_filters = functools.cache(_flat_filters), functools.cache(folded_filters)
 
     def conv(self, node: Node) -> list[Node]:
         x, w, bias = map(node.input, range(3))
@@ -57,11 +58,20 @@ class _Chooser:
             x, w = _stacked_slices(builder, x, window, groups), self._flat_filters(w)
         window = window.in_two_dimensions()
         images = (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1])
-        implementation, layout = self._convolution(images, w, window, groups)
+        layout: Packing
+        if groups == 1 and self._is_pipelined(images, w, w.shape[0], window):
+            w = self._folded_filters(w, window) if is_folded(images[-1]) else w
+            implementation, layout = "pipelined_convolution", in_stages(self._machine, (*range(2, w.rank), 1, 0), 2)
+        else:
+            implementation, layout = self._convolution(images, w, window, groups)
         settings = {"channels": w.shape[0], "groups": groups, "window": window, "packing": layout}
         epilogue = epilogue_steps.affine(bias=addend)
         chosen = replace(node, inputs=[x, w], attributes=settings, implementation=implementation)
         return [*builder.nodes, replace(chosen, epilogue=epilogue, channel_axis=1)]
+
+    def _is_pipelined(self, images: Shape, weights: Value, channels: int, window: Window) -> bool:
+        is_half = weights.dtype == "float16" or self._uses_float16
+        return is_half and weights.is_host_constant and is_pipelined(self._machine, images, channels, window, 2)
 
     def _convolution(self, images: Shape, w: Value, window: Window, groups: int) -> tuple[str, Packing]:
         machine, channels, depth, order = self._machine, w.shape[0], images[-1], (*range(2, w.rank), 1, 0)
@@ -108,6 +118,9 @@ class _Chooser:
         require(self._has_room_for_panels(b, channels), _TOO_MUCH_PADDING)
         settings = {"channels": channels, "packing": packing.for_product(self._machine, b.shape, order, b.rank - 2)}
         chosen = replace(node, inputs=[a, b], attributes=settings, implementation="matmul")
+        if b.rank == 2 and self._is_pipelined((a.size // a.shape[-1], 1, 1, a.shape[-1]), b, channels, Window()):
+            settings["packing"] = in_stages(self._machine, order, 2)
+            chosen = replace(chosen, implementation="pipelined_matmul")
         if b.rank == 2 and (halves := self._in_float16(b, order)):
             chosen = replace(chosen, attributes=settings | {"packing": halves}, implementation="float16_product")
         return replace(chosen, epilogue=SUM, channel_axis=node.output.rank - 1)
@@ -115,7 +128,8 @@ class _Chooser:
     def _in_float16(self, weights: Value, order: Shape) -> Packing | None:
         """The packing for a product in float16 arithmetic, if the machine has that and the user allows it."""
         channels = weights.shape[order[-1]]
-        if not self._multiplies_float16 or not weights.is_host_constant or weights.size > channels * gathered.DEEPEST:
+        is_allowed = self._machine.multiplies_float16 and self._uses_float16
+        if not is_allowed or not weights.is_host_constant or weights.size > channels * gathered.DEEPEST:
             return None
         return Packing(order, 2 * PANEL if -channels % (2 * PANEL) < PANEL else PANEL, run=1)
 

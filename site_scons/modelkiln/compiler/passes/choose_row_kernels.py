@@ -4,13 +4,18 @@ from dataclasses import replace
 
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
 from modelkiln.compiler.ir import Graph, Node
-from modelkiln.kernels import rows
+from modelkiln.kernels.cpu import rows as cpu_rows
+from modelkiln.kernels.cuda import rows as cuda_rows
 from modelkiln.kernels.machine import Machine
+
+
+def longest_row(machine: Machine) -> int:
+    return cuda_rows.LONGEST_ROW if machine.runs_cuda else cpu_rows.LONGEST_ROW
 
 
 def choose_row_kernels(graph: Graph, machine: Machine) -> Graph:
     def require_rows(node: Node, default_axis: int) -> None:
-        x, longest = node.inputs[0], rows.longest_row(machine)
+        x, longest = node.inputs[0], longest_row(machine)
         require(
             x.rank and node.attributes.get("axis", default_axis) in (-1, x.rank - 1), "its axis is not the last one"
         )

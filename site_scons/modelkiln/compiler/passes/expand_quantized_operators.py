@@ -49,15 +49,20 @@ def expand_quantized_operators(graph: Graph, machine: Machine) -> Graph:
             return _in_floats(builder, op, _OPERANDS.get(op, 0)) if is_plain else None
         return None
 
-    return graph.rewritten(rewrite) if machine.runs_c else graph
+    return graph.rewritten(rewrite) if machine.language else graph
 
 
 def quantize_dynamically(builder: Builder, x: Value) -> list[Value]:
     """DynamicQuantizeLinear's bytes, scale and zero point."""
     extremes = builder.add("Extremes", [x], elementwise.extremes_shape(x.size))
     builder.nodes[-1].implementation = "extremes"
-    kernels = (elementwise.byte_parameter(extremes.shape[0], is_scale) for is_scale in (True, False))
-    scale, zero = (builder.reshape(builder.kernel(kernel, extremes), ()) for kernel in kernels)
+
+    def parameter(dtype: str) -> Value:
+        found = builder.add("ByteParameter", [extremes], (1,), dtype, is_scale=dtype == "float32")
+        builder.nodes[-1].implementation = "byte_parameter"
+        return builder.reshape(found, ())
+
+    scale, zero = parameter("float32"), parameter("uint8")
     return [builder.add("QuantizeLinear", [x, scale, zero], x.shape, "uint8"), scale, zero]
 
 

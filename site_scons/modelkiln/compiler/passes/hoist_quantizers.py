@@ -21,7 +21,7 @@ def hoist_quantizers(graph: Graph, machine: Machine) -> Graph:
         builder = Builder(node)
         return builder.replacement(_as_bytes(builder, node.inputs[0], wanted))
 
-    return graph.rewritten(rewrite) if machine.runs_c else graph
+    return graph.rewritten(rewrite) if machine.language else graph
 
 
 def _moved_operands(node: Node) -> list[Value]:

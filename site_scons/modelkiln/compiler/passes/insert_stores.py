@@ -14,6 +14,9 @@ def insert_stores(graph: Graph, machine: Machine) -> Graph:
     def rewrite(node: Node) -> list[Node] | None:
         if node.implementation or node.kind in ("MaxPool", "Reshape", "Split", "Transpose") or not node.output:
             return None
+        source = node.inputs[0].producer if node.kind == "Slice" and machine.runs_cuda else None
+        if source and source.implementation:  # Our kernels read such a slice in place.
+            return None
         builder, output = Builder(node), node.output
         if output.is_channels_last and output.uses > 1:
             # tinygrad stores a value with several readers in the order of its axes, which each reader must then undo.

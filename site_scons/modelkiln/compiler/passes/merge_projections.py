@@ -18,7 +18,7 @@ def merge_projections(graph: Graph, machine: Machine) -> Graph:
     groups: dict[Node | None, list[Node]] = {}
     for node in graph.nodes:
         products = [_projection(value) for value in node.inputs] if node.implementation == "attention" else [None]
-        if len(set(filter(None, products))) == 3 and len({each.inputs[0] for each in products if each}) == 1:
+        if len(set(filter(None, products))) == 3 and len({(p.inputs[0], p.implementation) for p in products if p}) == 1:
             groups |= {each: [*filter(None, products)] for each in products}
     replacements: dict[Node, list[Node]] = {}
 

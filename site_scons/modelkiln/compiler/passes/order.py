@@ -5,7 +5,11 @@ from collections.abc import Callable
 from modelkiln.compiler.ir import Graph
 from modelkiln.compiler.passes.assign_layouts import assign_layouts
 from modelkiln.compiler.passes.build_kernels import build_kernels
-from modelkiln.compiler.passes.choose_elementwise_kernels import choose_dequantizers, choose_quantizers
+from modelkiln.compiler.passes.choose_elementwise_kernels import (
+    choose_dequantizers,
+    choose_quantizers,
+    fuse_picture_quantizers,
+)
 from modelkiln.compiler.passes.choose_image_kernels import choose_image_kernels
 from modelkiln.compiler.passes.choose_integer_kernels import choose_integer_kernels
 from modelkiln.compiler.passes.choose_low_bit_kernels import choose_low_bit_kernels
@@ -26,6 +30,7 @@ from modelkiln.compiler.passes.recognize_group_norms import recognize_group_norm
 from modelkiln.compiler.passes.recognize_layer_norms import recognize_layer_norms
 from modelkiln.compiler.passes.split_quantized_lstms import split_quantized_lstms
 from modelkiln.compiler.passes.split_transposed_convolutions import split_transposed_convolutions
+from modelkiln.compiler.passes.tabulate_activations import tabulate_activations
 from modelkiln.compiler.passes.transpose_outputs import transpose_outputs
 from modelkiln.kernels.machine import Machine
 
@@ -52,6 +57,8 @@ PASSES: list[Pass] = [
     move_scales,
     fuse_epilogues,
     choose_quantizers,
+    fuse_picture_quantizers,
+    tabulate_activations,
     fuse_attention,
     merge_projections,
     # Improve the nodes that are left to tinygrad.

@@ -6,7 +6,7 @@ result = centred / sqrt(mean(centred ** 2) + epsilon) * scale + bias
 
 from modelkiln.compiler.declining import Declined, kernel_types, require
 from modelkiln.compiler.ir import Graph, Node, Value
-from modelkiln.kernels import rows
+from modelkiln.compiler.passes.choose_row_kernels import longest_row
 from modelkiln.kernels.machine import Machine
 
 
@@ -16,7 +16,7 @@ def recognize_layer_norms(graph: Graph, machine: Machine) -> Graph:
             return None
         matched: list[Node] = []
         try:
-            return [_layer_norm(node, matched, rows.longest_row(machine))]
+            return [_layer_norm(node, matched, longest_row(machine))]
         except Declined as reason:
             if any(each.kind == "Sqrt" for each in matched):
                 node.why_no_kernel = f"it resembles a layer norm, but {reason}"
@@ -25,7 +25,7 @@ def recognize_layer_norms(graph: Graph, machine: Machine) -> Graph:
     return graph.rewritten(rewrite)
 
 
-def _layer_norm(last: Node, matched: list[Node], longest_row: int) -> Node:
+def _layer_norm(last: Node, matched: list[Node], longest: int) -> Node:
     """Match the formula backwards from its last node, adding each node to `matched`."""
 
     def operands(value: Value, kind: str) -> list[Value]:
@@ -46,9 +46,7 @@ def _layer_norm(last: Node, matched: list[Node], longest_row: int) -> Node:
     # Some exporters compute the centred tensor twice.
     require(base is centred or operands(base, "Sub") == [x, mean], "it squares another tensor")
     require(operands(mean, "ReduceMean")[0] is x and x.is_live, "it subtracts another tensor's mean")
-    require(
-        x.shape == last.output.shape and x.rank and 1 < x.shape[-1] <= longest_row, "its rows do not fit our kernel"
-    )
+    require(x.shape == last.output.shape and x.rank and 1 < x.shape[-1] <= longest, "its rows do not fit our kernel")
     are_vectors = all(not each.is_live and each.shape == x.shape[-1:] for each in (scale, bias))
     require(are_vectors, "its scale or bias is not a constant vector")
     are_numbers = all(each.is_host_constant and each.shape in ((), (1,)) for each in (exponent, epsilon))

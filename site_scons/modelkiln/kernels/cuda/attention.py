@@ -26,11 +26,11 @@ _ATTENTION = """
     #pragma unroll 4
     for (int step = 0; step < (DEPTH + STEP - 1) / STEP; step++) {
       auto query = [&](int row) {
-        return run_from<Q_IN_RUNS>(q, step * STEP + quarter * RUN, [&](int d) {
+        return run_from<Q_PIECE>(q, step * STEP + quarter * RUN, [&](int d) {
           return d < DEPTH ? Q_AT(head, min(first + row, QUERIES - 1), d) : -1;
         }, unmoved);
       };
-      multiply_step(sums, query(line), query(line + 8), run_from<K_IN_RUNS>(k, step * STEP + quarter * RUN, [&](int d) {
+      multiply_step(sums, query(line), query(line + 8), run_from<K_PIECE>(k, step * STEP + quarter * RUN, [&](int d) {
         return d < DEPTH ? K_AT(head, min(keys + line, KEYS - 1), d) : -1;
       }, unmoved));
     }
@@ -55,7 +55,7 @@ _ATTENTION = """
     for (int step = 0; step < PADDED / STEP; step++) {
       const int start = step * STEP + quarter * RUN;
       auto shares = [&](int row) { return packed([&](int i) { return rounded(scores[row][start + i]); }); };
-      multiply_step(sums, shares(line), shares(line + 8), run_from<V_IN_RUNS>(v, start, [&](int key) {
+      multiply_step(sums, shares(line), shares(line + 8), run_from<V_PIECE>(v, start, [&](int key) {
         return KEYS == PADDED || key < KEYS ? V_AT(head, min(columns + line, WIDTH - 1), key) : -1;
       }, unmoved));
     }
@@ -80,8 +80,7 @@ def attend(machine: Machine, q: Strided, k: Strided, v: Strided, dtype: str, epi
     all_heads, heads = math.prod(leading), leading[-1] if len(leading) > 1 else 1
     operands, run = {"Q": q, "K": k, "V": v}, fragments.run_length(dtype)
     constants = {"QUERIES": queries, "KEYS": keys, "DEPTH": depth, "WIDTH": width, "HEADS": heads}
-    constants |= {f"{name}_IN_RUNS": operand.is_in_runs(run) for name, operand in operands.items()}
-    indices = "".join(f"#define {name}_AT(head, row, at) ({_index(operand)})\n" for name, operand in operands.items())
+    constants |= {f"{name}_PIECE": run if operand.is_in_runs(run) else 1 for name, operand in operands.items()}
     return Kernel(
         name_of("attention", all_heads, queries, keys, f"k{depth}"),
         _ATTENTION,
@@ -89,10 +88,18 @@ def attend(machine: Machine, q: Strided, k: Strided, v: Strided, dtype: str, epi
         epilogue.dtype,
         {**dict.fromkeys("qkv", dtype), **epilogue.inputs},
         constants,
-        preamble=epilogue.source(machine, "scores[row][key]") + indices + fragments.source(machine, dtype),
+        preamble=epilogue.source(machine, "scores[row][key]")
+        + index_macros(q, k, v)
+        + fragments.source(machine, dtype),
         operations=2 * all_heads * queries * keys * (depth + width),
         grid=Grid(all_heads * -(-queries // _QUERIES), _THREADS),
     )
+
+
+def index_macros(*operands: Strided) -> str:
+    """`Q_AT`, `K_AT` and `V_AT`, which find an element by its head and its last two indices."""
+    pairs = zip("QKV", operands, strict=True)
+    return "".join(f"#define {name}_AT(head, row, at) ({_index(operand)})\n" for name, operand in pairs)
 
 
 def _index(operand: Strided) -> str:

@@ -39,7 +39,7 @@ def program_for(kernel: Pending, choice: str) -> Any:
 def _program(ast: Any, renderer: Any, choice: str) -> Any:
     if ours := launch.kernel_in(ast):
         return launch.compiled(ast, renderer, settings_in(choice, ours.options))
-    nvrtc.make_repeatable(renderer)
+    nvrtc.adjust(renderer)
     try:
         if (opts := _our_default(ast, renderer) if choice == DEFAULT else opts_in(choice)) is not None:
             return generate(ast.replace(arg=replace(ast.arg or KernelInfo(), opts_to_apply=opts)), renderer)

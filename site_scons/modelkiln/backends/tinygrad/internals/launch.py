@@ -19,7 +19,7 @@ from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, KERNELS, uses
 from modelkiln.kernels.kernel import Grid, Kernel, Load
 from modelkiln.kernels.machine import Machine
-from modelkiln.native import compilers
+from modelkiln.native import compilers, cuda_driver
 from modelkiln.toolchain.cpu import CPU_VARIABLE, X86_LEVELS, choose_cpu
 from modelkiln.workers.process import forks
 
@@ -46,9 +46,13 @@ def machine() -> Machine:
     renderer = Device[device].renderer
     if device == "CPU":
         return _cpu(architecture_of(renderer))
-    if type(renderer).__name__ != "CUDARenderer" or int("".join(filter(str.isdigit, architecture_of(renderer)))) < 80:
+    capability = int("".join(filter(str.isdigit, architecture_of(renderer))))
+    if type(renderer).__name__ != "CUDARenderer" or capability < 80:
         return Machine(device, None, "our CUDA kernels need NVRTC, and an Ampere or later GPU")
-    return Machine.cuda(bool(getattr(helpers, "ALLOW_TF32", False)))
+    processors = cuda_driver.attribute(cuda_driver.PROCESSORS, 0)
+    # Before CUDA 13, a kernel can declare only 48 KiB, and tinygrad launches none with more.
+    has_warpgroups = capability == 90 and compilers.nvrtc_version() >= (13, 0)
+    return Machine.cuda(processors, has_warpgroups, bool(getattr(helpers, "ALLOW_TF32", False)))
 
 
 def _cpu_name(architecture: str) -> str:

@@ -28,7 +28,7 @@ PATCHES = {
     "tinygrad.engine.realize:optimize_local_size": "the same, until April 2026",
     "tinygrad.nn.onnx:OnnxRunner.__call__": "compare a script's calls of a model with the oracle",
     "tinygrad.nn.onnx:OnnxRunner.__init__": "see which ONNX file a script runs",
-    "tinygrad.renderer.cstyle:CUDARenderer.render": "make NVRTC's output repeatable",
+    "tinygrad.renderer.cstyle:CUDARenderer.render": "make NVRTC's output repeatable, and let kernels start early",
     "tinygrad.runtime.ops_qcom:QCOMDevice": "run qcom-ir3 kernels on the host",
     "tinygrad.runtime.support.compiler_mesa:IR3Compiler.compile": "clear the pointers in Mesa's output",
     "tinygrad.tensor:Tensor._buffer": "refuse to freeze an input that Python reads during a trace",

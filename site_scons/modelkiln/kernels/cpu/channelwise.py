@@ -1,10 +1,10 @@
-"""Depthwise convolutions and pools on channels-last images, for a CPU or a GPU. They never mix channels."""
+"""Depthwise convolutions and pools on channels-last images. They never mix channels."""
 
 import math
 from dataclasses import replace
 
-from modelkiln.kernels.epilogue import SUM, Epilogue, Expression
-from modelkiln.kernels.kernel import BYTES, C_TYPES, FULL_WIDTH, Array, Grid, Kernel, name_of
+from modelkiln.kernels.epilogue import SUM, Epilogue
+from modelkiln.kernels.kernel import BYTES, C_TYPES, FULL_WIDTH, Array, Kernel, name_of
 from modelkiln.kernels.machine import Machine
 from modelkiln.kernels.window import Window
 
@@ -79,46 +79,11 @@ _IN_STRIPS = """
     }
   }
 """
-# Each thread computes RUN neighbouring channels of one pixel.
-_BY_CHANNEL_ON_GPU = """
-  const unsigned at = (blockIdx.x * THREADS + threadIdx.x) * RUN, pixel = at / CHANNELS, first = at % CHANNELS;
-  if (pixel >= PIXELS) return;
-  const int image = pixel / (OUT_H * OUT_W), top = (int)(pixel / OUT_W % OUT_H) * STRIDE_H - PAD_H;
-  const int left = (int)(pixel % OUT_W) * STRIDE_W - PAD_W;
-  struct __align__(sizeof(ELEMENT) * RUN) Taps { ELEMENT of[RUN]; };
-  struct __align__(sizeof(ELEMENT) * RUN / COPIES_IN_RUN) Values { ELEMENT of[RUN / COPIES_IN_RUN]; };
-  float sums[RUN];
-  for (int c = 0; c < RUN; c++) sums[c] = START;
-  #pragma unroll (KERNEL_H * KERNEL_W <= 9 ? 9 : KERNEL_W <= 9 ? KERNEL_W : 4)
-  for (int tap = 0; tap < KERNEL_H * KERNEL_W; tap++) {
-    unsigned row = top + tap / KERNEL_W * DILATION_H, column = left + tap % KERNEL_W * DILATION_W;
-    bool inside = row < IN_H && column < IN_W;
-    // Loading in any case lets all the taps wait for memory together.
-    Values from = *(const Values *)(x + (inside ? (image * IN_H + row) * IN_W + column : 0) * IN_C + first / COPIES);
-    LOAD_TAPS(tap * CHANNELS + first)
-    for (int c = 0; c < RUN; c++) {
-      float value = from.of[c / COPIES], next = STEP(sums[c], value, c);
-      sums[c] = inside ? next : sums[c];
-    }
-  }
-  for (int c = 0; c < RUN; c++) EPILOGUE(sums[c], first + c, at + c)
-"""
-_THREADS, _MANY_OUTPUTS = 128, 1 << 17
 # Each of these defines a reduction: its initial value, START, and how STEP adds one tap of the window.
 _WEIGHTED_SUM = "#define START 0\n#define STEP(sum, value, at) sum + value * weights[at]"
-_WEIGHTED_SUM_ON_GPU = """#define START 0
-#define LOAD_TAPS(at) Taps taps = *(const Taps *)(weights + at);
-#define STEP(sum, value, c) sum + value * taps.of[c]"""
-_PLAIN_SUM = """#define START 0
-#define LOAD_TAPS(at)
-#define STEP(sum, value, at) sum + value"""
-_MAXIMUM_ON_GPU = """#define START __int_as_float(0xff800000)
-#define LOAD_TAPS(at)
-#define STEP(most, value, c) value > most || value != value ? value : most"""
+_PLAIN_SUM = "#define START 0\n#define STEP(sum, value, at) sum + value"
 _MAXIMUM = """#define START -__builtin_inff()
 #define STEP(most, value, at) (value > most) | (value != value) ? value : most"""
-
-
 _MAXIMUM_OF_BYTES = """#define START ((INPUT)-1 < 0 ? -128 : 0)
 #define STEP(most, value, at) value > most ? value : most"""
 # Sums of up to this many products of centred bytes are whole numbers that a float32 holds exactly.
@@ -130,12 +95,11 @@ def depthwise(machine: Machine, x: Array, weights: Array, window: Window, epilog
 
     If `x` holds bytes, the next input is their zero point, as it is for an average pool.
     """
-    reduction = _WEIGHTED_SUM_ON_GPU if machine.runs_cuda else _WEIGHTED_SUM
-    kernel = _by_channel(machine, "depthwise", reduction, x, weights, window, epilogue)
+    kernel = _by_channel(machine, "depthwise", _WEIGHTED_SUM, x, weights, window, epilogue)
     _, _, width, channels = kernel.shape
     copies = channels // x.shape[-1]
     is_narrow = window.kernel[1] <= 9 and max(window.dilations[1], window.strides[1]) <= 4
-    if machine.runs_cuda or copies not in (1, 2, 4) or channels % 8 or not is_narrow:
+    if copies not in (1, 2, 4) or channels % 8 or not is_narrow:
         return kernel
     # The last strip overlaps the one before it, so prefer the lengths that repeat the least work.
     strips = sorted(range(1, min(width, 8) + 1), key=lambda length: -(-width // length) * (length + 3))
@@ -152,18 +116,13 @@ def depthwise(machine: Machine, x: Array, weights: Array, window: Window, epilog
 
 
 def max_pool(machine: Machine, x: Array, window: Window) -> Kernel:
-    reduction = _MAXIMUM_ON_GPU if machine.runs_cuda else _MAXIMUM_OF_BYTES if x.dtype in BYTES else _MAXIMUM
+    reduction = _MAXIMUM_OF_BYTES if x.dtype in BYTES else _MAXIMUM
     return _by_channel(machine, "max_pool", reduction, x, None, window, Epilogue(SUM, machine.working_type(x.dtype)))
 
 
 def average_pool(machine: Machine, x: Array, window: Window, epilogue: Epilogue) -> Kernel:
     """A pool that sums each window. Its epilogue must start with `averaged`."""
     return _by_channel(machine, "average_pool", _PLAIN_SUM, x, None, window, epilogue)
-
-
-def averaged(divisors: Array) -> Expression:
-    """An average pool's sum, divided by the number of cells in its window. There is one divisor for each pixel."""
-    return Expression("{0} / {array}[pixel % (OUT_H * OUT_W)]", (SUM,), divisors)
 
 
 def _by_channel(
@@ -193,11 +152,6 @@ def _by_channel(
         operations=2 * math.prod(shape) * math.prod(window.kernel),
         tasks=math.prod(shape[:2]),
     )
-    if machine.runs_cuda:
-        run = math.gcd(channels, 1 if copies > 2 else 4 if math.prod(shape) >= _MANY_OUTPUTS else 2)
-        constants |= {"RUN": run, "COPIES_IN_RUN": min(copies, run), "THREADS": _THREADS}
-        grid = Grid(-(-math.prod(shape) // (run * _THREADS)), _THREADS)
-        return replace(kernel, body=_BY_CHANNEL_ON_GPU, constants=constants, grid=grid)
     # A run of channels stays in registers for the whole window.
     runs = [run for run in range(min(channels, 64), 0, -1) if channels % run == 0 and (run % copies == 0 or run == 1)]
     return replace(kernel, tunables={"RUN": [run for run in runs if run % 8 == 0] or runs[:1]})
