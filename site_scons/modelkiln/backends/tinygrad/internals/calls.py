@@ -32,7 +32,7 @@ class Port:
         self._buffer = buffer = buffer_of(tensor)
         self._view: Array | None = None
         self._staging: Array | None = None
-        self._size = tensor.numel() * dtype.itemsize
+        self.size = tensor.numel() * dtype.itemsize
         self._spare: collections.deque[Array] = collections.deque(maxlen=1)
         # The arguments of a direct call that point into this port, each with its offset.
         self._pointers: list[tuple[ctypes.c_uint64, int]] = []
@@ -42,6 +42,11 @@ class Port:
         self._allocator = _copying_allocator(buffer)
         self._copies = tensor.device != "NPY" and (self._allocator is not None or hasattr(buffer, "copy_from"))
         self.is_fixed = self._view is not None or self._copies or not tensor.numel()
+
+    @property
+    def address(self) -> int:
+        """Where it lies on a CUDA device."""
+        return int(getattr(self._buffer._buf, "value", self._buffer._buf))
 
     def write(self, array: Array) -> None:
         """Copy in an array of the port's shape and dtype. The device must be idle."""
@@ -60,9 +65,9 @@ class Port:
 
     def enable_zero_copy(self, call: Callable[[], Any] | None) -> bool:
         """Let the kernel write a large output straight into the returned array. If True, `redirect` before a call."""
-        if isinstance(call, DirectCall) and self._view is not None and self._size >= LARGE_BYTES:
+        if isinstance(call, DirectCall) and self._view is not None and self.size >= LARGE_BYTES:
             offsets = ((pointer, pointer.value - self._view.ctypes.data) for pointer in call.pointers)
-            self._pointers = [(pointer, offset) for pointer, offset in offsets if 0 <= offset < self._size]
+            self._pointers = [(pointer, offset) for pointer, offset in offsets if 0 <= offset < self.size]
         return bool(self._pointers)
 
     def redirect(self) -> None:
@@ -88,9 +93,9 @@ class Port:
 
     def _unused_array(self) -> Array:
         """An array that nobody else holds. A large one takes the memory of one that the caller has dropped."""
-        if self._size < LARGE_BYTES:
+        if self.size < LARGE_BYTES:
             return np.empty(self.shape, self.dtype)
-        memory = self._spare.pop() if self._spare else np.empty(self._size + ALIGNMENT, np.uint8)
+        memory = self._spare.pop() if self._spare else np.empty(self.size + ALIGNMENT, np.uint8)
         # Behind a memoryview, `flat` and not `memory` is the base that every later view keeps alive.
         flat = np.frombuffer(memory.data, self.dtype, math.prod(self.shape), -memory.ctypes.data % ALIGNMENT)
         weakref.finalize(flat, self._spare.append, memory).atexit = False  # the caller may still hold it then

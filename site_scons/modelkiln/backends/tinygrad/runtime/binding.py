@@ -1,7 +1,7 @@
 """A loaded model or warp with buffers of its own, which every call reuses."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,11 @@ from modelkiln.backends.tinygrad.internals.buffers import (
     to_tensor,
 )
 from modelkiln.backends.tinygrad.internals.calls import DirectCall, Port, is_synchronous, repeatable
+from modelkiln.backends.tinygrad.internals.cuda_calls import Observer, context_handle
 from modelkiln.backends.tinygrad.loader import Watched
+from modelkiln.backends.tinygrad.runtime.device_arrays import Borrowed, borrowed
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, Turns
+from modelkiln.backends.tinygrad.runtime.on_gpu import Context, GraphCall
 from modelkiln.backends.tinygrad.runtime.ports import (
     frames_wanted,
     refusals_of,
@@ -30,6 +33,7 @@ from modelkiln.backends.tinygrad.runtime.ports import (
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
 from modelkiln.backends.tinygrad.runtime.threads import Team
 from modelkiln.base.errors import KilnError
+from modelkiln.native.cuda_graph import Copy, Launch
 
 
 class Binding:
@@ -52,6 +56,11 @@ class Binding:
         self._busy_devices: list[Any] = []
         self._redirected: list[Port] = []
         self._refusal_number: Port | None = None
+        is_on_cuda = any(port.tensor.device == "CUDA" for port in self.inputs.values())
+        self._gpu = Context(handle) if is_on_cuda and (handle := context_handle()) else None
+        self._counts = {padding["count"] for padding in (self._counts_of or {}).values()}
+        # If set, this replaces all of `_call`.
+        self._graph_call: Callable[[list[tuple[Port, Any]], bool], dict[Any, Any]] | None = None
 
     def _allocate(self, artifact: Mapping[Any, Any], state: Mapping[str, str]) -> None:
         self._state = state
@@ -70,12 +79,14 @@ class Binding:
             if name not in self._shared.values()
         }
 
-    def call(self, arrays: Mapping[str, Any], threads: int | None) -> dict[str, Array]:
+    def call(self, arrays: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
         try:
-            given = self._conformed(arrays)
             self._turns.refuse_if_lost()
+            given = self._conformed(arrays)
             with self._turns.lock:
-                if self._is_private:
+                if self._gpu:
+                    outputs = self._call_on_gpu(self._gpu, given)
+                elif self._is_private:
                     outputs = self._call(given, threads)
                 else:
                     with TINYGRAD, contextlib.nullcontext() if self._repeat else self._turns.allocating():
@@ -96,17 +107,42 @@ class Binding:
                 port.write(np.zeros(port.shape, port.dtype))
                 Device[port.tensor.device].synchronize()
 
-    def _conformed(self, arrays: Mapping[str, Any]) -> list[tuple[Port, Array]]:
+    def _conformed(self, arrays: Mapping[str, Any]) -> list[tuple[Port, Any]]:
         """Every input is examined before any is written, so that a refused call leaves the state as it was."""
         if arrays.keys() != self._required:
             require_names("input", self.inputs, {**arrays, **self._state})
         given = []
         for name, array in arrays.items():
             port = self.inputs[name]
-            if type(array) is not np.ndarray or array.shape != port.shape or array.dtype != port.dtype:
+            if type(array) is not np.ndarray and (on_gpu := borrowed(name, array, port.shape, port.dtype)):
+                if not self._gpu:
+                    raise KilnError(f'input "{name}" is on a GPU', "Copy it to the host, or build for the cuda target.")
+                array = on_gpu
+            elif type(array) is not np.ndarray or array.shape != port.shape or array.dtype != port.dtype:
                 array = conform(name, array, port.shape, port.dtype.name, self._frames_wanted.get(name, ""))
             given.append((port, array))
         return given
+
+    def _call_on_gpu(self, gpu: Context, given: list[tuple[Port, Any]]) -> dict[str, Any]:
+        """If any input is on the GPU, the outputs stay there."""
+        if stays := any(type(array) is Borrowed for _, array in given):
+            gpu.wait_for_callers_arrays()
+        if self._graph_call:
+            outputs = self._graph_call(given, stays)
+            if self._refusal_number:
+                refuse_if_invalid(self._refusals, outputs.pop(None))
+            return outputs
+        with TINYGRAD:
+            gpu.make_current()
+            outputs = self._call([(port, a.numpy() if type(a) is Borrowed else a) for port, a in given], None)
+        return {name: gpu.uploaded(a) if stays and name not in self._counts else a for name, a in outputs.items()}
+
+    def _repeat_as_graph(self, gpu: Context, steps: Sequence[Launch | Copy]) -> None:
+        outputs: dict[Any, Port] = {name: self._outputs[name] for name in self._output_names}
+        outputs |= {None: self._refusal_number} if self._refusal_number else {}
+        self._graph_call = GraphCall(gpu, steps, self.inputs.values(), outputs, {None, *self._counts})
+        if isinstance(self._function, Watched):
+            self._graph_call = self._function.around(self._graph_call)
 
     def _call(self, given: list[tuple[Port, Array]], threads: int | None) -> dict[str, Array]:
         for port, array in given:
@@ -133,7 +169,9 @@ class Binding:
             self._outputs[output] = Port(alias(self.inputs[name].tensor), self.inputs[name].dtype)
         if not self._returns_output:
             keywords["output_buffers"] = {name: self._outputs[name].tensor for name in self._output_names}
-        result = self._function(**keywords)
+        observer = Observer()
+        with observer.observing() if self._gpu and not self._repeat else contextlib.nullcontext():
+            result = self._function(**keywords)
         if self._returns_output and not isinstance(result, Tensor):
             raise KilnError("this capture returns no single Tensor", "Use modelkiln.load, and call it yourself.")
         if self._refusals:
@@ -147,6 +185,8 @@ class Binding:
         ports = [*self.inputs.values(), *self._outputs.values(), *filter(None, [self._refusal_number])]
         devices = {port.tensor.device for port in ports}
         self._busy_devices = [Device[name] for name in sorted(devices) if not is_synchronous(name)]
+        if self._gpu and observer.steps and devices == {"CUDA"} and self._repeat and self._outputs and not self._copied:
+            self._repeat_as_graph(self._gpu, observer.steps)
         if isinstance(self._repeat, DirectCall):  # from now on, no call goes through the device's queue
             while self._busy_devices:
                 self._busy_devices.pop().synchronize()

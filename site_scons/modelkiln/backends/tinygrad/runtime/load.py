@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.backends.tinygrad.constants import nanoseconds
+from modelkiln.backends.tinygrad.internals.cuda_calls import sharing_the_primary_context
 from modelkiln.backends.tinygrad.internals.private_memory import allocating_privately
 from modelkiln.backends.tinygrad.internals.unpickle import loader_errors, tree_in_use, unpickle
 from modelkiln.backends.tinygrad.loader import buffer_of, watch
@@ -74,7 +75,11 @@ def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:
 
             avoid_unusable_disk_cache()
         is_on_cpu = bool(tree) and details.get("device", "CPU") == "CPU" and details.get("target") != "cpu-hcq"
-        with TINYGRAD, allocating_privately() if is_on_cpu else contextlib.nullcontext():
+        is_on_cuda = bool(tree) and details.get("device") == "CUDA"
+        manner = (
+            allocating_privately if is_on_cpu else sharing_the_primary_context if is_on_cuda else contextlib.nullcontext
+        )
+        with TINYGRAD, manner():
             return unpickle(path, details.get("device"), is_first_use), details
 
     with TINYGRAD:

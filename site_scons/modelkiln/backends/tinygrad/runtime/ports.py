@@ -65,6 +65,7 @@ def trimmed(outputs: dict[str, Any], counts_of: Mapping[str, Mapping[str, Any]])
             raise KilnError(
                 f'output "{name}" has {count} entries, and room for {room}', "Build it with a larger bound."
             )
-        outputs[name] = outputs[name][(slice(None),) * axis + (slice(count),)]
+        first = getattr(outputs[name], "first", None)  # a DeviceArray's
+        outputs[name] = first(count, axis) if first else outputs[name][(slice(None),) * axis + (slice(count),)]
     counts = {padding["count"] for padding in counts_of.values()}
     return {name: array for name, array in outputs.items() if name not in counts}
