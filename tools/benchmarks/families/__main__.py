@@ -4,10 +4,12 @@
 
 A model is an ONNX file (CPU only; open sizes become 1), `bert`, `minilm`, `policy`, `decoder`, `lstm`, or a name in
 timm. Exporting needs torch and timm. On a CPU the peer is the faster of onnxruntime and OpenVINO, on as many threads.
-Install OpenVINO with `pip install --no-deps openvino`, which leaves out its telemetry. On a GPU the peer is PyTorch's
-CUDA graph, in float16 and in float32 with no TF32.
+Install OpenVINO with `pip install --no-deps openvino`, which leaves out its telemetry. `NAME@8` has a batch of 8.
 
-The quantized forms are for the CPU. `qdq`, `qoperator` and `dynamic` have int8 weights, whose products the peers
+On a GPU the peer is `torch.compile` in a CUDA graph, with no TF32, and a quantized model's peer is our float16 form.
+`modelkiln` is `Session` from and to PyTorch's tensors. In float16, `numpy` and the `pickle`'s own run are timed too.
+
+`qdq`, `qoperator` and `dynamic` have int8 weights, whose products the peers
 saturate on an x86 with no VNNI; with a `7` after the name the weights have 7 bits. `int4` is MatMulNBits.
 """
 
@@ -39,6 +41,8 @@ from tools.benchmarks.sampling import Failed
 
 _BOTH = ["efficientnet_b0", "fastvit_t12", "resnet50", "convnext_tiny", "bert", "minilm"]
 _SMALL = ["mobilenetv3_small_100", "regnety_004", "deit_tiny_patch16_224", "policy"]
+_VIT = "vit_base_patch16_224"
+_BATCHES = ["resnet50@32", "efficientnet_b0@32", "convnext_tiny@16", f"{_VIT}@16", "bert@16"]
 # The models that are timed by default, for each target and form.
 MODELS = {
     "cpu": {
@@ -48,7 +52,12 @@ MODELS = {
         "dynamic": ["bert", "minilm", "lstm"],
         "int4": ["minilm", "decoder"],
     },
-    "cuda": {"float16": _BOTH, "float32": _BOTH},
+    "cuda": {
+        "float16": [*_BOTH, "mobilenetv2_100", "swin_tiny_patch4_window7_224", _VIT, *_BATCHES],
+        "float32": ["resnet50", "convnext_tiny", "bert"],
+        "qdq": ["resnet50", "mobilenetv2_100", "efficientnet_b0", "minilm", *_BATCHES[:2]],
+        "dynamic": ["minilm"],
+    },
 }
 CPU_PEERS = ("onnxruntime", "openvino")
 # Right results differ by up to 4% of their norm in deep quantized models. Saturation adds up to 14% in the peers.
@@ -70,7 +79,7 @@ class Variant:
     @property
     def group(self) -> str:
         """The variants that are summarized together."""
-        return ("quantized" if self.form in FORMS else self.form) + self._suffix
+        return ("quantized" if self.form in FORMS else self.form) + ", batches" * ("@" in self.model) + self._suffix
 
     @property
     def _suffix(self) -> str:
@@ -116,31 +125,41 @@ def exported(model: str, form: str, args: argparse.Namespace) -> Path:
     return source
 
 
+def built(source: Path, name: str, checkout: Path, tree: Path | None, target: str) -> Entrant:
+    artifact, code = source.with_name(f"{source.stem}_{name}.pkl"), checkout.absolute() / "site_scons"
+    start = f"import runpy, sys; sys.path.insert(0, {str(code)!r}); runpy.run_module('modelkiln', None, '__main__')"
+    command: list[str | Path] = [
+        "model",
+        "--target",
+        target,
+        source,
+        artifact,
+        *([f"--compiler-tree={tree}"] if tree else []),
+    ]
+    # The GPU's lock lies in the temporary folder. These builds time nothing, so they may share the card.
+    # The contest compares their results. Oracles for so many batches would keep the GPU waiting.
+    with tempfile.TemporaryDirectory() as own:
+        run_python("-c", start, *command, *["--no-verify"] * (target == "cuda"), TMPDIR=own)
+    settings = {**subjects.plain_settings(target, tree), "NUM_CPU_THREADS": "1"}
+    return Entrant("session-on-gpu" if target == "cuda" else "session", artifact, settings)
+
+
 def prepare(model: str, form: str, lock: threading.Lock, args: argparse.Namespace) -> Case:
-    with lock:  # A model's quantized forms share one export.
+    with lock:  # A model's forms share exports.
         source = exported(model, form, args)
+        halves = exported(model, "float16", args) if args.target == "cuda" and form in FORMS else None
         inputs = random_inputs(onnx.load(source))
-    on_gpu = args.target == "cuda"
-    entrants = {}
     builds = {"modelkiln": (subjects.ROOT, None), "before": (args.before, None)}
-    for name, (checkout, tree) in (builds | {tree.name: (subjects.ROOT, tree) for tree in args.tree}).items():
-        if checkout:
-            artifact, code = source.with_name(f"{source.stem}_{name}.pkl"), checkout.absolute() / "site_scons"
-            start = (
-                f"import runpy, sys; sys.path.insert(0, {str(code)!r}); runpy.run_module('modelkiln', None, '__main__')"
-            )
-            command = ["model", "--target", args.target, source, artifact, *(["--compiler-tree", tree] if tree else [])]
-            # The GPU's lock lies in the temporary folder. These builds time nothing, so they may share the card.
-            with tempfile.TemporaryDirectory() as own:
-                run_python("-c", start, *command, TMPDIR=own)
-            settings = {**subjects.plain_settings(args.target, tree), "NUM_CPU_THREADS": "1"}
-            entrants[name] = Entrant("pickle" if on_gpu else "session", artifact, settings)
-    if on_gpu:
-        entrants["peer"] = Entrant("family-graph", model)
-    else:
+    builds |= {tree.name: (subjects.ROOT, tree) for tree in args.tree}
+    entrants = {name: built(source, name, root, tree, args.target) for name, (root, tree) in builds.items() if root}
+    if args.target == "cpu":
         entrants |= {name: Entrant(name, source, optional=True) for name in CPU_PEERS}
+    else:
+        entrants["peer"] = built(halves, form, subjects.ROOT, None, "cuda") if halves else Entrant("compiled", model)
+        ways = {"numpy": "session", "pickle": "pickle"} if form == "float16" else {}
+        entrants |= {name: dataclasses.replace(entrants["modelkiln"], kind=kind) for name, kind in ways.items()}
     noise = None if form not in FORMS else SATURATED_NOISE if f"{form}7" in FORMS else NOISE
-    return Case(inputs, entrants, 2e-2 if form == "float16" else 1e-3, noise)
+    return Case(inputs, entrants, 2e-2 if form == "float16" else 1e-3, noise, starts_early=args.target == "cuda")
 
 
 def ratio(figures: Json, who: str = "modelkiln", to: str = "peer") -> float:
@@ -161,12 +180,16 @@ def time_cases(cases: dict[str, Case], args: argparse.Namespace, report: Json) -
     """Time each case in new processes, which all start at once, and save the report as it grows."""
     with contextlib.ExitStack() as running:
         contests = {name: running.enter_context(Contest(case, args.folder)) for name, case in cases.items()}
-        for contest in contests.values():
-            contest.wait_for_imports()
+        for name, contest in list(contests.items()):
+            try:
+                contest.wait_for_imports()
+            except Failed as failure:
+                report["failed"][name] = str(failure)
+                contests.pop(name).close()
         for name, contest in contests.items():
             try:
                 with contest:
-                    measured = contest.measure(args.rounds, args.target == "cuda")
+                    measured = contest.measure(args.rounds, on_gpu=False)
                 figures = with_peer(measured, contest.left_out)
             except Failed as failure:
                 report["failed"][name] = str(failure)
@@ -187,7 +210,7 @@ def save(path: Path, report: Json) -> None:
 def summarize(report: Json, variants: list[Variant], who: str, to: str) -> None:
     for group in dict.fromkeys(variant.group for variant in variants):
         names = [variant.name for variant in variants if variant.group == group]
-        runs = {name: report["cases"][name] for name in names if name in report["cases"]}
+        runs = {name: each for name in names if (each := report["cases"].get(name)) and who in each[0]}
         if ratios := {name: statistics.median(ratio(run, who, to) for run in each) for name, each in runs.items()}:
             mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
             title, count = f"{group}: {who} over {to}", f"{len(ratios)} of {len(names)} cases"
@@ -235,13 +258,14 @@ def main() -> None:
                 report["failed"][variant.name] = str(failure)
             else:
                 cases[variant.name] = dataclasses.replace(build.result(), threads=variant.threads)
-        # A GPU's cases start together, as each imports torch. A CPU's are too many for that.
+        # A GPU's cases start together, as each peer takes long to compile. A CPU's are too many for that.
         batches = [cases] if args.target == "cuda" else [{name: case} for name, case in cases.items()]
         for batch in batches * args.runs:
             time_cases(batch, args, report)
     for name, cause in report["failed"].items():
         print(f"{name} failed: {cause}")
-    summarize(report, variants, "modelkiln", "peer")
+    for who in ("modelkiln", "numpy", "pickle"):
+        summarize(report, variants, who, "peer")
     for tree, to in itertools.product(args.tree, ("peer", "modelkiln")):
         summarize(report, variants, tree.name, to)
     save(args.report, report)

@@ -24,30 +24,31 @@ class EncoderLayer(nn.Module):  # type: ignore[misc]
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def forward(self, x: Any) -> Any:
-        heads = (project(x).view(1, TOKENS, HEADS, -1).transpose(1, 2) for project in self.projections)
-        attended = functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(1, TOKENS, -1)
+        heads = (project(x).view(len(x), TOKENS, HEADS, -1).transpose(1, 2) for project in self.projections)
+        attended = functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(x.shape)
         x = self.norms[0](x + self.merge(attended))
         return self.norms[1](x + self.feed(x))
 
 
 def make(name: str, dtype: str, device: str = "cpu") -> tuple[Any, Any]:
-    """The model and an input for it. Any other name than ours is timm's."""
+    """The model and an input for it. Any other name than ours is timm's. `resnet50@32` has a batch of 32."""
+    name, _, batch = name.partition("@")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     shape: tuple[int, ...]
     if width := ENCODER_WIDTHS.get(name):
-        model, shape = nn.Sequential(*(EncoderLayer(width) for _ in range(LAYERS))), (1, TOKENS, width)
+        model, shape = nn.Sequential(*(EncoderLayer(width) for _ in range(LAYERS))), (TOKENS, width)
     elif name == "policy":
         hidden = [layer for pair in ((48, 512), (512, 256), (256, 128)) for layer in (nn.Linear(*pair), nn.SiLU())]
-        model, shape = nn.Sequential(*hidden, nn.Linear(128, 12), nn.Tanh()), (1, 48)
+        model, shape = nn.Sequential(*hidden, nn.Linear(128, 12), nn.Tanh()), (48,)
     else:
         model = timm.create_model(name)
-        shape = (1, *model.pretrained_cfg["input_size"])
+        shape = model.pretrained_cfg["input_size"]
     # Biases and scales start as zeros and ones, which an exporter would share or drop.
     for vector in (parameter for parameter in model.parameters() if parameter.squeeze().ndim == 1):
         vector += 0.05 * torch.randn_like(vector)
     model = timm.utils.reparameterize_model(model.eval())
-    x = torch.randn(shape)
+    x = torch.randn(int(batch or 1), *shape)
     return model.to(device, getattr(torch, dtype)), x.to(device, getattr(torch, dtype))
 
 

@@ -34,6 +34,8 @@ class Case:
     # For a quantized model, in place of `tolerance`: the norm of the outputs' difference, over the output's norm.
     noise: float | None = None
     threads: int = 1
+    # Whether the contenders load as soon as they start, beside those of other cases.
+    starts_early: bool = False
 
 
 class Cases:

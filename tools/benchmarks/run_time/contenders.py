@@ -1,10 +1,11 @@
-"""One contender, given KIND SUBJECT THREADS INPUTS.npz OUTPUT.npy. It answers each input line with a turn's times.
+"""One contender, given KIND SUBJECT THREADS INPUTS.npz OUTPUT.npy [early]. It answers each line with a turn's times.
 
-The first answer is empty, and comes once it has imported its libraries. It opens no device before the second line.
+The first answer is empty. Unless it starts early, it loads nothing and opens no device before the second line.
 
 Inputs are already on the device, outputs stay there, and each call waits for it.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -44,6 +45,21 @@ def session(path: str, arrays: dict[str, Any], threads: int = 1) -> Contender:
 
     run = modelkiln.Session(path, threads=threads).run
     return lambda: run(**arrays), lambda: next(iter(run(**arrays).values()))
+
+
+def session_on_gpu(path: str, arrays: dict[str, Any]) -> Contender:
+    """From PyTorch's tensors to PyTorch's tensors, by DLPack."""
+    import torch
+
+    import modelkiln
+
+    run = (loaded := modelkiln.Session(path)).run
+    tensors = {name: torch.from_numpy(array.astype(loaded.inputs[name][1])).cuda() for name, array in arrays.items()}
+
+    def call() -> list[Any]:
+        return [torch.from_dlpack(output) for output in run(**tensors).values()]
+
+    return call, lambda: call()[0].cpu().numpy()
 
 
 def one_kernel(path: str, arrays: dict[str, Any]) -> Contender:
@@ -131,8 +147,8 @@ def torch_eager(weights: str, arrays: dict[str, Any], as_graph: bool = False) ->
     return _graph(model, image)
 
 
-def family_graph(name: str, arrays: dict[str, Any]) -> Contender:
-    """A model as a CUDA graph. cuDNN prefers images channels-last in float16, and in planes in float32."""
+def compiled(name: str, arrays: dict[str, Any]) -> Contender:
+    """A model through `torch.compile`, in a CUDA graph. cuDNN prefers images channels-last only in float16."""
     import torch
 
     from tools.benchmarks.families.models import make
@@ -141,7 +157,7 @@ def family_graph(name: str, arrays: dict[str, Any]) -> Contender:
     model, x = make(name, arrays["x"].dtype.name, "cuda")[0], torch.from_numpy(arrays["x"]).cuda()
     if x.ndim == 4 and x.dtype == torch.float16:
         model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
-    return _graph(model, x)
+    return _graph(torch.compile(model, dynamic=False), x)
 
 
 def _graph(model: Any, image: Any) -> Contender:
@@ -160,9 +176,10 @@ def _graph(model: Any, image: Any) -> Contender:
 THREADED = {"session": session, "onnxruntime": onnx_runtime, "openvino": open_vino}
 KINDS: dict[str, Callable[[str, dict[str, Any]], Contender]] = {
     "pickle": pickled,
+    "session-on-gpu": session_on_gpu,
     "one-kernel": one_kernel,
     "opencv": opencv,
-    "family-graph": family_graph,
+    "compiled": compiled,
     "torch": torch_eager,
     "torch-graph": lambda weights, arrays: torch_eager(weights, arrays, as_graph=True),
 }
@@ -182,15 +199,20 @@ def turn(call: Callable[[], Any]) -> list[float]:
 
 
 def main() -> None:
-    kind, subject, threads, inputs, result = sys.argv[1:]
-    if kind == "family-graph":
-        importlib.import_module("tools.benchmarks.families.models")
+    kind, subject, threads, inputs, result, *early = sys.argv[1:]
+
+    @functools.cache
+    def load() -> Contender:
+        arrays = dict(np.load(inputs))
+        return THREADED[kind](subject, arrays, int(threads)) if kind in THREADED else KINDS[kind](subject, arrays)
+
+    if early:
+        load()
     sys.stdin.readline()
     print([], flush=True)
     if not sys.stdin.readline():
         return
-    arrays = dict(np.load(inputs))
-    call, output = THREADED[kind](subject, arrays, int(threads)) if kind in THREADED else KINDS[kind](subject, arrays)
+    call, output = load()
     for _ in range(WARM_CALLS):
         call()
     np.save(result, output())

@@ -49,13 +49,12 @@ class Contender:
 
 
 @contextlib.contextmanager
-def _started(name: str, entrant: Entrant, threads: int, inputs: Path, result: Path) -> Iterator[Contender]:
+def _started(name: str, entrant: Entrant, case: Case, inputs: Path, result: Path) -> Iterator[Contender]:
     command = [sys.executable, "-m", "tools.benchmarks.run_time.contenders", entrant.kind, entrant.subject]
+    command += [str(case.threads), inputs, result, *["early"] * case.starts_early]
     environment, pipe = subjects.clean_environment() | entrant.settings, subprocess.PIPE
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            [*command, str(threads), inputs, result], env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True
-        )
+        process = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True)
         try:
             yield Contender(name, process, Path(log.name))
         finally:
@@ -74,7 +73,7 @@ class Contest(contextlib.ExitStack):
         self.left_out: dict[str, str] = {}
         np.savez(inputs := own / "inputs.npz", **case.inputs)
         self._contenders = {
-            name: self.enter_context(_started(name, entrant, case.threads, inputs, self._result))
+            name: self.enter_context(_started(name, entrant, case, inputs, self._result))
             for name, entrant in case.entrants.items()
         }
 
