@@ -30,6 +30,7 @@ from importlib import metadata
 from pathlib import Path
 
 import onnx
+import psutil
 
 from modelkiln.core.job import Json
 from tools.benchmarks import subjects
@@ -62,6 +63,8 @@ MODELS = {
 CPU_PEERS = ("onnxruntime", "openvino")
 # Right results differ by up to 4% of their norm in deep quantized models. Saturation adds up to 14% in the peers.
 NOISE, SATURATED_NOISE = 0.06, 0.2
+# The host's memory for one case's processes, while `torch.compile` works.
+GPU_CASE_BYTES = 10 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,6 +206,13 @@ def time_cases(cases: dict[str, Case], args: argparse.Namespace, report: Json) -
             save(args.report, report)
 
 
+def batches(cases: dict[str, Case], target: str) -> list[dict[str, Case]]:
+    """The cases that start together. A GPU's peers take long to compile, so there as many do as memory allows."""
+    room = psutil.virtual_memory().available // GPU_CASE_BYTES if target == "cuda" else 1
+    count = -(-len(cases) // max(room, 1))
+    return [dict([*cases.items()][first::count]) for first in range(count)]
+
+
 def save(path: Path, report: Json) -> None:
     path.write_text(json.dumps(report, indent=1) + "\n")
 
@@ -258,9 +268,7 @@ def main() -> None:
                 report["failed"][variant.name] = str(failure)
             else:
                 cases[variant.name] = dataclasses.replace(build.result(), threads=variant.threads)
-        # A GPU's cases start together, as each peer takes long to compile. A CPU's are too many for that.
-        batches = [cases] if args.target == "cuda" else [{name: case} for name, case in cases.items()]
-        for batch in batches * args.runs:
+        for batch in batches(cases, args.target) * args.runs:
             time_cases(batch, args, report)
     for name, cause in report["failed"].items():
         print(f"{name} failed: {cause}")
