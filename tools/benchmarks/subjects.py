@@ -120,7 +120,7 @@ def plain_settings(target_name: str, tree: Path | None = None) -> dict[str, str]
 
 
 def provenance() -> Json:
-    installed = {package.name.lower(): package.version for package in metadata.distributions()}
+    installed = {package.name.lower() for package in metadata.distributions()}
     libraries = ("tinygrad", "numpy", "onnx", "onnxruntime", "opencv-python-headless", "torch", "scons")
     processors = [line.partition(":")[2].strip() for line in _output("lscpu").splitlines() if "Model name" in line]
     return {
@@ -130,7 +130,7 @@ def provenance() -> Json:
         "cores": os.cpu_count(),
         "gpu": _output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
         "python": platform.python_version(),
-        "libraries": {name: installed[name] for name in libraries if name in installed},
+        "libraries": {name: metadata.version(name) for name in libraries if name in installed},
     }
 
 

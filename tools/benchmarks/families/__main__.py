@@ -64,7 +64,7 @@ CPU_PEERS = ("onnxruntime", "openvino")
 # Right results differ by up to 4% of their norm in deep quantized models. Saturation adds up to 14% in the peers.
 NOISE, SATURATED_NOISE = 0.06, 0.2
 # The host's memory for one case's processes, while `torch.compile` works.
-GPU_CASE_BYTES = 10 << 30
+GPU_CASE_BYTES = 4 << 30
 
 
 @dataclasses.dataclass(frozen=True)
