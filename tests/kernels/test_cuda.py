@@ -58,6 +58,16 @@ def test_attention_is_one_kernel_after_one_product(cli, tmp_path, form):
     assert (kinds.count("attention"), kinds.count("matmul"), kinds.count("softmax")) == (5, 4, 0)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_masked_attention(cli, tmp_path, dtype):
+    proto, inputs = gpu_graphs.masked_attention(dtype)
+    cli("model", source := save(tmp_path / "m.onnx", proto), "m.pkl", "--target", "cuda")
+    assert kernel_kinds(cli, "m.pkl").count("attention") == 4
+    expected = oracle(source, inputs)
+    assert not expected["guarded"][1, :, ::9].any()
+    assert_same(modelkiln.run("m.pkl", **inputs), expected, 5e-3 if dtype == "float16" else 1e-4)
+
+
 @pytest.mark.parametrize("form", ["fp16", "a float16 file"])
 def test_pipelined_products_and_the_kernels_between_them(cli, tmp_path, form):
     kinds = built(cli, gpu_graphs.large_floats().save(tmp_path / "m.onnx"), form)

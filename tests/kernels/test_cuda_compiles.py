@@ -13,6 +13,7 @@ from tests.compiler.recording import kernels_for
 from tests.kernels import gpu_graphs
 from tests.kernels.graphs import in_halves, kind_of, one_of_each_kind
 from tests.kernels.nvrtc import point_tinygrad_at_nvrtc
+from tests.onnx_models import save
 
 ORIN, HOPPER = Machine.cuda(16, has_warpgroups=False), Machine.cuda(132, has_warpgroups=True)
 
@@ -22,7 +23,7 @@ def compiled_kinds(source, machine, architecture):
     point_tinygrad_at_nvrtc()
     from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler
 
-    kernels = {kernel.name: kernel for kernel in kernels_for(source, machine)}.values()
+    kernels = {kernel.source(): kernel for kernel in kernels_for(source, machine)}.values()
     for kernel in kernels:
         binary = compilers.compiled(kernel.source(), architecture)
         if not machine.has_warpgroups:
@@ -53,6 +54,12 @@ def test_pipelined_products_compile(tmp_path, machine, architecture, make):
         in_halves(source)
     kinds, text = compiled_kinds(source, machine, architecture)
     assert "fold" in kinds and "cp.async" in text and ("wgmma" in text) == machine.has_warpgroups
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_masked_attention_is_one_kernel(tmp_path, dtype):
+    source = save(tmp_path / "m.onnx", gpu_graphs.masked_attention(dtype)[0])
+    assert compiled_kinds(source, ORIN, "sm_87")[0] == {"attention"}
 
 
 @pytest.mark.parametrize("machine", [ORIN, HOPPER, Machine.cuda(114, has_warpgroups=True)])

@@ -124,6 +124,11 @@ def with_step(
     return None if None in arguments else _within_limits(Expression(text, tuple(filter(None, arguments))), factor)
 
 
+def may_make_scores(machine: Machine, kernel: Node) -> bool:
+    """Whether it is a GPU's product of two activations. Its epilogue reads single elements, so any mask suits it."""
+    return machine.runs_cuda and kernel.implementation == "matmul" and kernel.inputs[1].is_live
+
+
 def _within_limits(epilogue: Expression, factor: int = 1) -> Expression | None:
     fits = len(epilogue.parts) <= factor * _MOST_PARTS and len(epilogue.arrays) <= factor * _MOST_ARRAYS
     return epilogue if fits else None
@@ -148,12 +153,14 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
     shape, axis = kernel.output.shape, kernel.channel_axis
     if value.rank > len(shape):
         return None
-    # Taken in memory order, the value may be broadcast only along the leading axes, or on a GPU over each image.
     aligned = (1,) * (len(shape) - value.rank) + value.shape
     sizes = [(aligned[each], shape[each]) for each in (*range(axis), *range(axis + 1, len(shape)), axis)]
     # Avoid the % operator where possible, because it keeps the loop from being vectorized.
     index = {1: "0", shape[axis]: "CHANNEL", kernel.output.size: "PLACE"}.get(value.size, f"(PLACE) % {value.size}")
-    if any(own != size for own, size in itertools.dropwhile(lambda pair: pair[0] == 1, sizes)):
+    if may_make_scores(machine, kernel) and all(own in (1, size) for own, size in sizes):
+        index = _broadcast_index(sizes)
+    # Otherwise the value may be broadcast only along the leading axes in memory, or on a GPU over each image.
+    elif any(own != size for own, size in itertools.dropwhile(lambda pair: pair[0] == 1, sizes)):
         is_by_image = axis > 0 and (aligned[0], aligned[axis], value.size) == (
             shape[0],
             shape[axis],
@@ -166,6 +173,16 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
         builder.channels_last(builder.reshape(value, aligned), axis), machine.working_type(value.dtype)
     )
     return Expression(f"{{array}}[{index}]", array=array)
+
+
+def _broadcast_index(sizes: Sequence[tuple[int, int]]) -> str:
+    """`sizes` are the value's and the output's, in memory order. Only the last term varies along a row."""
+    stride, span = sizes[-1]
+    terms = ["(CHANNEL)" if stride > 1 else "0"]
+    for own, size in reversed(sizes[:-1]):
+        terms[:0] = [f"((PLACE) - (CHANNEL)) / {span} % {size} * {stride}"] * (own > 1)
+        stride, span = stride * own, span * size
+    return " + ".join(terms)
 
 
 def _are_scales(first: Value, second: Value) -> bool:

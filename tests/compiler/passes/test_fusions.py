@@ -1,5 +1,8 @@
 """The passes that let a kernel absorb its neighbours."""
 
+import itertools
+import math
+
 import numpy as np
 import pytest
 
@@ -68,6 +71,41 @@ def test_attention_is_one_kernel_on_a_gpu():
 @pytest.mark.parametrize(("outputs", "machine"), [("y", CPU), ("y p", GPU)])
 def test_attention_stays_three_kernels_on_a_cpu_or_when_its_weights_are_an_output(outputs, machine):
     assert kinds(through(order.fuse_attention, attention(outputs), machine))[-3:] == ["matmul", "softmax", "matmul"]
+
+
+def after_scores(body, keys=8, outputs="y", **weights):
+    ports = f"float16[2,3,4,8] q, float16[2,3,8,{keys}] k, float16[2,3,{keys},8] v"
+    graph = graph_of(ports, f"s = MatMul(q, k) {body} y = MatMul(p, v)", outputs, **weights)
+    return through(order.fuse_attention, graph, GPU)
+
+
+def test_attention_takes_more_keys_than_a_softmax_does():
+    assert kinds(after_scores("p = Softmax(s)", keys=5000)) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "outputs", "is_fused"),
+    [
+        ("n = IsNaN(u) p = Where(n, zero, u)", "y", True),
+        ("n = IsNaN(u) p = Where(n, zero, u)", "y n", False),
+        ("n = IsNaN(u) p = Where(n, one, u)", "y", False),
+        ("n = IsNaN(u) p = Where(n, u, zero)", "y", False),
+        ("n = Cast<to=1>(u) p = Cast<to=10>(n)", "y", True),
+        ("n = Cast<to=6>(u) p = Cast<to=10>(n)", "y", False),
+    ],
+)
+def test_attention_absorbs_only_float_casts_and_a_guard_against_nan(steps, outputs, is_fused):
+    graph = after_scores(f"u = Softmax(s) {steps}", outputs=outputs, zero=np.float16(0), one=np.float16(1))
+    assert ("attention" in kinds(graph)) == is_fused
+
+
+@pytest.mark.parametrize("shape", [*itertools.product((1, 2), (1, 3), (1, 4), (1, 8))][2:], ids=str)
+def test_scores_read_a_mask_that_is_broadcast_along_any_axes(shape):
+    mask = np.arange(math.prod(shape)).reshape(shape)
+    *_, node = after_scores("t = Add(s, mask) p = Softmax(t)", mask=mask.astype(np.float16)).nodes
+    places, index = np.arange(2 * 3 * 4 * 8), node.epilogue.arguments[1].text.removeprefix("{array}")
+    (read,) = eval(index.replace("/", "//"), {"PLACE": places, "CHANNEL": places % 8})
+    np.testing.assert_array_equal(read, np.broadcast_to(mask, (2, 3, 4, 8)).ravel())
 
 
 def test_three_projections_of_one_input_become_one_product():

@@ -110,17 +110,17 @@ class CudaBuilder(KernelBuilder):
         kernel = images.depthwise(self._machine, x := self._images(x), weights, window, self._epilogue)
         return self._with_epilogue(kernel, x, weights, *zero)
 
-    def attention(self, queries: Value, keys: Value, values: Value, operands: str) -> Value:
+    def attention(self, queries: Value, keys: Value, values: Value, operands: str, zeroes_nan: bool) -> Value:
         def last_two_swapped(x: Value) -> Value:
             return self.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
         queries, keys, values = (self.convert(each, operands) for each in (queries, last_two_swapped(keys), values))
         if streamed_attention.takes(operands, queries.shape[-1], values.shape[-1]):
             (q, at_q), (k, at_k), (v, at_v) = map(self._strided_in_runs, (queries, keys, values))
-            kernel = streamed_attention.attend(self._machine, at_q, at_k, at_v, self._epilogue)
+            kernel = streamed_attention.attend(self._machine, at_q, at_k, at_v, self._epilogue, zeroes_nan)
         else:
             (q, at_q), (k, at_k), (v, at_v) = map(strided_operand, (queries, keys, last_two_swapped(values)))
-            kernel = attention.attend(self._machine, at_q, at_k, at_v, operands, self._epilogue)
+            kernel = attention.attend(self._machine, at_q, at_k, at_v, operands, self._epilogue, zeroes_nan)
         return self.transpose(self._with_epilogue(kernel, q, k, v), (0, 2, 1, 3))
 
     def softmax(self, x: Value, **_: Any) -> Value:

@@ -7,7 +7,7 @@ from modelkiln.compiler.builder import Builder
 from modelkiln.compiler.epilogue_steps import Dequantized
 from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.passes.fold_batch_norms import scale_and_shift
-from modelkiln.compiler.passes.fuse_attention import scores_of
+from modelkiln.compiler.passes.fuse_attention import attention_before
 from modelkiln.compiler.quantization import encoding_of, quantized
 from modelkiln.kernels.epilogue import SUM, Expression
 from modelkiln.kernels.machine import Machine
@@ -32,13 +32,13 @@ class _Fuser:
         self._kernel_of = functools.cache(self._earliest_kernel)
 
     def rewrite(self, node: Node) -> list[Node] | None:
-        operands = [] if node.implementation else [*filter(None, node.inputs[:2])]
+        operands = [] if node.implementation else [*filter(None, node.inputs[: 3 if node.kind == "Where" else 2])]
         kernels = dict.fromkeys(filter(None, [*map(self._kernel_of, operands), *(v.producer for v in operands)]))
         # Any kernel can read a dequantized value's bytes, so another operand's kernel is the better choice.
         for kernel in sorted(kernels, key=_dequantizes):
             is_free = _dequantizes(kernel) or self._needs_no_buffer(kernel.output)
             # The attention kernel, which will replace its last product, has no epilogue of its own.
-            if kernel.epilogue and is_free and not scores_of(kernel, self._graph, self._machine):
+            if kernel.epilogue and is_free and not attention_before(kernel, self._graph, self._machine):
                 fused = _transposed(kernel, node) if node.kind == "Transpose" else self._fused(kernel, node)
                 if fused:
                     node.output.is_channels_last = fused[-1].channel_axis != node.output.rank - 1
@@ -60,7 +60,7 @@ class _Fuser:
                 axis = source.channel_axis % value.rank
                 copy = Node("Identity", [value], [value], {"axis": axis}, implementation="elementwise", epilogue=SUM)
                 copy.channel_axis = axis
-                if not scores_of(source, self._graph, self._machine) and (fused := self._fused(copy, node)):
+                if not attention_before(source, self._graph, self._machine) and (fused := self._fused(copy, node)):
                     node.output.is_channels_last = axis != value.rank - 1
                     return fused
         return None
@@ -69,9 +69,16 @@ class _Fuser:
         """A copy of the kernel that also does `node`. The original is dropped once all its readers are fused."""
         assert kernel.epilogue
         builder, given, epilogue = Builder(node), [value for value in node.inputs if value], None
+        makes_scores = epilogue_steps.may_make_scores(self._machine, kernel)
         if "int" in kernel.output.dtype:
             is_widened = node.kind == "Cast" and node.output.dtype == "float32" and kernel.epilogue is SUM
             epilogue = SUM if is_widened else None
+        elif node.kind == "Cast":
+            epilogue = kernel.epilogue if makes_scores and node.output.dtype == "float32" else None
+        elif node.kind == "Where" and makes_scores:
+            mask = builder.convert(given[0], "float16")
+            choices = (kernel.epilogue if value is kernel.output else value for value in given[1:])
+            epilogue = epilogue_steps.with_step(builder, self._machine, kernel, "{0} ? {1} : {2}", [mask, *choices])
         elif node.kind == "QuantizeLinear":
             wanted = encoding_of(node) if node.inputs[0] is kernel.output else None
             epilogue = wanted and quantized(kernel.epilogue, wanted)

@@ -47,6 +47,10 @@ _ATTENTION = """
   for (int key = threadIdx.x % 16; key < PADDED; key += 16)
     total += own[key] = key < KEYS ? exponential(own[key] - most) : 0;
   for (int lanes = 8; lanes; lanes /= 2) total += __shfl_xor_sync(~0u, total, lanes);
+  if (ZEROES_NAN && total != total) {
+    for (int key = threadIdx.x % 16; key < KEYS; key += 16) own[key] = 0;
+    total = 1;
+  }
   if (threadIdx.x % 16 == 0) totals[threadIdx.x / 16] = total;
   __syncthreads();
   for (int columns = warp * 8; columns < WIDTH; columns += 64) {
@@ -69,17 +73,21 @@ _ATTENTION = """
 """
 
 
-def attend(machine: Machine, q: Strided, k: Strided, v: Strided, dtype: str, epilogue: Epilogue) -> Kernel:
+def attend(
+    machine: Machine, q: Strided, k: Strided, v: Strided, dtype: str, epilogue: Epilogue, zeroes_nan: bool
+) -> Kernel:
     """`softmax(epilogue(queries @ keys)) @ values`, for three operands of type `dtype` with the same leading axes.
 
     `q` is (..., queries, depth), `k` is (..., keys, depth) and `v` is (..., width, keys). The output is
-    (batch, queries, heads, width), which is the order that the next product reads.
+    (batch, queries, heads, width), which is the order that the next product reads. With `zeroes_nan`, a query
+    whose softmax is NaN attends to nothing.
     """
     *leading, queries, depth = q.shape
     width, keys = v.shape[-2:]
     all_heads, heads = math.prod(leading), leading[-1] if len(leading) > 1 else 1
     operands, run = {"Q": q, "K": k, "V": v}, fragments.run_length(dtype)
     constants = {"QUERIES": queries, "KEYS": keys, "DEPTH": depth, "WIDTH": width, "HEADS": heads}
+    constants["ZEROES_NAN"] = int(zeroes_nan)
     constants |= {f"{name}_PIECE": run if operand.is_in_runs(run) else 1 for name, operand in operands.items()}
     return Kernel(
         name_of("attention", all_heads, queries, keys, f"k{depth}"),

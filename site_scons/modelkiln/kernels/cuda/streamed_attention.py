@@ -104,9 +104,10 @@ _ATTENTION = """
     for (int lanes = 2; lanes; lanes /= 2) totals[half] += __shfl_xor_sync(~0u, totals[half], lanes);
     const int query = first + half * 8 + lane / 4;
     const int place = ((head / HEADS * QUERIES + query) * HEADS + head % HEADS) * WIDTH;
-    const float share = reciprocal(totals[half]);
+    const float share = ZEROES_NAN && totals[half] == 0 ? 0 : reciprocal(totals[half]);
     UNROLLED for (int w = 0; w < WIDTH / 8; w++) {
-      const float results[2] = {sums[w * 4 + half * 2] * share, sums[w * 4 + half * 2 + 1] * share};
+      float results[2] = {sums[w * 4 + half * 2] * share, sums[w * 4 + half * 2 + 1] * share};
+      if (ZEROES_NAN && share != share) results[0] = results[1] = 0;
       if (query < QUERIES) store(out + place + w * 8 + lane % 4 * 2, results);
     }
   }
@@ -117,7 +118,7 @@ def takes(dtype: str, depth: int, width: int) -> bool:
     return dtype == "float16" and depth % 8 == width % 8 == 0 and max(depth, width) <= WIDEST
 
 
-def attend(machine: Machine, q: Strided, k: Strided, v: Strided, epilogue: Epilogue) -> Kernel:
+def attend(machine: Machine, q: Strided, k: Strided, v: Strided, epilogue: Epilogue, zeroes_nan: bool) -> Kernel:
     """As `attention.attend`, but `v` is (..., keys, width), and every operand's last axis must be in runs of eight."""
     *leading, queries, depth = q.shape
     keys, width = v.shape[-2:]
@@ -129,6 +130,7 @@ def attend(machine: Machine, q: Strided, k: Strided, v: Strided, epilogue: Epilo
     # With few blocks, each waits for its first keys, and so asks for all that fit.
     room = _HOPPER_BYTES if machine.has_warpgroups and blocks <= 2 * machine.processors else _AMPERE_BYTES
     constants = {"QUERIES": queries, "KEYS": keys, "DEPTH": depth, "WIDTH": width, "HEADS": heads, "WARPS": warps}
+    constants["ZEROES_NAN"] = int(zeroes_nan)
     helpers = runs.RUNS + STAGING + fragments.warp_instruction("float16") + _SIZE
     return Kernel(
         name_of("attention", all_heads, queries, keys, f"k{depth}"),
