@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from modelkiln.backends.tinygrad.recipes.model import shares_its_kernels
 from modelkiln.compiler.passes import order
 from modelkiln.compiler.quantization import quantized_type
 from modelkiln.kernels.epilogue import LOOKED_UP
@@ -38,6 +39,13 @@ def test_one_kernel_runs_past_all_quantizers_and_looks_the_activation_up():
 def test_a_twin_and_a_cpu_store_each_quantizers_bytes(machine, stores_all_bytes):
     graph = through(order.tabulate_activations, silu(stores_all_bytes=stores_all_bytes), machine)
     assert [node.output.name for node in graph.nodes if node.implementation] == ["q", "c_q", "gate_q", "product_q", "y"]
+
+
+def test_a_twin_still_settles_the_check_of_a_kernel_with_a_table():
+    graphs = (through(order.build_kernels, silu(stores_all_bytes=each), GPU) for each in (False, True))
+    artifact, twin = ([{"name": n.kernel.name, "launches": 1} for n in graph.nodes if n.kernel] for graph in graphs)
+    assert any(each not in twin for each in artifact) and shares_its_kernels({"kernels": artifact}, {"kernels": twin})
+    assert not shares_its_kernels({"kernels": artifact}, {"kernels": [k for k in twin if "conv" not in k["name"]]})
 
 
 def test_a_picture_is_not_padded_with_another_zero_point():

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_stats(store: LocalStore, as_json: bool) -> None:
-    sections = {name: {"count": 0, "size": 0} for name in ("artifacts", "receipts", "kernels", "other")}
+    sections = {name: {"count": 0, "size": 0} for name in ("artifacts", "receipts", "kernels", "oracle", "other")}
     for entry in store.entries():
         section = sections.get(entry.section, sections["other"])
         section["count"] += 1

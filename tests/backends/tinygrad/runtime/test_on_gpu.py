@@ -8,6 +8,7 @@ import pytest
 
 import modelkiln
 from modelkiln.base.errors import KilnError
+from modelkiln.native import cuda_driver
 from tests.onnx_models import assert_same, floats, oracle, save
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
@@ -71,12 +72,33 @@ def test_inputs_from_a_busy_stream_an_odd_address_and_other_threads(source, torc
     np.testing.assert_array_equal([*results], torch.stack(inputs).cpu())
 
 
+def test_another_stream_may_still_read_a_dropped_output_or_write_a_kept_one(source, torch):
+    session, large, stream = modelkiln.Session("m.pkl"), torch.rand(8192, 8192, device="cuda"), torch.cuda.Stream()
+    x, other = torch.rand(2, 8, 64, device="cuda")
+    for _ in range(3):
+        dropped, kept = torch.from_dlpack(session.run(x=x)["same"]), session.run(x=x)["same"]
+        with torch.cuda.stream(stream):
+            large @ large
+            read = dropped.clone()
+            torch.from_dlpack(kept).add_(5)
+        del dropped
+        results = session.run(x=kept)["same"], session.run(x=other)["same"]
+        np.testing.assert_array_equal(results, torch.stack([x + 5, other]).cpu())
+        assert torch.equal(read, x)
+
+
+def test_a_pending_negation_counts(source, torch):
+    x = torch.rand(8, 64, device="cuda")
+    np.testing.assert_array_equal(modelkiln.run("m.pkl", x=torch._neg_view(x), state=x)["same"], -x.cpu())
+
+
 def test_a_wrong_array_is_refused(source, torch):
     session = modelkiln.Session("m.pkl")
     for x, cause in [
         (torch.zeros(8, 64, device="cuda").half(), "is on the GPU, and not float32"),
         (torch.zeros(4, 64, device="cuda"), r"has shape \(4, 64\)"),
         (torch.zeros(64, 8, device="cuda").T, "is not in row-major order"),
+        ([torch.zeros(64, device="cuda")] * 8, "is not an array"),
     ]:
         with pytest.raises(KilnError, match=f'm.pkl: input "x" {cause}'):
             session.run(x=x)
@@ -92,13 +114,26 @@ def test_refusals_and_counts(cli, tmp_path, torch):
             session.run(ids=torch.tensor([0, 1, 2, 9]).cuda())
 
 
+def test_a_call_leaves_its_callers_context_current(source):
+    session = modelkiln.Session("m.pkl")
+    ours, callers = cuda_driver.made("cuCtxGetCurrent"), cuda_driver.made("cuCtxCreate_v2", 0, 0)
+    try:
+        for _ in range(2):
+            np.testing.assert_array_equal(session.run(x=ZEROS + 1)["same"], ZEROS + 1)
+            assert cuda_driver.made("cuCtxGetCurrent").value == callers.value
+    finally:
+        cuda_driver.call("cuCtxDestroy_v2", callers)
+        cuda_driver.call("cuCtxSetCurrent", ours)
+
+
 def test_tinygrad_may_have_opened_the_gpu_first(source, torch, project):
     program = """if True:
         import sys, torch, modelkiln, tinygrad
         tinygrad.Tensor.ones(4, device="CUDA").contiguous().realize()
         session = modelkiln.Session(sys.argv[1])
         for _ in range(3):
-            x = torch.rand(8, 64, device="cuda")
-            print(torch.equal(torch.from_dlpack(session.run(x=x)["same"]), x))
+            with torch.cuda.stream(torch.cuda.Stream()):
+                x = torch.rand(8, 64, device="cuda")
+                print(torch.equal(torch.from_dlpack(session.run(x=x)["same"]), x))
     """
     assert project.python("-c", program, source.with_name("m.pkl")).out.split() == ["True"] * 3

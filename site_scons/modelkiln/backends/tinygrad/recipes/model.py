@@ -289,9 +289,8 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
                 raise
             work.session.report(f"{display_path(self.output)}: cannot be checked layer by layer: {error.cause}.")
             return None
-        ours, its = (Counter({k["name"]: k["launches"] for k in each.get("kernels", ())}) for each in (details, twin))
         was_compiled_here = "kernels" in work.cost  # not so in `modelkiln verify`
-        is_same = was_compiled_here and bool(ours) and ours <= its and not self._is_timed
+        is_same = was_compiled_here and not self._is_timed and shares_its_kernels(details, twin)
         return jobs.Twin(file, bool(resolved.host.cross_cpu), is_same)
 
     def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
@@ -363,3 +362,12 @@ def constants_fact(constants: Mapping[str, Any]) -> str:
     """The constants as text for the key. Long text is hashed."""
     text = json.dumps(constants, sort_keys=True)
     return sha256_bytes(text.encode()) if len(text) > _LONGEST_SPELLED_CONSTANTS else text
+
+
+def shares_its_kernels(artifact: Json, twin: Json) -> bool:
+    """Whether a twin launches all that its artifact does, but for the tables and copies that a GPU's fusions add.
+
+    Those repeat the twin's arithmetic bit for bit, so a difference that they make is a fault.
+    """
+    ours, its = (Counter({k["name"]: k["launches"] for k in each.get("kernels", ())}) for each in (artifact, twin))
+    return bool(ours) and all(name.startswith(("copy_", "elementwise_", "fold_")) for name in ours - its)

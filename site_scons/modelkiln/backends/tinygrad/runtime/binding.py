@@ -33,6 +33,7 @@ from modelkiln.backends.tinygrad.runtime.ports import (
 from modelkiln.backends.tinygrad.runtime.runner import conform, require_names
 from modelkiln.backends.tinygrad.runtime.threads import Team
 from modelkiln.base.errors import KilnError
+from modelkiln.native import cuda_driver
 from modelkiln.native.cuda_graph import Copy, Launch
 
 
@@ -85,7 +86,8 @@ class Binding:
             given = self._conformed(arrays)
             with self._turns.lock:
                 if self._gpu:
-                    outputs = self._call_on_gpu(self._gpu, given)
+                    with cuda_driver.current(self._gpu.handle):
+                        outputs = self._call_on_gpu(self._gpu, given)
                 elif self._is_private:
                     outputs = self._call(given, threads)
                 else:
@@ -125,15 +127,15 @@ class Binding:
 
     def _call_on_gpu(self, gpu: Context, given: list[tuple[Port, Any]]) -> dict[str, Any]:
         """If any input is on the GPU, the outputs stay there."""
-        if stays := any(type(array) is Borrowed for _, array in given):
-            gpu.wait_for_callers_arrays()
+        stays = any(type(array) is Borrowed for _, array in given)
         if self._graph_call:
             outputs = self._graph_call(given, stays)
             if self._refusal_number:
                 refuse_if_invalid(self._refusals, outputs.pop(None))
             return outputs
+        if stays:
+            gpu.wait_for_callers_arrays()
         with TINYGRAD:
-            gpu.make_current()
             outputs = self._call([(port, a.numpy() if type(a) is Borrowed else a) for port, a in given], None)
         return {name: gpu.uploaded(a) if stays and name not in self._counts else a for name, a in outputs.items()}
 

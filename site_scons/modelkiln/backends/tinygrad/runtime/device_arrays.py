@@ -13,7 +13,7 @@ import numpy as np
 
 from modelkiln.backends.tinygrad.internals.buffers import Array
 from modelkiln.base.errors import KilnError
-from modelkiln.native.cuda_driver import call, library, made
+from modelkiln.native.cuda_driver import call, current, library, made
 
 _CUDA, _DEFAULT_STREAM = 2, 1
 # DLPack's codes, by numpy's kind or name.
@@ -38,7 +38,6 @@ class _Exchange(ctypes.Structure):
     _fields_ = (
         ("version", c_int32 * 2), ("unused", c_void_p * 4),
         ("describe", ctypes.PYFUNCTYPE(c_int32, ctypes.py_object, ctypes.POINTER(_Tensor))),
-        ("stream", ctypes.PYFUNCTYPE(c_int32, c_int32, c_int32, ctypes.POINTER(c_size_t))),
     )  # fmt: skip
 
 
@@ -59,25 +58,24 @@ def _code_of(dtype: np.dtype[Any]) -> int:
 
 def borrowed(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Borrowed | None":
     """None unless the value is an array on a GPU."""
+    if getattr(value, "is_neg", bool)():  # DLPack would export PyTorch's tensor without its pending negation.
+        value = value.resolve_neg()
     try:
         if table := _exchange_of(value.__class__):
             table.describe(value, tensor := _Tensor())
-            if tensor.device_type != _CUDA:
-                return None
-            table.stream(_CUDA, tensor.device, stream := c_size_t())
-            if stream.value <= _DEFAULT_STREAM:
-                return Borrowed(name, tensor, value, shape, dtype)
-        elif not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != _CUDA:
+            is_on_gpu = tensor.device_type == _CUDA
+            return Borrowed(name, tensor, value, shape, dtype) if is_on_gpu else None
+        if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != _CUDA:
             return None
         capsule = value.__dlpack__(stream=_DEFAULT_STREAM)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         raise KilnError(f'input "{name}" cannot be shared ({cause})', "Pass an array that DLPack exports.") from None
     return Borrowed(name, _Tensor.from_address(_in_capsule(capsule, b"dltensor")), capsule, shape, dtype)
 
 
 class Borrowed:
-    """A caller's array, which has an input's shape and type. Work on the default stream sees its finished contents."""
+    """A caller's array, which has an input's shape and type. The work that fills it has been queued."""
 
     def __init__(self, name: str, tensor: _Tensor, owner: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.address, self._owner, self._shape, self._dtype = tensor.data + tensor.offset, owner, shape, dtype
@@ -109,8 +107,6 @@ def _downloaded(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> A
 class _Block:
     def __init__(self, context: c_void_p, size: int) -> None:
         self.context, self.address = context, made("cuMemAlloc_v2", c_size_t(max(size, 1))).value or 0
-        # Whether work on another stream than the default may still read it.
-        self.may_be_in_use = False
         weakref.finalize(self, library().cuMemFree_v2, c_size_t(self.address)).atexit = False
 
 
@@ -124,9 +120,6 @@ class Pool:
     def unused(self) -> "DeviceArray":
         size = math.prod(self._shape) * self._dtype.itemsize
         block = self._spare.pop() if self._spare else _Block(self._context, size)
-        if block.may_be_in_use:
-            call("cuCtxSynchronize")
-            block.may_be_in_use = False
         return DeviceArray(_Lease(block, self._spare), self._shape, self._shape, self._dtype)
 
 
@@ -151,8 +144,16 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """A copy in the host's memory."""
-        call("cuCtxSetCurrent", self._lease.block.context)
-        return np.asarray(_downloaded(self.address, self._whole, self.dtype)[tuple(map(slice, self.shape))])
+        with current(self._lease.block.context):
+            return np.asarray(_downloaded(self.address, self._whole, self.dtype)[tuple(map(slice, self.shape))])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a DeviceArray reaches the host only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a DeviceArray cannot be copied or pickled; numpy() copies it to the host")
 
     def first(self, count: int, axis: int) -> "DeviceArray":
         """The first entries along one axis."""
@@ -161,12 +162,9 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, 0
 
-    def __dlpack__(
-        self, *, stream: int | None = None, dl_device: Any = None, copy: bool | None = None, **_: Any
-    ) -> Any:
+    def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **_: Any) -> Any:
         if copy or dl_device not in (None, (_CUDA, 0)):
             raise BufferError("a DeviceArray is shared only where it lies; numpy() copies it to the host")
-        self._lease.block.may_be_in_use |= stream not in (None, _DEFAULT_STREAM)
         self.prepare_export()
         capsule = self._described.__dlpack__()
         tensor = _Tensor.from_address(_in_capsule(capsule, b"dltensor"))

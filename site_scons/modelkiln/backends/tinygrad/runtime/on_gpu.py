@@ -12,7 +12,7 @@ import numpy as np
 from modelkiln.backends.tinygrad.internals.buffers import Array
 from modelkiln.backends.tinygrad.internals.calls import Port
 from modelkiln.backends.tinygrad.runtime.device_arrays import Borrowed, DeviceArray, Pool
-from modelkiln.native.cuda_driver import call, library, made
+from modelkiln.native.cuda_driver import call, current, library, made
 from modelkiln.native.cuda_graph import Copy, Graph, Launch
 
 # Kernels read and write this many bytes at once.
@@ -22,7 +22,7 @@ _PIECE_BYTES = 1 << 20
 
 
 class Context:
-    """tinygrad's CUDA context."""
+    """tinygrad's CUDA context. It must be current whenever anything in this module is called."""
 
     def __init__(self, handle: c_void_p) -> None:
         self.handle = handle
@@ -31,17 +31,14 @@ class Context:
     def _primary(self) -> c_void_p:
         return made("cuDevicePrimaryCtxRetain", 0)
 
-    def make_current(self) -> None:
-        call("cuCtxSetCurrent", self.handle)
-
     def wait_for_callers_arrays(self) -> None:
-        """If tinygrad opened the GPU first, its context is its own, and not ordered with other libraries' streams."""
-        if self._primary.value != self.handle.value:
-            call("cuCtxSetCurrent", self._primary)
-            call("cuCtxSynchronize")
+        """Wait for all streams. Any may still write an input, or read an output that its caller has dropped."""
+        if self._primary.value != self.handle.value:  # tinygrad opened the GPU first
+            with current(self._primary):
+                call("cuCtxSynchronize")
+        call("cuCtxSynchronize")
 
     def uploaded(self, array: Array) -> DeviceArray:
-        self.make_current()
         result, dense = Pool(self.handle, array.shape, array.dtype).unused(), np.ascontiguousarray(array)
         call("cuMemcpyHtoD_v2", c_size_t(result.address), c_void_p(dense.ctypes.data), c_size_t(array.nbytes))
         call("cuStreamSynchronize", None)
@@ -109,7 +106,6 @@ class GraphCall:
         outputs: Mapping[Any, Port],
         on_host: Collection[Any],
     ) -> None:
-        context.make_current()
         self._context, self._graph, self._on_host = context, Graph(context.handle, steps), on_host
         addresses = [port.address for port in (*inputs, *outputs.values()) if port.size]
 
@@ -120,12 +116,13 @@ class GraphCall:
         self._outputs = {name: on_gpu(port) for name, port in outputs.items()}
 
     def __call__(self, given: Sequence[tuple[Port, Any]], stays_on_gpu: bool) -> dict[Any, Any]:
-        self._context.make_current()
-        for port, array in given:
-            self._inputs[port].take(array)
         results = {
             name: port.destination(stays_on_gpu and name not in self._on_host) for name, port in self._outputs.items()
         }
+        if stays_on_gpu:  # Only now, as another thread may just have dropped one of those arrays.
+            self._context.wait_for_callers_arrays()
+        for port, array in given:
+            self._inputs[port].take(array)
         try:
             self._graph.launch()
             for name, output in self._outputs.items():

@@ -79,7 +79,11 @@ def require_names(role: str, specs: Collection[str], given: Collection[str], sub
 def conform(name: str, value: Any, shape: tuple[int, ...], dtype_name: str, wanted: str = "") -> Array:
     """`value` in an input's shape and type. For an input that takes frames, `wanted` tells the user which."""
     dtype = numpy_dtype(dtype_name)
-    array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+    try:
+        array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.asarray(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise KilnError(f'input "{name}" is not an array ({cause})', f"Give one of shape {tuple(shape)}.") from None
     array = array.view(np.uint8) if array.dtype == "S1" and dtype == np.uint8 else array  # ctypes' chars
     # A flat run of bytes, such as a frame, may come in any shape.
     if array.dtype == dtype == np.uint8 and tuple(shape) == (array.size,):
