@@ -61,12 +61,17 @@ def _clang(text: str, flags: list[str]) -> bytes:
 
 
 @functools.cache
+def load_nvrtc_builtins() -> None:
+    """pip's NVRTC 13 does not look beside itself for this part."""
+    if os.path.isabs(path := os.environ.get("NVRTC_PATH", "")):
+        for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(os.fspath(builtins))
+
+
+@functools.cache
 def _nvrtc_library() -> ctypes.CDLL:
-    path = os.environ.get("NVRTC_PATH", "libnvrtc.so")
-    # pip's NVRTC 13 does not look beside itself for this part.
-    for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*") if os.path.isabs(path) else ():
-        ctypes.CDLL(os.fspath(builtins))
-    return ctypes.CDLL(path)
+    load_nvrtc_builtins()
+    return ctypes.CDLL(os.environ.get("NVRTC_PATH", "libnvrtc.so"))
 
 
 def nvrtc_version() -> tuple[int, int]:

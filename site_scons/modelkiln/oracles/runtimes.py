@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import os
 import shutil
 import tempfile
 import warnings
@@ -20,7 +21,6 @@ from modelkiln.oracles.answers import Answers
 from modelkiln.oracles.camera import preprocessed
 from modelkiln.oracles.legacy import unsqueeze_operands
 from modelkiln.oracles.unsigned import make_weights_unsigned, may_saturate
-from modelkiln.workers.process import context
 
 Edit = Callable[[Any], None]
 
@@ -57,7 +57,7 @@ class OnnxRuntime(Runtime):
         if edit or not is_plain or parts(path) != [path]:
             self._graph = _without_large_weights(model, path, edit)
         # This file has the session's options.
-        version = f"{self.name} {onnxruntime.get_build_info()} {sha256_file(__file__)}"
+        version = f"{self.name} {onnxruntime.get_build_info()} {sha256_file(__file__)} {_threads(model)}"
         self._answers = Answers(version, model, path, self._graph)
         # This fails if onnxruntime refuses the graph.
         self._types = self._answers.to("types", {}, lambda: {o.name: o.type for o in self._session.get_outputs()})
@@ -274,11 +274,9 @@ def _relocated(graph: bytes, model: Model, path: Path, scratch: Path) -> bytes:
 
 
 def _threads(model: Model) -> int:
-    """One, and the cores that the build leaves idle. Each thread of a quantized LSTM would round its own rows."""
-    if any(node.op == "DynamicQuantizeLSTM" for node in model.walk()):
-        return 1
-    with context.spare_cores() as borrow:
-        return 1 + borrow(_MOST_THREADS - 1)
+    """The number changes the last digits of sums, so it must not depend on `-j`. It changes a quantized LSTM more."""
+    has_quantized_lstm = any(node.op == "DynamicQuantizeLSTM" for node in model.walk())
+    return 1 if has_quantized_lstm else min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def _whole(path: Path, spare: Path) -> Path:

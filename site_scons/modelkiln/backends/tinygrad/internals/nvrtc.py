@@ -9,6 +9,7 @@ from tinygrad.renderer.cstyle import CStyleLanguage
 from modelkiln.backends.tinygrad.constants import uses_hcq2
 from modelkiln.backends.tinygrad.internals import patches
 from modelkiln.kernels.kernel import WAIT_FOR_INPUTS, early_start
+from modelkiln.native.compilers import load_nvrtc_builtins
 
 _RENDER = "tinygrad.renderer.cstyle:CUDARenderer.render"
 _HEAD = re.compile(r"__global__ [^{]*\{")
@@ -36,4 +37,5 @@ def adjust(renderer: Any) -> None:
         return starting_early(source) if Device.DEFAULT == "CUDA" and not uses_hcq2() else source
 
     if type(renderer).__name__ == "CUDARenderer":
+        load_nvrtc_builtins()
         patches.install(_RENDER, render)
