@@ -46,8 +46,8 @@ def peaks(target: Target, model: Path, container: str) -> tuple[int, int]:
     script = [str(subjects.PLAIN / "compile_onnx.py"), *([] if container == "plain" else ["--out-of-band"])]
     command = ["-m", "modelkiln", "model", "--target", target.name, "--container", container]
     plain, ours = (
-        run_sampled([sys.executable, *words, model, "m.pkl"], variables, folder, SAMPLE_SECONDS).host_bytes
-        for words, variables in ((script, environment | settings), (command, environment))
+        run_sampled([sys.executable, *words, model, output], variables, folder, SAMPLE_SECONDS).host_bytes
+        for words, output, variables in ((script, "plain.pkl", environment | settings), (command, "m.pkl", environment))
     )
     return plain, ours
 
