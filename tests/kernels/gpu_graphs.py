@@ -94,16 +94,15 @@ def quantized_block(dtype):
 
 def masked_attention(dtype):
     """Each form of mask that exporters write, in a graph that leaves some queries no key."""
-    scores = "MatMul(q, k)"
     forms = {
-        "padding": f"s = {scores} t = Where(by_key, s, least) p = Softmax(t)",
-        "causal": f"s = {scores} t = Where(future, minus_infinity, s) p = Softmax(t)",
-        "widened": f"""s = {scores} wide = Cast<to=1>(s) t = Add(wide, by_head) u = Softmax(t)
+        "padding": "t = Where(by_key, s, least) p = Softmax(t)",
+        "causal": "t = Where(future, minus_infinity, s) p = Softmax(t)",
+        "widened": f"""wide = Cast<to=1>(s) t = Add(wide, by_head) u = Softmax(t)
             p = Cast<to={10 if dtype == "float16" else 1}>(u)""",
-        "guarded": f"""s = {scores} bias = Where(by_query, zero, minus_infinity) t = Add(s, bias) u = Softmax(t)
+        "guarded": """bias = Where(by_query, zero, minus_infinity) t = Add(s, bias) u = Softmax(t)
             is_nan = IsNaN(u) p = Where(is_nan, zero, u)""",
     }
-    random, kind = np.random.default_rng(0), {"float16": "float16", "float32": "float"}[dtype]
+    random = np.random.default_rng(0)
     shapes = {"q": (70, 24), "k": (24, 150), "v": (150, 24)}
     inputs = {name: floats(2, 3, *shape, seed=ord(name)) for name, shape in shapes.items()}
     inputs = {name: (array / 2).astype(dtype) for name, array in inputs.items()}
@@ -112,8 +111,10 @@ def masked_attention(dtype):
     names = {"bool": "bool", "float32": "float", "float16": "float16"}
     ports = ", ".join(f"{names[array.dtype.name]}{list(array.shape)} {name}" for name, array in inputs.items())
     own = re.compile(r"\b(s|t|u|p|wide|bias|is_nan)\b")
-    body = " ".join(own.sub(rf"\1_{form}", f"{text} {form} = MatMul(p, v)") for form, text in forms.items())
+    body = " ".join(
+        own.sub(rf"\1_{form}", f"s = MatMul(q, k) {text} {form} = MatMul(p, v)") for form, text in forms.items()
+    )
     numbers = {"zero": 0, "least": np.finfo(dtype).min, "minus_infinity": -np.inf}
     weights = {name: np.array(number, dtype) for name, number in numbers.items()}
-    graph = f"({ports}) => ({', '.join(f'{kind}[] {form}' for form in forms)}) {{ {body} }}"
+    graph = f"({ports}) => ({', '.join(f'{names[dtype]}[] {form}' for form in forms)}) {{ {body} }}"
     return model(graph, future=~np.tri(70, 150, dtype=bool), **weights), inputs

@@ -125,7 +125,10 @@ def with_step(
 
 
 def may_make_scores(machine: Machine, kernel: Node) -> bool:
-    """Whether it is a GPU's product of two activations. Its epilogue reads single elements, so any mask suits it."""
+    """Whether a kernel is a GPU's product of two activations, as attention's scores are.
+
+    Such a kernel's epilogue reads one element at a time, so a mask may be broadcast along any axes.
+    """
     return machine.runs_cuda and kernel.implementation == "matmul" and kernel.inputs[1].is_live
 
 
@@ -176,11 +179,15 @@ def _read(builder: Builder, machine: Machine, kernel: Node, value: Value) -> Exp
 
 
 def _broadcast_index(sizes: Sequence[tuple[int, int]]) -> str:
-    """`sizes` are the value's and the output's, in memory order. Only the last term varies along a row."""
+    """The C index of a broadcast value's element. `sizes` pair the value's size with the output's, in memory order.
+
+    `PLACE - CHANNEL` is the start of the output's row, so a kernel computes those terms once for each row.
+    """
     stride, span = sizes[-1]
     terms = ["(CHANNEL)" if stride > 1 else "0"]
     for own, size in reversed(sizes[:-1]):
-        terms[:0] = [f"((PLACE) - (CHANNEL)) / {span} % {size} * {stride}"] * (own > 1)
+        if own > 1:
+            terms.insert(0, f"((PLACE) - (CHANNEL)) / {span} % {size} * {stride}")
         stride, span = stride * own, span * size
     return " + ".join(terms)
 

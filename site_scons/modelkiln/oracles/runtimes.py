@@ -50,14 +50,14 @@ class OnnxRuntime(Runtime):
         import onnxruntime
 
         self.name = f"onnxruntime {onnxruntime.__version__}"
-        self._model, self._path, self._graph = model, path, b""
+        self._model, self._path, self._graph, self._threads = model, path, b"", _threads(model)
         if may_saturate(model) and importlib.util.find_spec("onnx"):
             edit = functools.partial(_with_exact_products, edit)
         is_plain = not model.is_rewritten and not _has_markers(model) and _plainly_stored(model, path)
         if edit or not is_plain or parts(path) != [path]:
             self._graph = _without_large_weights(model, path, edit)
         # This file has the session's options.
-        version = f"{self.name} {onnxruntime.get_build_info()} {sha256_file(__file__)} {_threads(model)}"
+        version = f"{self.name} {onnxruntime.get_build_info()} {sha256_file(__file__)} {self._threads}"
         self._answers = Answers(version, model, path, self._graph)
         # This fails if onnxruntime refuses the graph.
         self._types = self._answers.to("types", {}, lambda: {o.name: o.type for o in self._session.get_outputs()})
@@ -69,7 +69,7 @@ class OnnxRuntime(Runtime):
         onnxruntime.set_default_logger_severity(4)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = _threads(self._model)
+        options.intra_op_num_threads = self._threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Within a run, an arena saves the page faults of each new tensor. It holds no weights, and is emptied after.
         options.enable_mem_pattern = False
@@ -274,7 +274,8 @@ def _relocated(graph: bytes, model: Model, path: Path, scratch: Path) -> bytes:
 
 
 def _threads(model: Model) -> int:
-    """The number changes the last digits of sums, so it must not depend on `-j`. It changes a quantized LSTM more."""
+    """onnxruntime's number of threads. It changes the last digits of sums, so it must not depend on `-j`."""
+    # Each thread of a quantized LSTM would round its own rows.
     has_quantized_lstm = any(node.op == "DynamicQuantizeLSTM" for node in model.walk())
     return 1 if has_quantized_lstm else min(os.cpu_count() or 1, _MOST_THREADS)
 

@@ -207,7 +207,7 @@ def time_cases(cases: dict[str, Case], args: argparse.Namespace, report: Json) -
 
 
 def batches(cases: dict[str, Case], target: str) -> list[dict[str, Case]]:
-    """The cases that start together. A GPU's peers take long to compile, so there as many do as memory allows."""
+    """Groups of cases that start together. A GPU's peers are slow to compile, so its groups fill the memory."""
     room = psutil.virtual_memory().available // GPU_CASE_BYTES if target == "cuda" else 1
     count = -(-len(cases) // max(room, 1))
     return [dict([*cases.items()][first::count]) for first in range(count)]

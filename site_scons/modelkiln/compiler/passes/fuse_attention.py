@@ -47,8 +47,7 @@ def attention_before(last: Node, graph: Graph, machine: Machine) -> Attention | 
     softmax = probabilities.made_by("Softmax")
     if not softmax or not is_along_last_axis(softmax) or softmax.inputs[0].uses > 1:
         return None
-    # Copies of a node share its output, so the readers are counted.
-    if sum(node.output.uses for node in (softmax, *others)) > 1 + sum(1 + (n.kind == "Where") for n in others):
+    if _is_read_elsewhere([softmax, *others]):
         return None
     scores = softmax.inputs[0].made_by("MatMul")
     if not scores or not scores.implementation or scores.inputs[0].dtype != last.output.dtype:
@@ -61,6 +60,13 @@ def attention_before(last: Node, graph: Graph, machine: Machine) -> Attention | 
     )
     fits = have_same_heads and (is_streamed or probabilities.shape[-1] <= attention.MOST_KEYS)
     return Attention(scores, softmax, others) if fits else None
+
+
+def _is_read_elsewhere(nodes: list[Node]) -> bool:
+    """Whether the nodes' results have more uses than those among the nodes and the one by the last product."""
+    results = {node.output for node in nodes}
+    among_nodes = sum(value in results for node in nodes for value in node.inputs)
+    return sum(value.uses for value in results) > among_nodes + 1
 
 
 def _before_casts_and_guard(value: Value) -> tuple[Value, list[Node]]:

@@ -87,7 +87,7 @@ def test_another_stream_may_still_read_a_dropped_output_or_write_a_kept_one(sour
         assert torch.equal(read, x)
 
 
-def test_a_pending_negation_counts(source, torch):
+def test_a_negated_view_is_read_as_negated(source, torch):
     x = torch.rand(8, 64, device="cuda")
     np.testing.assert_array_equal(modelkiln.run("m.pkl", x=torch._neg_view(x), state=x)["same"], -x.cpu())
 

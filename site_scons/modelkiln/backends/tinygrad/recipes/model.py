@@ -365,9 +365,9 @@ def constants_fact(constants: Mapping[str, Any]) -> str:
 
 
 def shares_its_kernels(artifact: Json, twin: Json) -> bool:
-    """Whether a twin launches all that its artifact does, but for the tables and copies that a GPU's fusions add.
+    """Whether a twin launches all that its artifact does, apart from copies and elementwise kernels.
 
-    Those repeat the twin's arithmetic bit for bit, so a difference that they make is a fault.
+    A GPU's fusions add some of those. They give the twin's results bit for bit, so any difference is a fault.
     """
     ours, its = (Counter({k["name"]: k["launches"] for k in each.get("kernels", ())}) for each in (artifact, twin))
     return bool(ours) and all(name.startswith(("copy_", "elementwise_", "fold_")) for name in ours - its)

@@ -58,7 +58,8 @@ def _code_of(dtype: np.dtype[Any]) -> int:
 
 def borrowed(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Borrowed | None":
     """None unless the value is an array on a GPU."""
-    if getattr(value, "is_neg", bool)():  # DLPack would export PyTorch's tensor without its pending negation.
+    # PyTorch may hold a negation as a flag on a tensor, and DLPack drops that flag.
+    if hasattr(value, "is_neg") and value.is_neg():
         value = value.resolve_neg()
     try:
         if table := _exchange_of(value.__class__):
@@ -75,7 +76,7 @@ def borrowed(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
 
 
 class Borrowed:
-    """A caller's array, which has an input's shape and type. The work that fills it has been queued."""
+    """A caller's array, which has an input's shape and type. Another stream may still be writing it."""
 
     def __init__(self, name: str, tensor: _Tensor, owner: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.address, self._owner, self._shape, self._dtype = tensor.data + tensor.offset, owner, shape, dtype

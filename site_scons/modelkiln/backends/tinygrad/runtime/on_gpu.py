@@ -119,7 +119,8 @@ class GraphCall:
         results = {
             name: port.destination(stays_on_gpu and name not in self._on_host) for name, port in self._outputs.items()
         }
-        if stays_on_gpu:  # Only now, as another thread may just have dropped one of those arrays.
+        # The wait comes after choosing the results' memory, which another thread may only just have dropped.
+        if stays_on_gpu:
             self._context.wait_for_callers_arrays()
         for port, array in given:
             self._inputs[port].take(array)
