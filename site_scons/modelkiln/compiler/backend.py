@@ -15,6 +15,10 @@ from tinygrad import Tensor
 from modelkiln.kernels.kernel import Kernel, Shape
 from modelkiln.kernels.machine import Machine
 
+# One step of a loop. From the state and the fixed tensors, it gives the next state and some rows.
+Body = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+Repeat = Callable[[Body, Sequence[Tensor], Sequence[Tensor], int], tuple[list[Tensor], list[Tensor]]]
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -29,14 +33,23 @@ class Backend:
     is_cast_from: Callable[[Tensor, Any], bool]
     # Whether the device's generated code has an operation, such as "FDIV", as one instruction or call.
     renders: Callable[[str], bool]
+    # Runs a body while the first tensor of its state is true. The second is the step's number, which must stay below
+    # the last argument. It returns the last state, and each kind of row stacked. None if loops must be unrolled.
+    repeat: Repeat | None = None
 
     def for_shapes_only(self) -> "Backend":
         """A backend whose tensors have the right shapes and types, and no contents."""
-        return replace(self, launch=_empty_output, upload=_empty)
+        return replace(self, launch=_empty_output, upload=_empty, repeat=self.repeat and _one_step)
 
 
 def _empty_output(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     return Tensor.empty(*kernel.shape, dtype=kernel.dtype)
+
+
+def _one_step(
+    body: Body, state: Sequence[Tensor], fixed: Sequence[Tensor], most: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    return list(state), [_empty((most, *row.shape), row.dtype, ()) for row in body(state, fixed)[1]]
 
 
 def _empty(shape: Shape, dtype: Any, blocks: object) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelkiln.compiler import backend
+from modelkiln.compiler.emit_loops import emit_loop
 from modelkiln.compiler.interpreter.internal import INTERNAL
 from modelkiln.compiler.interpreter.interpreter import Interpreter
 from modelkiln.compiler.ir import PADDED, Graph, Node, Value
@@ -39,6 +40,8 @@ def _run(node: Node, inputs: list[Any], interpreter: Interpreter) -> Sequence[An
     if node.kernel:
         tensor = backend.current().launch(node.kernel, [value.tensor for value in inputs])
         return [Traced.of_tensor(tensor, sources_of(inputs))]
+    if node.body:
+        return emit_loop(node, inputs, interpreter, emit)
     source = node.sources[0]
     if node.kind in INTERNAL or node.kind == "Unpad":
         return interpreter.internal(node.kind, source, inputs, **node.attributes)

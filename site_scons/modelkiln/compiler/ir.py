@@ -1,7 +1,7 @@
-"""The graph that the passes rewrite. Loops are unrolled, functions are inlined, and all shapes are known."""
+"""The graph that the passes rewrite. Functions are inlined, all shapes are known, and a loop is one node or unrolled."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,7 +76,7 @@ class Value:
 class Node:
     """One operation. An optional input or output that is left out is None."""
 
-    # An ONNX operator such as "Conv", one of `interpreter/internal.py`, or "Kernel".
+    # An ONNX operator such as "Conv", one of `interpreter/internal.py`, "Kernel" or "Repeat".
     kind: str
     inputs: Sequence[Any]
     outputs: Sequence[Any]
@@ -96,6 +96,8 @@ class Node:
     # The axis of the output that the kernel writes last in memory.
     channel_axis: int = -1
     kernel: Kernel | None = None
+    # For a "Repeat", the graph of one step. It shares no value with the graph around it.
+    body: "Graph | None" = None
 
     @property
     def output(self) -> Value:
@@ -150,6 +152,12 @@ class Graph:
                 value.readers.append(node)
         for value in self.outputs.values():
             value.is_output = True
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, and those in their bodies."""
+        for node in self.nodes:
+            yield node
+            yield from node.body.walk() if node.body else ()
 
     def rewritten(self, rewrite: Callable[[Node], Sequence[Node] | None]) -> "Graph":
         """A graph with each node replaced by what `rewrite` returns for it, or kept where that is None.

@@ -14,7 +14,7 @@ from modelkiln.compiler.backend import Backend, using
 from modelkiln.compiler.camera import with_cameras
 from modelkiln.compiler.emit import emit
 from modelkiln.compiler.interpreter.interpreter import Interpreter
-from modelkiln.compiler.interpreter.live_slices import LiveSlices
+from modelkiln.compiler.interpreter.attempts import Attempts
 from modelkiln.compiler.interpreter.noise import Unsized
 from modelkiln.compiler.interpreter.recorder import Recorder
 from modelkiln.compiler.interpreter.refusals import Refusals
@@ -60,7 +60,7 @@ class Compiler:
     exposed: Sequence[str] = ()
     # For each of those that the passes kept, where it lies in the output that `exposed_output` names.
     views: dict[str, View] = field(default_factory=dict, init=False)
-    live_slices: LiveSlices = field(default_factory=LiveSlices, init=False)
+    attempts: Attempts = field(default_factory=Attempts, init=False)
     _graphs: dict[tuple[Machine, int], Graph] = field(default_factory=dict, init=False)
     _uploaded: dict[Value, Traced] = field(default_factory=dict, init=False)
 
@@ -86,12 +86,12 @@ class Compiler:
     def noise_shapes(self, backend: Backend, names: list[str]) -> dict[str, Shape]:
         """The shapes of the noise inputs that take their shape from another tensor."""
         unsized = {name: Unsized(name) for name in names}
-        self.live_slices.retrying(lambda: self.record(backend, unsized))
+        self.attempts.retrying(lambda: self.record(backend, unsized))
         return {name: noise.shape for name, noise in unsized.items()}
 
     def graph(self, backend: Backend, show: Callable[[str, Graph], None] | None = None) -> Graph:
         """The graph after all passes. `show` is called with each pass's name and result."""
-        key = backend.machine, self.live_slices.failures
+        key = backend.machine, self.attempts.failures
         if key not in self._graphs or show:
             graph, machine = self.record(backend), backend.machine
             self._graphs[key] = self._exposing(graph, machine) if self.exposed else run_passes(graph, machine, show)
@@ -124,7 +124,7 @@ class Compiler:
         return Emitted(graph, emit(graph, given, self._uploaded, interpreter), interpreter.refusals)
 
     def _interpreter(self, recorder: Recorder | None) -> Interpreter:
-        return Interpreter(self.model, self.folder, self.memory, self.live_slices, recorder)
+        return Interpreter(self.model, self.folder, self.memory, self.attempts, recorder)
 
 
 def exposed_output(name: str) -> str:

@@ -1,5 +1,6 @@
 """A graph as text, with one line for each node."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +27,8 @@ class Printer:
         arguments = [self._argument(value) for value in node.inputs]
         arguments += [f"{name}={_short(value)}" for name, value in node.attributes.items()]
         call = f"{results} = {node.kernel.name if node.kernel else node.kind}({', '.join(arguments)})"
-        return "  ".join([call, *self._remarks(node)])
+        body = "\n" + textwrap.indent(self.text(node.body), "    ") if node.body else ""
+        return "  ".join([call, *self._remarks(node)]) + body
 
     def _remarks(self, node: Node) -> Iterator[str]:
         if node.implementation and not node.kernel:

@@ -23,7 +23,7 @@ class Launch(NamedTuple):
 def declined(graph: Graph, served: Collection[str] = ()) -> dict[str, list[str]]:
     """The heavy ONNX nodes that are left to tinygrad, by reason. The `served` ones got a kernel from their lowering."""
     reasons: dict[str, list[Node]] = {}
-    for node in graph.nodes:
+    for node in graph.walk():
         operator = properties_of(kind := node.kind.removeprefix(PADDED).removeprefix("modelkiln.Half"))
         is_heavy = (operator.is_layer or operator.contains_layer) and any(v and v.is_live for v in node.outputs)
         if is_heavy and (node.why_no_kernel or _titles([node])[0] not in served):

@@ -6,6 +6,9 @@ from typing import Any, TypeAlias
 
 from tinygrad import Tensor, dtypes
 
+# Sizes are computed in int32, so one that may reach this is an ordinary tensor.
+LARGEST = 1 << 30
+
 
 @dataclass(frozen=True, eq=False)
 class Count:

@@ -16,6 +16,9 @@ C_TYPES = {
     "int8": "signed char",
     "int16": "short",
     "int32": "int",
+    "int64": "long",
+    "float64": "double",
+    "bool": "_Bool",
 }
 BYTE_SIZES = {"float32": 4, "float16": 2, "uint8": 1, "int8": 1, "int16": 2, "int32": 4}
 BYTES = ("uint8", "int8")
@@ -94,6 +97,8 @@ class Load(NamedTuple):
     tasks: int = 1
     # Its estimated time, in units of the shortest part that is worth handing to a thread.
     length: int = 0
+    # Whether it is a linked program, which takes the pool and shares out its own steps.
+    is_program: bool = False
 
     @property
     def parts(self) -> int:
@@ -160,7 +165,8 @@ class Kernel:
         """The whole text to compile. `tuned` overrides the defaults of tunables."""
         lines = [f"#define {name} {int(value)}{'' if self.grid else 'L'}" for name, value in self.constants.items()]
         lines += [f"#define {name} {(tuned or {}).get(name, values[0])}" for name, values in self.options.items()]
-        types = {"out": C_TYPES[self.dtype]} | {name: f"const {C_TYPES[dtype]}" for name, dtype in self.inputs.items()}
+        types = {"out": C_TYPES.get(self.dtype, "void")}  # a kernel that only moves bytes takes any type
+        types |= {name: f"const {C_TYPES.get(dtype, 'void')}" for name, dtype in self.inputs.items()}
         arguments = ", ".join(f"{kind} *restrict {name}" for name, kind in types.items())
         if self.grid:
             definitions = early_start([i for i, name in enumerate(types) if name in self.stored]) + _CUDA_DEFINITIONS

@@ -14,6 +14,8 @@ from modelkiln.kernels.kernel import PART
 MOST_PARAMETERS, MOST_ARGUMENTS, MOST_THREADS = 62, 24, 256
 # The table starts here. The word before it holds the most threads that the program can keep busy.
 TABLE_AT = 8192
+# The number of parts of a step that is a program itself, and so takes the pool.
+WHOLE_POOL = 0xFFFFFFFF
 
 
 class Pool(ctypes.Structure):
@@ -30,7 +32,7 @@ class Pool(ctypes.Structure):
 _PARAMETERS = [f"p{i}" for i in range(MOST_PARAMETERS + 2)]
 # A C library's runtime has this text too.
 POOL = (
-    f"#define MOST_ARGUMENTS {MOST_ARGUMENTS}\n{PART}"
+    f"#define MOST_ARGUMENTS {MOST_ARGUMENTS}\n#define WHOLE_POOL {WHOLE_POOL}u\n{PART}"
     + """
 #define LINE __attribute__((aligned(64)))
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
@@ -136,9 +138,16 @@ __attribute__((visibility("hidden"))) void run({", ".join(f"char *{name}" for na
   char *volatile all[] = {{{", ".join(_PARAMETERS)}}}, *volatile a[MOST_ARGUMENTS], *start = (char *)run;
   char *volatile *given = p0 ? all : all + 2;
   Pool *pool = p0 ? 0 : (Pool *)p1;
-  for (const unsigned long *step = (void *)(start + {TABLE_AT}); step[0]; step += 3 + 2 * (unsigned)step[2]) {{
-    const unsigned count = step[2], parts = pool && pool->threads > 1 ? step[2] >> 32 : 1;
+  for (const unsigned long *step = (void *)(start + {TABLE_AT}), *next; step[0]; step = next) {{
+    const unsigned count = step[2], offered = step[2] >> 32;
+    next = step + 3 + 2 * count;
+    if (!offered) {{
+      if (given[step[3]][step[4]]) next += (long)step[1];
+      continue;
+    }}
+    const unsigned parts = pool && pool->threads > 1 && offered != WHOLE_POOL ? offered : 1;
     char *volatile *arguments = parts > 1 ? pool->arguments : a;
+    if (pool && offered == WHOLE_POOL) *arguments++ = 0, *arguments++ = (char *)pool;
     #pragma nounroll
     for (unsigned i = 0; i < count; i++) arguments[i] = given[step[3 + 2 * i]] + step[4 + 2 * i];
     if (parts > 1) pool->kernel = (void *)(start + step[0]), share(pool, parts);

@@ -2,14 +2,17 @@
 
 A program is plain machine code: the driver, a table of steps, and the kernels' code. A row of the table has the place
 and the length of a step's code, its numbers of arguments and of parts in one word, and a parameter and an offset for
-each argument. The program's parameters are its schedule's buffers.
+each argument. A jump has no parts, and in place of a length the distance in words from the next row to its target.
 """
 
+import hashlib
+import itertools
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from modelkiln.native.driver import MOST_ARGUMENTS, MOST_PARAMETERS, MOST_THREADS, TABLE_AT
+from modelkiln.kernels.kernel import Load
+from modelkiln.native.driver import MOST_ARGUMENTS, MOST_PARAMETERS, MOST_THREADS, TABLE_AT, WHOLE_POOL
 from modelkiln.native.schedule import ALIGNMENT, Argument, Buffer, Schedule, Step
 
 _PAGE = 4096
@@ -17,25 +20,36 @@ _SMALL_BYTES, _POOL_BYTES = 32 << 10, 4 << 20
 # Waking a thread pays only if the thread then gets this much work, in the units of `Load.length`.
 _LENGTH_FOR_A_THREAD = 24
 
-# A step's code, its number of parts, and a parameter and an offset for each argument.
-_Row = tuple[bytes, int, Sequence[int]]
+# A step's code or its jump, its number of parts, and a parameter and an offset for each argument.
+_Row = tuple[bytes | int, int, Sequence[int]]
 
 
 def can_link(step: Step) -> bool:
     return step.code is not None and len(step.arguments) <= MOST_ARGUMENTS
 
 
-def pool_weights(schedule: Schedule) -> Schedule:
-    """Copy the small weights of linkable steps into one buffer. Each buffer of a launch costs microseconds."""
-    contents, offsets = bytearray(), dict[Buffer, int]()
-    for buffer in Schedule([*filter(can_link, schedule.steps)]).buffers:
-        if buffer.contents and buffer.size <= _SMALL_BYTES and len(contents) < _POOL_BYTES:
-            offsets[buffer] = len(contents)
-            contents += buffer.contents()
-            contents += bytes(-len(contents) % ALIGNMENT)
-    if len(offsets) < 2:
-        return schedule
-    return _moved_into(Buffer("weight", len(contents), lambda: memoryview(contents)), offsets, schedule)
+def pool_weights(schedule: Schedule, only_large: bool = False) -> Schedule:
+    """Put the small weights of linkable steps into one buffer. Each buffer of a launch costs microseconds."""
+    weights = [each for each in Schedule([*filter(can_link, schedule.steps)]).buffers if each.contents]
+    if only_large:
+        chosen = weights
+    else:
+        small = [each for each in weights if each.size <= _SMALL_BYTES]
+        offsets = pooled(small)[1]
+        chosen = [each for each in small if offsets[each] < _POOL_BYTES]
+    return _moved_into(*pooled(chosen), schedule) if chosen[1:] else schedule
+
+
+def pooled(weights: Sequence[Buffer]) -> tuple[Buffer, dict[Buffer, int]]:
+    """One buffer that holds these weights, and the offset of each. Equal weights share their place."""
+    members, offsets, size = dict[bytes, Buffer](), dict[Buffer, int](), 0
+    for buffer in weights:
+        digest = hashlib.sha256()
+        for piece in buffer.pieces():
+            digest.update(piece)
+        offsets[buffer] = offsets.get(members.setdefault(digest.digest(), buffer), size)
+        size += (buffer.size + -buffer.size % ALIGNMENT) * (offsets[buffer] == size)
+    return Buffer("weight", size, members=[*members.values()]), offsets
 
 
 def pool_scratch(schedule: Schedule) -> Schedule:
@@ -73,11 +87,18 @@ def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def _moved_into(pool: Buffer, offsets: Mapping[Buffer, int], schedule: Schedule) -> Schedule:
-    def moved(step: Step) -> Step:
-        places = (Argument(pool, offsets[a.buffer] + a.offset) if a.buffer in offsets else a for a in step.arguments)
-        return replace(step, arguments=tuple(places))
+    pairs = zip(schedule.steps, moved(schedule.steps, {b: Argument(pool, at) for b, at in offsets.items()}), strict=True)
+    return Schedule([new if can_link(old) else old for old, new in pairs])
 
-    return Schedule([moved(step) if can_link(step) else step for step in schedule.steps])
+
+def moved(steps: Sequence[Step], places: Mapping[Buffer, Argument]) -> list[Step]:
+    """The steps, with each of these buffers replaced by its place in another."""
+
+    def new(argument: Argument) -> Argument:
+        place = places.get(argument.buffer)
+        return Argument(place.buffer, place.offset + argument.offset) if place else argument
+
+    return [replace(step, arguments=tuple(map(new, step.arguments))) for step in steps]
 
 
 def runs(schedule: Schedule) -> Iterator[Schedule]:
@@ -94,11 +115,11 @@ def runs(schedule: Schedule) -> Iterator[Schedule]:
         yield Schedule(run)
 
 
-def link(run: Schedule, driver: bytes, architecture: str) -> bytes:
-    """The program for one of `runs`. `driver` is the machine code of `DRIVER`."""
-    slots = {buffer: slot for slot, buffer in enumerate(run.buffers)}
+def link(run: Schedule, driver: bytes, architecture: str, parameters: Sequence[Buffer] = ()) -> bytes:
+    """The program for one of `runs`, or for a loop. `driver` is the machine code of `DRIVER`."""
+    slots = {buffer: slot for slot, buffer in enumerate(parameters or run.buffers)}
     rows = [
-        (step.code or b"", step.load.parts, [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
+        (step.jump or step.code or b"", parts_of(step), [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
         for step in run.steps
     ]
     assert len(driver) <= TABLE_AT - 8
@@ -106,11 +127,22 @@ def link(run: Schedule, driver: bytes, architecture: str) -> bytes:
     return _program(head, rows, code_alignment(architecture))
 
 
+def parts_of(step: Step) -> int:
+    """As a driver's table has it. The pool holds only so many arguments."""
+    if step.jump or len(step.arguments) > MOST_ARGUMENTS:
+        return int(not step.jump)
+    return WHOLE_POOL if step.load.is_program else step.load.parts
+
+
+def total_load(schedule: Schedule) -> Load:
+    shared = [step.load for step in schedule.steps if step.load.parts > 1]
+    return Load(max((load.parts for load in shared), default=1), sum(load.length for load in shared))
+
+
 def most_threads(schedule: Schedule) -> int:
     """How many threads a call can keep busy."""
-    shared = [step.load for step in schedule.steps if step.load.parts > 1]
-    most_parts, length = max((load.parts for load in shared), default=1), sum(load.length for load in shared)
-    return max(min(most_parts, length // _LENGTH_FOR_A_THREAD, MOST_THREADS), 1)
+    load = total_load(schedule)
+    return max(min(load.tasks, load.length // _LENGTH_FOR_A_THREAD, MOST_THREADS), 1)
 
 
 def code_alignment(architecture: str) -> int:
@@ -129,9 +161,13 @@ def unlink(program: bytes, table_at: int = TABLE_AT) -> Iterator[bytes]:
 
 
 def _program(head: bytes, rows: Sequence[_Row], alignment: int) -> bytes:
-    program = bytearray(head) + bytes(8 * (1 + sum(3 + len(row) for *_, row in rows)))
+    positions = list(itertools.accumulate((3 + len(row) for *_, row in rows), initial=0))
+    program = bytearray(head) + bytes(8 * (1 + positions[-1]))
     starts, table = dict[bytes, int](), list[int]()
-    for code, parts, row in rows:
+    for index, (code, parts, row) in enumerate(rows):
+        if isinstance(code, int):
+            table += (1, (positions[index + code] - positions[index + 1]) % 2**64, 1, *row)
+            continue
         if code not in starts:
             program += bytes(-len(program) % alignment)
             starts[code] = len(program)

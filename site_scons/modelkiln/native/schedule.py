@@ -1,6 +1,6 @@
-"""One call of a model as data: its buffers, and the kernels that run on them in order."""
+"""One call of a model as data: its buffers, and the kernels that run on them in order, or in a loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -19,6 +19,15 @@ class Buffer:
     size: int
     # For a weight, the function that reads its bytes.
     contents: Callable[[], bytes | memoryview] | None = None
+    # In place of contents, for a pool of weights: each of them, at the next aligned offset.
+    members: Sequence["Buffer"] = ()
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        """A weight's bytes, one member at a time."""
+        if self.contents:
+            yield self.contents()
+        for member in self.members:
+            yield from (*member.pieces(), bytes(-member.size % ALIGNMENT))
 
     @property
     def is_written(self) -> bool:
@@ -44,6 +53,8 @@ class Step:
     object_file: bytes | None = None
     # In place of code, for a copy: how many bytes go from the second argument to the first.
     copied: int = 0
+    # With empty code: if the byte at its one argument is not zero, the step this many places away comes next.
+    jump: int = 0
 
 
 @dataclass(frozen=True)

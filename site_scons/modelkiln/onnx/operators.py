@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-# Loops and recurrent layers are unrolled, up to this many steps.
-MAX_STEPS = 2048
+# The most steps of a loop or a recurrent layer: where it is unrolled, and where it stays a loop.
+MAX_STEPS, MAX_LOOP_STEPS = 2048, 1 << 24
 
 
 @dataclass(frozen=True)

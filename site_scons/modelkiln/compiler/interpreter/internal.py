@@ -1,5 +1,6 @@
 """Operators that ONNX lacks. Control flow and sequences are recorded as these, and passes add some too."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 from tinygrad import Tensor
 
 from modelkiln.compiler import sizes, tensors
+from modelkiln.compiler.interpreter.dynamic_sizes.arithmetic import holding
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import extent_of, fitted, live_axes, with_extent
 from modelkiln.compiler.lowerings.camera import preprocess
-from modelkiln.compiler.lowerings.indexing import step_of
+from modelkiln.compiler.lowerings.indexing import lookup
 from modelkiln.compiler.lowerings.movement import concat
 from modelkiln.compiler.traced import Traced, sources_of
 
@@ -50,8 +52,41 @@ def _part(value: Traced, *, axis: int, index: int | slice) -> Traced:
     return derived(value.tensor[where], [value], lambda array: array[where])
 
 
-def _scan_input(value: Traced, *, axis: int, step: int) -> Traced:
-    return derived(step_of(value.tensor, step, axis), [value], lambda array: array.take(step, axis))
+def _scan_input(value: Traced, step: Traced, *, axis: int, is_reversed: int) -> Traced:
+    def place(number: Any) -> Any:
+        return value.shape[axis] - 1 - number if is_reversed else number
+
+    tensor = lookup(value.tensor, place(step.tensor.int()), axis % len(value.shape))
+    return derived(tensor, [value, step], lambda array, number: array.take(place(number), axis))
+
+
+def _scan_output(rows: Traced, *, axis: int, is_reversed: int) -> Traced:
+    order = list(range(1, len(rows.shape)))
+    order.insert(axis % len(rows.shape), 0)
+    tensor = (rows.tensor.flip(0) if is_reversed else rows.tensor).permute(order)
+    return derived(tensor, [rows], lambda array: (array[::-1] if is_reversed else array).transpose(order))
+
+
+def _bounded(number: Traced, *, most: int) -> Traced:
+    return holding(sizes.counted(number.tensor, 0, most), "int64", number.sources)
+
+
+def _length(steps: Traced) -> sizes.Length:
+    length: sizes.Length = (steps.array if steps.sizes is None else steps.sizes).item()
+    return length
+
+
+def _counter(steps: Traced, *, start: int, stride: int, shape: tuple[int, ...], dtype: str) -> Traced:
+    return holding(np.full(shape, start + _length(steps) * stride, object), dtype, steps.sources)
+
+
+def _grown(holder: Traced, steps: Traced, *, start: Sequence[int], growth: Sequence[int]) -> Traced:
+    extent = [size + _length(steps) * more for size, more in zip(start, growth, strict=True)]
+    return with_extent(holder, extent, holder.sources)
+
+
+def _all_true(*terms: Tensor) -> Tensor:
+    return functools.reduce(Tensor.bitwise_and, (each.reshape(()) for each in terms), tensors.filled((), True, "bool"))
 
 
 def _repad(result: Traced, true_sizes: Traced) -> Traced:
@@ -68,15 +103,22 @@ def _on_tensors(function: Callable[..., Tensor]) -> Callable[..., Traced]:
 
 
 INTERNAL: dict[str, Callable[..., Traced]] = {
-    "BothTrue": _on_tensors(lambda a, b: a.reshape(()) & b.reshape(())),
+    "AllTrue": lambda *terms: derived(_all_true(*(t.tensor for t in terms)), terms, lambda *all_: all(map(bool, all_))),
+    # A live number as a size, from 0 to `most`.
+    "Bounded": _bounded,
     # A plain cast between float types.
     "Convert": _on_tensors(lambda x, to: x.cast(tensors.device_dtype(to))),
+    # A loop's counter, and a tensor that a loop lets grow, after a number of steps.
+    "Counter": _counter,
+    "Grown": _grown,
+    "HasMoreSteps": lambda *given: derived(given[1].tensor + 1 < given[0].tensor, given, lambda most, n: n + 1 < most),
     "IsFalse": _on_tensors(lambda x: x.logical_not()),
     "Join": _join,
     "Part": _part,
     "Preprocess": _on_tensors(preprocess),
     "Repad": _repad,
     "ScanInput": _scan_input,
+    "ScanOutput": _scan_output,
     "Select": _select,
     "Stack": _stack,
     # Gives a tensor a buffer of its own, so that its readers do not compute it again.

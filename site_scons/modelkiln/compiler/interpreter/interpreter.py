@@ -1,8 +1,9 @@
-"""Runs ONNX nodes on tinygrad tensors. It unrolls loops, inlines functions, folds constants and finds every shape."""
+"""Runs ONNX nodes on tinygrad tensors. It inlines functions, folds constants and finds every shape."""
 
+import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ from modelkiln.compiler.interpreter import control, folding, legacy, noise, stru
 from modelkiln.compiler.interpreter.dynamic_sizes import dispatch
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import UNPADDING, PaddedNode
 from modelkiln.compiler.interpreter.internal import INTERNAL
-from modelkiln.compiler.interpreter.live_slices import LiveSlices
+from modelkiln.compiler.interpreter.attempts import Attempts
 from modelkiln.compiler.interpreter.recorder import Recorder
 from modelkiln.compiler.interpreter.refusals import Refusals
 from modelkiln.compiler.interpreter.scope import Item, NodeError, Scope
 from modelkiln.compiler.ir import PADDED
 from modelkiln.compiler.lowerings import LOWERINGS, Site
+from modelkiln.compiler.lowerings.loops import TooLong
 from modelkiln.compiler.traced import Traced, sources_of
 from modelkiln.onnx import unsupported
 from modelkiln.onnx.arrays import Array
@@ -26,6 +28,7 @@ from modelkiln.onnx.graph import Graph, Model, Node, byte_size
 from modelkiln.onnx.operators import properties_of
 from modelkiln.onnx.order import needed_nodes
 from modelkiln.onnx.parse import MAX_NESTING, MAX_NODES
+from modelkiln.onnx.unsupported import UNROLLING_FIX
 
 # tinygrad fuses a run of elementwise nodes into one expression and recurses over it, so longer runs are cut.
 _LONGEST_CHAIN = 32
@@ -39,11 +42,11 @@ class Interpreter:
     """One pass over a model. With a `recorder`, each node that computes something is written down."""
 
     def __init__(
-        self, model: Model, folder: Path, memory: int | None, live_slices: LiveSlices, recorder: Recorder | None = None
+        self, model: Model, folder: Path, memory: int | None, attempts: Attempts, recorder: Recorder | None = None
     ) -> None:
-        self._model, self._folder, self._memory, self._recorder = model, folder, memory, recorder
-        self.refusals, self.live_slices = Refusals(), live_slices
-        self._nodes_run = self._call_depth = 0
+        self._model, self._folder, self._memory, self.recorder = model, folder, memory, recorder
+        self.refusals, self.attempts = Refusals(), attempts
+        self.nodes_run = self._call_depth = 0
         self._room_for_constants = max(_STORED_ELEMENTS, model.weight_bytes // 32)
         self._stored: dict[Any, Traced] = {}
         self._order = functools.cache(needed_nodes)
@@ -57,6 +60,17 @@ class Interpreter:
     def scope(self, opsets: Mapping[str, int]) -> Scope:
         return Scope(self, ChainMap(), {**self._model.opsets, **opsets}, {})
 
+    @contextlib.contextmanager
+    def apart(self, condition: Traced | None = None) -> Iterator[list[Any]]:
+        """Record the nodes that follow in a list of their own, and keep their tests from the call's."""
+        recorder, refusals, nodes_run = self.recorder or Recorder(), self.refusals, self.nodes_run
+        nodes, recorder.nodes, self.refusals = recorder.nodes, [], Refusals()
+        self.refusals.conditions = [*refusals.conditions, *([condition] if condition and condition.sources else [])]
+        try:
+            yield recorder.nodes
+        finally:
+            recorder.nodes, self.refusals, self.nodes_run = nodes, refusals, nodes_run
+
     def run(self, graph: Graph, inputs: Mapping[str, Item], outer: Scope) -> list[Item]:
         names: MutableMapping[str, Item] = {"": None}
         scope, nodes = replace(outer, names=outer.names.new_child(names)), self._order(graph)
@@ -69,9 +83,9 @@ class Interpreter:
             for name in node.inputs:
                 readers.setdefault(name, set()).add(node.op)
         for node in map(scope.resolved, nodes):
-            self._nodes_run += 1
-            if self._nodes_run > MAX_NODES:
-                raise NodeError(f"it has more than {MAX_NODES:,} nodes with its loops unrolled, the limit")
+            self.nodes_run += 1
+            if self.nodes_run > MAX_NODES:
+                raise NodeError(f"it has more than {MAX_NODES:,} nodes with its loops unrolled, the limit", UNROLLING_FIX)
             given, read_by = [scope.names[name] for name in node.inputs], frozenset(readers.get(node.outputs[0], ()))
             results = self.apply(node, given, scope, read_by)
             if any(name in readers for name in node.outputs[len(results) :] if name):
@@ -84,8 +98,8 @@ class Interpreter:
 
     def _define(self, scope: Scope, name: str, item: Item) -> None:
         scope.names[name] = item
-        if self._recorder and isinstance(item, Traced):
-            self._recorder.value(item, name)
+        if self.recorder and isinstance(item, Traced):
+            self.recorder.value(item, name)
 
     def _require_memory(self, node: Node, result: Item) -> None:
         if not self._memory or not isinstance(result, Traced):
@@ -108,10 +122,12 @@ class Interpreter:
             self.refusals.test_values(node, inputs, results)
             self._follow_slices(node, inputs, results)
         except (NodeError, MemoryError):
-            self.live_slices.blame(inputs)
+            self.attempts.blame(inputs)
             raise
+        except TooLong as error:
+            raise NodeError(f"{node.label} {error}", UNROLLING_FIX) from None
         except Exception as error:  # tinygrad and numpy reject a bad shape with any kind of exception
-            self.live_slices.blame(inputs)
+            self.attempts.blame(inputs)
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(".")
             raise _cannot_compile(node, inputs, cause) from error
         is_padded = any(isinstance(item, Traced) and item.has_dynamic_size for item in (*inputs, *results))
@@ -125,13 +141,13 @@ class Interpreter:
             self._follow_slices(node, inputs, results[:1])
         else:
             results = [INTERNAL[kind](*inputs, **attributes)]
-            self.live_slices.follow(inputs, results)
+            self.attempts.follow(inputs, results)
         self._record(kind, node, inputs, results, attributes, 1, frozenset())
         return results
 
     def _follow_slices(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        if self.live_slices.clamped and results:
-            self.live_slices.follow(inputs, results)
+        if self.attempts.clamped and results:
+            self.attempts.follow(inputs, results)
             self.refusals.test_sizes(node, inputs, results)
 
     def _record(
@@ -144,9 +160,9 @@ class Interpreter:
         opset: int,
         read_by: frozenset[str],
     ) -> None:
-        if self._recorder:
+        if self.recorder:
             conditions = self.refusals.conditions if self.refusals.has_new_tests() else None
-            self._recorder.add(kind, node, inputs, results, attributes, conditions, opset=opset, read_by=read_by)
+            self.recorder.add(kind, node, inputs, results, attributes, conditions, opset=opset, read_by=read_by)
 
     def _evaluate(self, node: Node, inputs: list[Any], scope: Scope, read_by: frozenset[str]) -> Sequence[Item]:
         if node.kind in self._model.functions:
@@ -199,7 +215,7 @@ class Interpreter:
         on_host = functools.cache(lambda: _on_host(node, inputs, scope.opsets))
         results: list[Item] = []
         lower = functools.partial(lowering.apply, node, inputs, site)
-        for index, tensor in enumerate(self._recorder.results(node, given, lower) if self._recorder else lower()):
+        for index, tensor in enumerate(self.recorder.results(node, given, lower) if self.recorder else lower()):
             if tensor is None:
                 results.append(None)
                 continue

@@ -10,11 +10,13 @@ from modelkiln.compiler.ir import Node, Value
 from modelkiln.compiler.shapes import simple_result_shape
 from modelkiln.compiler.traced import Traced
 from modelkiln.onnx import graph as onnx
+from modelkiln.onnx.operators import properties_of
 
 
 class Recorder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.producers: dict[Value, Node] = {}
         self._values: dict[Traced, Value] = {}
         self._result_types: dict[str, Any] = {}
 
@@ -64,6 +66,19 @@ class Recorder:
             given = [each and self.value(each) for each in inputs]
             tested_if = None if conditions is None else [*map(self.value, conditions)]
             self.nodes.append(Node(kind, given, outputs, attributes, (source,), tested_if=tested_if, **fields))
+            self.producers |= dict.fromkeys(filter(None, outputs), self.nodes[-1])
+
+    def is_copy_of(self, result: Traced, origin: Traced) -> bool:
+        """Whether `result` has the elements of `origin`. Some exporters copy a tensor by adding zero to it."""
+        value = self.value(result)
+        while value is not self.value(origin):
+            if not (node := self.producers.get(value)):
+                return False
+            addend = node.inputs[1] if node.kind == "Add" and node.inputs[1].size == 1 else None
+            if not properties_of(node.kind).is_reshape and (not addend or addend.is_live or addend.array.any()):
+                return False
+            value = node.inputs[0]
+        return True
 
     def _is_new(self, traced: Traced) -> bool:
         return not traced.is_host_constant and traced not in self._values

@@ -13,7 +13,7 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.compiler import tensors
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import extent_of, live_axes, present
-from modelkiln.compiler.sizes import Length, minimum, tensor_of
+from modelkiln.compiler.sizes import Length, low, minimum, tensor_of
 from modelkiln.compiler.traced import Traced
 from modelkiln.onnx.graph import Node
 from modelkiln.onnx.operators import properties_of
@@ -68,6 +68,8 @@ class Refusals:
     def test_values(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         for position, sizes, counts_from_end in _index_ranges(node, inputs, results):
             if (indices := _given(inputs, position)) and (indices.sources or live_axes(sizes)):
+                if indices.sizes is not None and all(0 <= low(n) and low(e - n) > 0 for n in indices.sizes.flat for e in sizes):
+                    continue  # a loop's counter, say
                 wide = indices.tensor.cast(dtypes.int64) if indices.tensor.dtype.itemsize < 4 else indices.tensor
                 ends = Tensor.stack(*map(tensor_of, sizes)) if sizes[1:] else tensor_of(sizes[0])
                 outside = (wide >= ends) | (wide < (-ends if counts_from_end else 0))

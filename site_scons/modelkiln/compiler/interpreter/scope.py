@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -10,8 +11,16 @@ from modelkiln.compiler.traced import Traced
 from modelkiln.onnx.graph import Graph, Node, Reference
 from modelkiln.onnx.unsupported import frozen_message
 
+
+@dataclass(frozen=True)
+class Stacked:
+    """A sequence that a loop has filled, as one tensor with an item in each row."""
+
+    rows: Traced
+
+
 # A tensor, a sequence of tensors, or an absent optional value.
-Item = Traced | list[Traced] | None
+Item = Traced | list[Traced] | Stacked | None
 
 
 class NodeError(KilnError):
@@ -22,7 +31,11 @@ class Interpreting(Protocol):
     """The parts of the `Interpreter` that handlers call back."""
 
     refusals: Any
-    live_slices: Any
+    attempts: Any
+    recorder: Any
+    nodes_run: int
+
+    def apart(self, condition: Traced | None = None) -> AbstractContextManager[list[Any]]: ...
 
     def stored(self, tensor: Any, is_weight: bool = True) -> Traced: ...
 
@@ -52,6 +65,11 @@ class Scope:
     def run(self, graph: Graph, inputs: Sequence[Item] = ()) -> list[Any]:
         named = {port.name: item for port, item in zip(graph.inputs, inputs, strict=True)}
         return self.interpreter.run(graph, named, self)
+
+    def apply(self, op: str, node: Node, *inputs: Traced, **attributes: Any) -> Any:
+        """The one result of a standard operator that does part of `node`'s work."""
+        part = replace(node, op=op, domain="", outputs=node.outputs[:1], attributes=attributes)
+        return self.interpreter.apply(part, list(inputs), replace(self, opsets={**self.opsets, "": 18}), frozenset())[0]
 
     def internal(self, kind: str, node: Node, *inputs: Traced, **attributes: Any) -> Traced:
         """The one result of an internal operator that does part of `node`'s work."""

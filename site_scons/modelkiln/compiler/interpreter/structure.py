@@ -11,7 +11,7 @@ from tinygrad import Tensor
 from modelkiln.compiler import tensors
 from modelkiln.compiler.interpreter.folding import SMALL
 from modelkiln.compiler.interpreter.internal import derived
-from modelkiln.compiler.interpreter.scope import Handler, Item, Scope, known
+from modelkiln.compiler.interpreter.scope import Handler, Item, Scope, Stacked, known
 from modelkiln.compiler.lowerings.floats import clip
 from modelkiln.compiler.lowerings.indexing import gather
 from modelkiln.compiler.sizes import counted
@@ -56,7 +56,7 @@ def _moving_slice(scope: Scope, node: Node, inputs: list[Any]) -> list[Item] | N
     value = Traced.of_tensor(
         gather(data.tensor, begin + Tensor.arange(length), axis=axis), data.sources | start.sources
     )
-    if not interpreter.live_slices.may_clamp(node.label):
+    if not interpreter.attempts.may_clamp(node.label):
         interpreter.refusals.add(
             f"{node.label} runs out of range, where its reader needs all of it", stop - begin != length
         )
@@ -112,7 +112,7 @@ def _shape(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
     return _integers(inputs[0].shape[node.attributes.get("start", 0) : node.attributes.get("end")])
 
 
-def _integers(numbers: Any) -> list[Item]:
+def _integers(numbers: Any) -> list[Any]:
     return [Traced.of_array(np.array(numbers, np.int64))]
 
 
@@ -142,8 +142,23 @@ def _split_to_sequence(scope: Scope, node: Node, inputs: list[Any]) -> list[Item
 
 
 def _concat_from_sequence(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
-    kind = "Stack" if node.attributes.get("new_axis") else "Join"
-    return [scope.internal(kind, node, *inputs[0], axis=node.attributes["axis"])]
+    is_new, axis = node.attributes.get("new_axis", 0), node.attributes["axis"]
+    if not isinstance(inputs[0], Stacked):
+        return [scope.internal("Stack" if is_new else "Join", node, *inputs[0], axis=axis)]
+    rank = len((rows := inputs[0].rows).shape)
+    axis %= rank if is_new else rank - 1
+    moved = scope.apply("Transpose", node, rows, perm=(*range(1, axis + 1), 0, *range(axis + 1, rank)))
+    merged = _integers([*moved.shape[:axis], -1, *moved.shape[axis + 2 :]])
+    return [moved if is_new else scope.apply("Reshape", node, moved, *merged)]
+
+
+def _sequence_at(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
+    items, position = inputs
+    if isinstance(items, Stacked):
+        return [scope.apply("Gather", node, items.rows, position)]
+    if position.sources and len({item.shape for item in items}) == 1:
+        return [scope.apply("Gather", node, scope.internal("Stack", node, *items, axis=0), position)]
+    return [items[known(node, position)]]
 
 
 HANDLERS: dict[str, Handler] = {
@@ -155,7 +170,7 @@ HANDLERS: dict[str, Handler] = {
     "Optional": lambda scope, node, inputs: inputs or [None],
     "OptionalGetElement": lambda scope, node, inputs: inputs,
     "OptionalHasElement": lambda scope, node, inputs: [Traced.of_array(np.array(any(i is not None for i in inputs)))],
-    "SequenceAt": lambda scope, node, inputs: [inputs[0][known(node, inputs[1])]],
+    "SequenceAt": _sequence_at,
     "SequenceConstruct": lambda scope, node, inputs: [inputs],
     "SequenceEmpty": lambda scope, node, inputs: [[]],
     "SequenceErase": _erase,

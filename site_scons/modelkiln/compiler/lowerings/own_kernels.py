@@ -62,10 +62,17 @@ def scatter(targets: Tensor, updates: Tensor, cells: int, reduction: str) -> Ten
 
 
 def recur(
-    projected: Tensor, recurrence: Tensor, bias: Tensor, first: Tensor, backwards: bool, resets_first: bool
+    projected: Tensor,
+    recurrence: Tensor,
+    bias: Tensor,
+    first: Tensor,
+    lengths: Tensor | None,
+    backwards: bool,
+    resets_first: bool,
 ) -> tuple[Tensor, Tensor]:
     """The hidden state after each step of a recurrent layer, and an LSTM's last cell."""
-    kernel = recurrent.recur(backend.current().machine, projected.shape, recurrence.shape[0], backwards, resets_first)
+    machine, optional = backend.current().machine, [] if lengths is None else [lengths.int()]
+    kernel = recurrent.recur(machine, projected.shape, recurrence.shape[0], backwards, resets_first, bool(optional))
     padded_bias = bias.pad((0, -projected.shape[2] % recurrent.COLUMNS))
-    found = _launch(kernel, projected, _in_panels(recurrence, recurrent.COLUMNS), padded_bias, first)
+    found = _launch(kernel, projected, _in_panels(recurrence, recurrent.COLUMNS), padded_bias, first, *optional)
     return found[:-1], found[-1]

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN: one C kernel, or else unrolled, with every step running the same kernels on other buffers."""
+"""LSTM, GRU and RNN: one C kernel, or a loop, or else unrolled with every step running the same kernels."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor
 
-from modelkiln.compiler import tensors
+from modelkiln.compiler import backend, tensors
 from modelkiln.compiler.lowerings import activations, floats, own_kernels
 from modelkiln.compiler.lowerings.exponentials import tanh
-from modelkiln.compiler.lowerings.indexing import step_of
+from modelkiln.compiler.lowerings.indexing import lookup
+from modelkiln.compiler.lowerings.loops import Tensors, TooLong, repeated
 from modelkiln.compiler.lowerings.movement import concat
 from modelkiln.compiler.lowerings.registry import lowers
 from modelkiln.onnx.operators import MAX_STEPS
+from modelkiln.onnx.unsupported import ONLY_CPUS_LOOP
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -39,9 +41,9 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 class Direction:
     """What one direction's steps share. `gates` clip their argument if the node asks; `plain` never do."""
 
-    index: int
     recurrence: Tensor
     bias: Tensor
+    peepholes: Tensor | None
     gates: Sequence[Activation]
     plain: Sequence[Activation]
 
@@ -61,7 +63,7 @@ def _clipped(activation: Activation, limit: float | None) -> Activation:
     return activation if limit is None else lambda x: activation(floats.clip(x, -limit, limit))
 
 
-def _unroll(
+def _layer(
     step: Cell,
     default_activations: list[str],
     x: Tensor,
@@ -71,6 +73,7 @@ def _unroll(
     lengths: Tensor | None,
     initial: list[Tensor | None],
     variant: str,
+    peepholes: Tensor | None = None,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -84,10 +87,8 @@ def _unroll(
     x = x.transpose(0, 1) if layout else x
     (steps, batch, _), (directions, width, hidden), dtype = x.shape, r.shape, tensors.dtype_of(x)
     usual = [name.lower() for name in activations] in ([], default_activations * directions)
-    has_kernel = usual and variant != "other" and clip is None and lengths is None
+    has_kernel = usual and variant != "other" and clip is None
     has_kernel = has_kernel and own_kernels.are_available() and dtype == "float32" and x.numel() > 0
-    if steps > MAX_STEPS and not has_kernel:
-        raise NotImplementedError(f"its {steps:,} steps are more than the limit of {MAX_STEPS:,}")
     functions = list(
         activations_named(activations or default_activations * directions, activation_alpha, activation_beta)
     )
@@ -97,30 +98,53 @@ def _unroll(
     sequences, finals = [], []
     for index in range(directions):
         own = functions[index * len(default_activations) :]
-        shared = Direction(index, r[index].T, bias[index, width:], [_clipped(f, clip) for f in own], own)
+        seen = None if peepholes is None else peepholes[index]
+        shared = Direction(r[index].T, bias[index, width:], seen, [_clipped(f, clip) for f in own], own)
         projected = (own_kernels.matmul(x, w[index].T) + bias[index, :width]).contiguous()
-        states, outputs = [start[index] for start in starts], {}
-        backwards = bool(index) or direction == "reverse"
+        states, backwards = [start[index] for start in starts], bool(index) or direction == "reverse"
         if has_kernel:
-            first, resets_first = Tensor.stack(*states), variant == "resets first"
-            every, cell = own_kernels.recur(projected, shared.recurrence, shared.bias, first, backwards, resets_first)
-            sequences.append(every)
-            finals.append([every[0 if backwards else -1], cell][: len(states)])
-            continue
-        for time in reversed(range(steps)) if backwards else range(steps):
-            updated = step(shared, step_of(projected, time), states)
-            if lengths is not None:
-                active = lengths[:, None] > tensors.buffer(np.array(time, np.int32))
-                updated = [active.where(new, old) for new, old in zip(updated, states, strict=True)]
-            states = [state.contiguous() for state in updated]
-            outputs[time] = states[0]
-        sequences.append(concat(*(outputs[time][None] for time in range(steps)), axis=0))
+            operands = projected, shared.recurrence, shared.bias, Tensor.stack(*states), lengths
+            every, cell = own_kernels.recur(*operands, backwards, resets_first=variant == "resets first")
+            states = [every[0 if backwards else -1], cell][: len(states)]
+        else:
+            every, states = _steps(step, shared, projected, states, lengths, backwards)
+        sequences.append(every)
         finals.append(states)
     y, last = Tensor.stack(*sequences, dim=1), [Tensor.stack(*states) for states in zip(*finals, strict=True)]
     if lengths is not None:
         y = (Tensor.arange(steps).reshape(-1, 1, 1, 1) < lengths[:, None]).where(y, 0)
         last = [(lengths[:, None] > 0).where(state, 0) for state in last]
     return [y.permute(2, 0, 1, 3), *(state.transpose(0, 1) for state in last)] if layout else [y, *last]
+
+
+def _steps(
+    cell: Cell, shared: Direction, projected: Tensor, states: list[Tensor], lengths: Tensor | None, backwards: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The hidden state at each time, and the last states."""
+    steps = projected.shape[0]
+    optional = [projected, lengths, shared.recurrence, shared.bias, shared.peepholes]
+
+    def step(number: Tensor, states: Tensors, fixed: Tensors) -> tuple[Tensor, Tensors, Tensors]:
+        given = iter(fixed)
+        projected, lengths, *weights = (None if each is None else next(given) for each in optional)
+        time, own = steps - 1 - number if backwards else number, Direction(*weights, shared.gates, shared.plain)  # type: ignore[call-arg]
+        updated = cell(own, lookup(projected, time, 0), list(states))
+        if lengths is not None:
+            updated = [(lengths[:, None] > time).where(new, old) for new, old in zip(updated, states, strict=True)]
+        updated = [state.contiguous() for state in updated]
+        return tensors.filled((), True, "bool"), updated, updated[:1]
+
+    fixed = [each for each in optional if each is not None]
+    if backend.current().repeat and steps > 1 and projected.numel():
+        result = repeated(step, tensors.filled((), True, "bool"), states, fixed, steps)
+        return result.stacks[0].flip(0) if backwards else result.stacks[0], list(result.carried)
+    if steps > MAX_STEPS:
+        raise TooLong(f"is unrolled because {ONLY_CPUS_LOOP}, and has more than {MAX_STEPS:,} steps, the limit")
+    rows = []
+    for number in range(steps):
+        states = list(step(tensors.buffer(np.array(number, np.int32)), states, fixed)[1])
+        rows.append(states[0][None])
+    return concat(*(rows[::-1] if backwards else rows), axis=0), states
 
 
 @lowers("LSTM", widen=True, reduces=True)
@@ -139,17 +163,16 @@ def lstm(
     def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         hidden, cell = rounded(states[0]) if rounded else states[0], states[1]
         i, o, f, c = (projected + hidden @ shared.recurrence + shared.bias).contiguous().chunk(4, -1)
-        if peepholes is not None:
-            see_i, see_o, see_f = peepholes[shared.index].chunk(3)
+        if shared.peepholes is not None:
+            see_i, see_o, see_f = shared.peepholes.chunk(3)
             i, f = i + see_i * cell, f + see_f * cell
         i = shared.gates[0](i)
         cell = ((1 - i if input_forget else shared.gates[0](f)) * cell + i * shared.gates[1](c)).contiguous()
         return [shared.gates[0](o if peepholes is None else o + see_o * cell) * shared.plain[2](cell), cell]
 
     variant = "usual" if peepholes is None and not input_forget and not rounded else "other"
-    return _unroll(
-        step, ["sigmoid", "tanh", "tanh"], x, w, r, bias, lengths, [first_hidden, first_cell], variant, **attributes
-    )
+    names, initial = ["sigmoid", "tanh", "tanh"], [first_hidden, first_cell]
+    return _layer(step, names, x, w, r, bias, lengths, initial, variant, peepholes, **attributes)
 
 
 @lowers("GRU", widen=True, reduces=True)
@@ -170,7 +193,7 @@ def gru(
         return [(1 - update) * shared.gates[1](projected[:, split:] + past) + update * hidden]
 
     variant = "usual" if linear_before_reset else "resets first"
-    return _unroll(step, ["sigmoid", "tanh"], x, w, r, bias, lengths, [first_hidden], variant, **attributes)
+    return _layer(step, ["sigmoid", "tanh"], x, w, r, bias, lengths, [first_hidden], variant, **attributes)
 
 
 @lowers("RNN", widen=True, reduces=True)
@@ -180,4 +203,4 @@ def rnn(x: Tensor, w: Tensor, r: Tensor, *optional: Any, **attributes: Any) -> l
     def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         return [shared.gates[0](projected + states[0] @ shared.recurrence + shared.bias)]
 
-    return _unroll(step, ["tanh"], x, w, r, bias, lengths, [first_hidden], "usual", **attributes)
+    return _layer(step, ["tanh"], x, w, r, bias, lengths, [first_hidden], "usual", **attributes)

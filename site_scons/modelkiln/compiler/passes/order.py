@@ -1,6 +1,7 @@
 """The order in which the passes run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from modelkiln.compiler.ir import Graph
 from modelkiln.compiler.passes.assign_layouts import assign_layouts
@@ -77,7 +78,15 @@ def run_passes(graph: Graph, machine: Machine, show: Callable[[str, Graph], None
     if show:
         show("record", graph)
     for each in PASSES:
-        graph = each(graph, machine)
+        graph = _with_bodies(each, graph, machine)
         if show:
             show(each.__name__, graph)
     return graph
+
+
+def _with_bodies(one_pass: Pass, graph: Graph, machine: Machine) -> Graph:
+    for node in graph.nodes:
+        if body := node.body:
+            body = replace(graph, inputs=body.inputs, nodes=body.nodes, outputs=body.outputs)
+            node.body = _with_bodies(one_pass, body, machine)
+    return one_pass(graph, machine)

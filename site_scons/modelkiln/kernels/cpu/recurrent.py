@@ -64,6 +64,12 @@ _RECURRENT = """
   for (long row = 0; row < BATCH; row++) {
     const float *in = projected + (now + row) * GATES * H, *old = states + row * H;
     float *new = out + (now + row) * H, *cell = cells + row * H;
+    #if HAS_LENGTHS
+    if (now / BATCH >= lengths[row]) {
+      EACH new[j] = old[j];
+      continue;
+    }
+    #endif
     PRODUCT(old, 0, (RESETS_FIRST ? 2 : GATES) * H)
     if (GATES == 1) EACH new[j] = hyperbolic_tangent(in[j] + s[j]);
     if (GATES == 4) EACH {
@@ -84,10 +90,13 @@ _RECURRENT = """
 """
 
 
-def recur(machine: Machine, projected: Shape, hidden: int, backwards: bool, resets_first: bool) -> Kernel:
+def recur(
+    machine: Machine, projected: Shape, hidden: int, backwards: bool, resets_first: bool, has_lengths: bool = False
+) -> Kernel:
     """The output is each step's hidden state, followed by an LSTM's last cell. Activations are the default ones.
 
     `projected` is (steps, batch, gates * hidden). `resets_first` applies a GRU's reset gate before its product.
+    Past its length, a row's state stays as it is.
     """
     steps, batch, width = projected
     sizes = {"LENGTH": steps, "BATCH": batch, "H": hidden, "GATES": width // hidden, "PADDED": width + -width % COLUMNS}
@@ -96,8 +105,8 @@ def recur(machine: Machine, projected: Shape, hidden: int, backwards: bool, rese
         _RECURRENT,
         (steps + 1, batch, hidden),
         "float32",
-        dict.fromkeys(("projected", "panels", "bias", "first"), "float32"),
-        {**sizes, "BACK": backwards, "RESETS_FIRST": resets_first},
+        dict.fromkeys(("projected", "panels", "bias", "first"), "float32") | ({"lengths": "int32"} if has_lengths else {}),
+        {**sizes, "BACK": backwards, "RESETS_FIRST": resets_first, "HAS_LENGTHS": has_lengths},
         preamble=math_functions(machine) + _FLOAT_PRODUCT,
         operations=2 * math.prod(projected) * hidden,
     )

@@ -62,10 +62,10 @@ class Archive:
         arguments = [self._arguments(step) for step in steps]
         ports = zip((port.size for port in interface.parameters), layout.copies, layout.alignments, strict=True)
         rows = [
-            (self._addresses.get(step.code or step.object_file or b"", "copy"), len(own), _parts(step))
+            (self._addresses.get(step.code or step.object_file or b"", "copy"), len(own), link.parts_of(step))
             for step, own in zip(steps, arguments, strict=True)
         ]
-        widest = max(map(len, arguments), default=1)
+        widest = max((len(step.arguments) + 1 + step.load.is_program for step in steps), default=1)
         counts = [len(interface.having("input")), len(interface.parameters), len(steps), sum(map(len, arguments))]
         counts += [widest, len(needs), link.most_threads(self._schedule)]
         counts += [layout.weight_size, layout.memory_size, layout.state_size, layout.refusal_place]
@@ -119,11 +119,6 @@ const char *{name}_error(int status) {{
 void {name}_reset(Instance *self) {{ NAMED(reset)(self); }}
 void {name}_destroy(Instance *self) {{ NAMED(destroy)(self); }}
 {state}"""
-
-
-def _parts(step: Step) -> int:
-    """The pool holds only so many arguments."""
-    return step.load.parts if len(step.arguments) <= driver.MOST_ARGUMENTS else 1
 
 
 def _array(rows: Iterable[Iterable[object]]) -> str:

@@ -1,7 +1,7 @@
 """Where a library keeps each buffer of a schedule: in the caller's arrays, an instance's memory, or the weights."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from modelkiln.backends.c.interface import Interface, Port
@@ -41,22 +41,16 @@ class Layout:
         start = self._reserve(max((at + buffer.size for buffer, at in scratch.items()), default=0))
         self.places |= {buffer: Place("MEMORY", start + at) for buffer, at in scratch.items()}
 
-        self._weights, self.weight_size = [each for each in schedule.buffers if each.role == "weight"], 0
-        for buffer in self._weights:
-            self.places[buffer] = Place("WEIGHTS", self.weight_size)
-            self.weight_size += _rounded(buffer.size)
+        pool, offsets = link.pooled([each for each in schedule.buffers if each.role == "weight"])
+        self._weights, self.weight_size = pool, pool.size
+        self.places |= {buffer: Place("WEIGHTS", at) for buffer, at in offsets.items()}
 
         # An array that is aligned as its elements are needs no copy, if the kernels take it.
         elements = [port.size // max(math.prod(port.shape), 1) or 1 for port in interface.parameters]
         self.alignments = [size if takes_unaligned else ALIGNMENT for size in elements]
 
     def weights(self) -> Contents:
-        def pieces() -> Iterator[bytes | memoryview]:
-            for buffer in self._weights:
-                assert buffer.contents
-                yield from (buffer.contents(), bytes(-buffer.size % ALIGNMENT))
-
-        return Contents(self.weight_size, pieces())
+        return Contents(self.weight_size, self._weights.pieces())
 
     def _reserve(self, size: int) -> int:
         start, self.memory_size = self.memory_size, self.memory_size + _rounded(size)

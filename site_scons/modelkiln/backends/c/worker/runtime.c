@@ -146,7 +146,12 @@ static void run_steps(Instance *self) {
   if (pool) ADD(pool->is_calling, 1);
   char *const *a = self->arguments;
   for (const Step *step = model->steps; step < model->steps + model->step_count; a += step++->arguments) {
-    if (pool && step->parts > 1) {
+    if (pool && step->parts == WHOLE_POOL) {
+      char *with_pool[model->widest];
+      with_pool[0] = 0, with_pool[1] = (char *)pool;
+      for (unsigned i = 0; i < step->arguments; i++) with_pool[2 + i] = a[i];
+      model->call_wide(step->kernel, with_pool);
+    } else if (pool && step->parts > 1) {
       for (unsigned i = 0; i < step->arguments; i++) pool->arguments[i] = a[i];
       pool->kernel = step->kernel;
       share(pool, step->parts);

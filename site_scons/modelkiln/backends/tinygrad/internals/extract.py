@@ -189,9 +189,9 @@ def _buffer(size: int, is_callers: bool, is_written: bool, storage: Any) -> Buff
 
 
 def _new_uop(buffer: Buffer) -> Any:
-    if buffer.contents is None:
+    if buffer.role != "weight":
         return Tensor.empty(buffer.size, dtype=dtypes.uint8).uop.base
-    return upload((buffer.size,), dtypes.uint8, [buffer.contents()]).uop.base
+    return upload((buffer.size,), dtypes.uint8, buffer.pieces()).uop.base
 
 
 def _generated(program: Any) -> Any:

@@ -1,7 +1,7 @@
 """Joins the kernels of a CPU's capture into linked programs, and takes those apart again for a profile."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from modelkiln.backends.tinygrad.internals.extract import Launch, extract
 from modelkiln.backends.tinygrad.internals.inventory import cpu_kernels
 from modelkiln.native import compilers, link
 from modelkiln.native.driver import DRIVER, TABLE_AT
-from modelkiln.native.schedule import Schedule, Step
+from modelkiln.native.schedule import Buffer, Schedule, Step
 
 
 def link_kernels(capture: Any) -> None:
@@ -33,7 +33,7 @@ def link_kernels(capture: Any) -> None:
         if not is_for_other_cpu:
             run = Schedule([_on_the_host(step, twins) for step in run.steps])
         cpu = str(cross_cpu.architecture) if is_for_other_cpu else architecture
-        program = launch.linked_program(JOINED, parameters, written, names, link.link(run, _driver(cpu), cpu))
+        program = launch.linked_program(JOINED, parameters, written, names, program_code(run, cpu))
         return generation.generator()(program, Device["CPU"].renderer) if cross_cpu.architecture else program
 
     launches, done = list[Launch](), 0
@@ -48,11 +48,15 @@ def link_kernels(capture: Any) -> None:
     found.set_launches(launches)
 
 
+def program_code(schedule: Schedule, architecture: str, parameters: Sequence[Buffer] = ()) -> bytes:
+    return link.link(schedule, machine_code(DRIVER, architecture), architecture, parameters)
+
+
 @functools.cache
-def _driver(architecture: str) -> bytes:
-    driver = launch.relocatable(compilers.compiled(DRIVER, architecture))
-    assert driver
-    return driver
+def machine_code(text: str, architecture: str) -> bytes:
+    code = launch.relocatable(compilers.compiled(text, architecture))
+    assert code
+    return code
 
 
 def for_the_host(schedule: Schedule, capture: Any) -> Schedule:

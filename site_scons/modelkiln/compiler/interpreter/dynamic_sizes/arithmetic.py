@@ -11,7 +11,7 @@ from tinygrad import Tensor
 from modelkiln.compiler import sizes, tensors
 from modelkiln.compiler.interpreter import folding
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import PaddedNode, extent_of, rule_for
-from modelkiln.compiler.sizes import Size, high, low
+from modelkiln.compiler.sizes import LARGEST, Size, high, low
 from modelkiln.compiler.traced import Traced
 from modelkiln.onnx.graph import dtype_name
 
@@ -28,6 +28,8 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "Div": lambda a, b: sizes.quotient(a, b) if low(a) >= 0 and low(b) >= 0 and high(b) else None,
     "Equal": lambda a, b: True if a - b == 0 else False if low(a - b) > 0 or high(a - b) < 0 else None,
     "Greater": lambda a, b: True if low(a - b) > 0 else False if high(a - b) <= 0 else None,
+    "GreaterOrEqual": lambda a, b: _BINARY["Greater"](a + 1, b),
+    "LessOrEqual": lambda a, b: _BINARY["Less"](a, b + 1),
     "Less": lambda a, b: True if high(a - b) < 0 else False if low(a - b) >= 0 else None,
     "Max": sizes.maximum,
     "Min": sizes.minimum,
@@ -95,9 +97,15 @@ def on_sizes(padded: PaddedNode) -> Traced | None:
         return None
     if node.kind in ("Cast", "Relu"):
         return _converted(padded)
-    if any(value.dtype not in (*_INTEGERS, "bool") for value in given):
-        return None
     arrays = [v and (v.array if v.sizes is None else v.sizes) for v in padded.inputs]
+    # Some exporters count in floats.
+    if has_floats := any(value.dtype == "float32" for value in given):
+        constants = (value.array for value in given if value.sizes is None)
+        if node.kind == "Div" or not all(((abs(c) <= _LARGEST_EXACT) & (c % 1 == 0)).all() for c in constants):
+            return None
+        arrays = [a.astype(np.int64) if a is not None and a.dtype == np.float32 else a for a in arrays]
+    if any(value.dtype not in (*_INTEGERS, "bool", "float32") for value in given):
+        return None
     dtype = given[node.kind == "Where"].dtype
     result: Any = None
     is_moved = node.kind not in ("Add", "Concat", "Mul", "Sub", "Where")
@@ -105,10 +113,13 @@ def on_sizes(padded: PaddedNode) -> Traced | None:
         result = folding.exact_result(node, arrays)
     elif node.kind in _BINARY:
         result = functools.reduce(np.frompyfunc(_BINARY[node.kind], 2, 1), [array.astype(object) for array in arrays])
-        dtype = "bool" if node.kind in ("Equal", "Greater", "Less") else dtype
+        dtype = "bool" if node.kind.startswith(("Equal", "Greater", "Less")) else dtype
     elif node.kind in ("ReduceMin", "ReduceMax", "ReduceProd") and arrays[0].ndim == 1 and not arrays[1:]:
         result = functools.reduce(_BINARY.get(node.kind[6:], lambda a, b: a * b), arrays[0])
         result = [result] if node.attributes.get("keepdims", 1) else result
     if result is None or any(number is None for number in np.array(result, object).flat):
+        return None
+    numbers = [number for number in np.array(result, object).flat if has_floats or isinstance(number, Size)]
+    if any(max(-low(number), high(number)) > (_LARGEST_EXACT if has_floats else LARGEST) for number in numbers):
         return None
     return holding(result, dtype, padded.sources)

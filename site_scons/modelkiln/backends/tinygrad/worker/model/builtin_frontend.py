@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tinygrad import Tensor
 
 from modelkiln.backends.tinygrad.internals import buffers, exact, graphs, launch
+from modelkiln.backends.tinygrad.internals.contract import LINKING, uses
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.backends.tinygrad.worker.model.frontend import Results
 from modelkiln.base.errors import KilnError
@@ -21,7 +23,15 @@ from modelkiln.onnx.graph import Model, Port
 
 
 def tinygrad_backend() -> Backend:
-    return Backend(launch.machine(), launch.launch, buffers.upload, graphs.windows, graphs.is_cast_from, exact.renders)
+    machine = launch.machine()
+    repeat = _repeat if machine.runs_c and uses(LINKING) else None
+    return Backend(machine, launch.launch, buffers.upload, graphs.windows, graphs.is_cast_from, exact.renders, repeat)
+
+
+def _repeat(*arguments: Any) -> tuple[list[Tensor], list[Tensor]]:
+    from modelkiln.backends.tinygrad.internals.loops import repeat  # older trees lack what this imports
+
+    return repeat(*arguments)
 
 
 class BuiltinFrontend:
@@ -38,19 +48,19 @@ class BuiltinFrontend:
 
     def compute(self, inputs: Mapping[str, Tensor]) -> Results:
         with using(backend := tinygrad_backend()):
-            return self.compiler.live_slices.retrying(lambda: self._results(self._emit(backend, inputs), inputs))
+            return self.compiler.attempts.retrying(lambda: self._results(self._emit(backend, inputs), inputs))
 
     def intermediates(self, inputs: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
         graph = replace(self._model.graph, outputs=tuple(Port(name, "unknown", None) for name in names))
         compiler = replace(self.compiler, model=replace(self._model, graph=graph), keeps_only_tensors=True)
         with using(backend := tinygrad_backend()):
-            emitted = compiler.live_slices.retrying(lambda: compiler.emit(backend, inputs))
+            emitted = compiler.attempts.retrying(lambda: compiler.emit(backend, inputs))
             return {
                 name: item.tensor for name, item in emitted.outputs.items() if item.size and not item.is_host_constant
             }
 
     def _emit(self, backend: Backend, inputs: Mapping[str, Tensor]) -> Emitted:
-        launch.prepare([node.kernel for node in self.compiler.graph(backend).nodes if node.kernel])
+        launch.prepare([node.kernel for node in self.compiler.graph(backend).walk() if node.kernel])
         return self.compiler.emit(backend, inputs)
 
     def _results(self, emitted: Emitted, inputs: Mapping[str, Tensor]) -> Results:
@@ -60,7 +70,7 @@ class BuiltinFrontend:
         for name, item in emitted.outputs.items():
             if item.extent and name in outputs:
                 if item.slices and (name in olds or live_axes(item.extent)[1:]):
-                    self.compiler.live_slices.blame([item])
+                    self.compiler.attempts.blame([item])
                     raise KilnError(f'output "{name}" needs a fixed size')
                 self._add_count(name, item, results)
         if results.refusal_number is not None:

@@ -21,7 +21,7 @@ def print_passes(task: jobs.PrintPasses) -> str:
         texts[name] = printer.text(graph)
 
     with device_settings(task.model.arithmetic), about(task.model.display_name):
-        frontend.compiler.live_slices.retrying(lambda: frontend.compiler.graph(tinygrad_backend(), show))
+        frontend.compiler.attempts.retrying(lambda: frontend.compiler.graph(tinygrad_backend(), show))
     return "\n".join(
         f"== {name}: no change" if text == before else f"== {name}\n{text}"
         for (name, text), before in zip(texts.items(), ["", *texts.values()], strict=False)

@@ -1,0 +1,1 @@
+"""Each operator alone, at a realistic size, beside onnxruntime."""
