@@ -60,6 +60,8 @@ def judge(case: Any, session: Session, folder: Path, target: str = "cpu") -> tup
     source, sample, artifact = (folder / f"{case.name}{suffix}" for suffix in (".onnx", ".npz", ".pkl"))
     graph, (given, expected) = case.model.graph, case.data_sets[0]
     inputs = {port.name: _array(value) for port, value in zip(graph.input, given, strict=False)}
+    if any(value is None for value in given):
+        return REFUSED, "an artifact has no way to leave an optional input out"
     onnx.save(case.model, source)
     np.savez(sample, **{name: _storable(array) for name, array in inputs.items() if array.dtype != object})
     shapes = [f"--shape={name}={'x'.join(map(str, array.shape))}" for name, array in inputs.items()]

@@ -43,7 +43,7 @@ def _run(node: Node, inputs: list[Any], interpreter: Interpreter) -> Sequence[An
     if node.body:
         return emit_loop(node, inputs, interpreter, emit)
     source = node.sources[0]
-    if node.kind in INTERNAL or node.kind == "Unpad":
+    if node.kind in INTERNAL or node.kind in ("RequireAny", "Unpad"):
         return interpreter.internal(node.kind, source, inputs, **node.attributes)
     domain, _, op = node.kind.removeprefix(PADDED).rpartition(".")
     if (domain, op) != (source.domain, source.op):

@@ -13,8 +13,8 @@ from modelkiln.compiler import tensors
 from modelkiln.compiler.backend import Backend, using
 from modelkiln.compiler.camera import with_cameras
 from modelkiln.compiler.emit import emit
-from modelkiln.compiler.interpreter.interpreter import Interpreter
 from modelkiln.compiler.interpreter.attempts import Attempts
+from modelkiln.compiler.interpreter.interpreter import Interpreter
 from modelkiln.compiler.interpreter.noise import Unsized
 from modelkiln.compiler.interpreter.recorder import Recorder
 from modelkiln.compiler.interpreter.refusals import Refusals
@@ -72,7 +72,10 @@ class Compiler:
             live = {port.name: _placeholder(port.name, self.shapes, port.dtype) for port in graph.inputs}
             frozen = {name: Traced.of_array(array) for name, array in self.constants.items()}
             inputs = {name: item for name, item in live.items() if item} | frozen | dict(others or {})
+            self.attempts.longest_axis = max((size for shape in self.shapes.values() for size in shape), default=1)
             results = interpreter.run(graph, inputs, interpreter.scope({}))
+        for message in self.attempts.unconfirmed.values():
+            raise KilnError(message)
         outputs = {}
         for port, result in zip(graph.outputs, results, strict=True):
             if isinstance(result, Traced):

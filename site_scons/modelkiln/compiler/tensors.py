@@ -8,15 +8,13 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.base.errors import KilnError
 from modelkiln.compiler import backend
-from modelkiln.onnx.arrays import NUMPY_TYPES, Array
+from modelkiln.onnx.arrays import NUMPY_TYPES, PACKED, Array, is_float
 from modelkiln.onnx.graph import BITS, byte_size
 
 _RENAMED = {
     "float8_e4m3fn": "fp8e4m3", "float8_e4m3fnuz": "fp8e4m3fnuz", "float8_e5m2": "fp8e5m2",
     "float8_e5m2fnuz": "fp8e5m2fnuz",
 }  # fmt: skip
-# Integers narrower than a byte stay packed in the artifact and are bytes in the arithmetic.
-PACKED = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
 _NAMES = {getattr(dtypes, _RENAMED.get(name, name), None): name for name in BITS}
 
 
@@ -81,8 +79,17 @@ def weight(shape: tuple[int, ...], dtype: str, blocks: Iterable[bytes | memoryvi
         return upload(shape, dtype, blocks)
     codes = unpack(upload((byte_size(dtype, shape),), "uint8", blocks), BITS[dtype])
     codes = codes[: int(np.prod(shape))].reshape(shape)
+    if is_float(dtype):
+        return _float_of(codes.int(), dtype)
     sign = 1 << BITS[dtype] - 1
     return codes if dtype.startswith("u") else (codes.cast(dtypes.int8) ^ sign) - sign
+
+
+def _float_of(codes: Tensor, dtype: str) -> Tensor:
+    if dtype == "float8_e8m0fnu":  # only an exponent, of which the least is subnormal in float32
+        return (codes == 255).where(0x7FC00000, (codes == 0).where(1 << 22, codes << 23)).bitcast(dtypes.float32)
+    size = ((codes & 6) == 0).where((codes & 1) * 0x3F000000, (codes & 7) + 252 << 22).bitcast(dtypes.float32)
+    return (codes > 7).where(-size, size)
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:

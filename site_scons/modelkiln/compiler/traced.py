@@ -32,15 +32,15 @@ class Traced:
     is_host_constant: bool = False
     # For a weight in the ONNX file, the function that reads its bytes.
     blocks: Blocks | None = None
-    # For a single integer that is another one plus a constant: that other integer, and the constant.
-    offset_from: tuple["Traced", int] | None = None
+    # For a single number that is another one plus a constant: what identifies that other number, and the constant.
+    offset_from: tuple[object, float] | None = None
     # The length of the run of elementwise operations that ends here, which tinygrad would fuse into one kernel.
     chain: int = 0
     # For a tensor that is padded to `shape`, its true shape at run time.
     extent: tuple[Length, ...] | None = None
     # For a tensor that was computed from such true shapes, its elements as symbolic sizes.
     sizes: Array | None = None
-    # The labels of the slices with a live start that its extent or its sizes depend on.
+    # The labels of the live slices and lengths that its extent or its sizes depend on.
     slices: frozenset[str] = frozenset()
     # For a mask, where it is true and how often. Exporters repeat NonZero, and a shared count proves equal sizes.
     true_positions: tuple[Tensor, Length] | None = field(default=None, init=False)

@@ -87,7 +87,9 @@ def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def _moved_into(pool: Buffer, offsets: Mapping[Buffer, int], schedule: Schedule) -> Schedule:
-    pairs = zip(schedule.steps, moved(schedule.steps, {b: Argument(pool, at) for b, at in offsets.items()}), strict=True)
+    pairs = zip(
+        schedule.steps, moved(schedule.steps, {b: Argument(pool, at) for b, at in offsets.items()}), strict=True
+    )
     return Schedule([new if can_link(old) else old for old, new in pairs])
 
 
@@ -119,7 +121,11 @@ def link(run: Schedule, driver: bytes, architecture: str, parameters: Sequence[B
     """The program for one of `runs`, or for a loop. `driver` is the machine code of `DRIVER`."""
     slots = {buffer: slot for slot, buffer in enumerate(parameters or run.buffers)}
     rows = [
-        (step.jump or step.code or b"", parts_of(step), [n for a in step.arguments for n in (slots[a.buffer], a.offset)])
+        (
+            step.jump or step.code or b"",
+            parts_of(step),
+            [n for a in step.arguments for n in (slots[a.buffer], a.offset)],
+        )
         for step in run.steps
     ]
     assert len(driver) <= TABLE_AT - 8

@@ -17,6 +17,9 @@ Array = NDArray[Any]
 
 # Importing ml_dtypes adds its types to numpy's tables, so those cannot say which are numpy's own.
 NUMPY_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
+# These types stay packed in an artifact's weights. Its arithmetic, inputs and outputs hold their values in wider ones.
+PACKED = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
+PACKED |= {"float4_e2m1fn": "float32", "float8_e8m0fnu": "float32"}
 
 _BLOCK = 16 << 20
 
@@ -34,9 +37,8 @@ def is_float(dtype: str) -> bool:
 
 
 def in_whole_bytes(array: Array) -> Array:
-    """An array as an artifact passes it: integers narrower than a byte become int8 or uint8."""
-    name = array.dtype.name
-    return array.astype(f"{name[:-1]}8") if name in ("int2", "int4", "uint2", "uint4") else array
+    """An array as an artifact passes it."""
+    return array.astype(PACKED[array.dtype.name]) if array.dtype.name in PACKED else array
 
 
 def blocks(tensor: StoredTensor, folder: Path) -> Iterator[bytes]:

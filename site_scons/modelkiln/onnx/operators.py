@@ -35,7 +35,8 @@ class Operator:
     length: int = 1
 
 
-# Each operator stands in one row. "Slice:1,2" gives the positions of its static inputs, and "ms." is com.microsoft.
+# Each operator stands in one row. "Slice:1,2" gives the positions of its static inputs.
+# "ms." is com.microsoft, and "ml." ai.onnx.ml.
 _TABLE = {
     Operator(is_elementwise=True): """
         Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu Clip Cosh Div Dropout:2 Elu Equal
@@ -66,9 +67,12 @@ _TABLE = {
         RoiAlign STFT:1,3 Scan Scatter ScatterElements ScatterND SequenceAt SequenceConstruct SequenceEmpty
         SequenceErase SequenceInsert SimplifiedLayerNormalization Slice:1,2,3,4 Softmax SpaceToDepth Split:1
         SplitToSequence TensorScatter Tile:1 TopK:1 Transpose Trilu Upsample:1
-        ai.onnx.ml.ArrayFeatureExtractor ai.onnx.ml.Binarizer ai.onnx.ml.LinearClassifier ai.onnx.ml.LinearRegressor
-        ai.onnx.ml.Normalizer ai.onnx.ml.Scaler
-        ms.BiasGelu ms.DequantizeLinear ms.EmbedLayerNormalization ms.FastGelu ms.QLinearAdd ms.QLinearAveragePool
+        DequantizePacked TfIdfVectorizer
+        ml.ArrayFeatureExtractor ml.Binarizer ml.FeatureVectorizer ml.Imputer ml.LabelEncoder ml.LinearClassifier
+        ml.LinearRegressor ml.Normalizer ml.OneHotEncoder ml.SVMClassifier ml.SVMRegressor ml.Scaler ml.TreeEnsemble
+        ml.TreeEnsembleClassifier ml.TreeEnsembleRegressor
+        ms.BiasGelu ms.DequantizeLinear ms.EmbedLayerNormalization ms.FastGelu ms.GatherBlockQuantized
+        ms.QLinearAdd ms.QLinearAveragePool
         ms.QLinearConcat ms.QLinearGlobalAveragePool ms.QLinearLeakyRelu ms.QLinearMul ms.QLinearSigmoid
         ms.QLinearSoftmax ms.QuantizeLinear ms.QuickGelu ms.RotaryEmbedding ms.SkipLayerNormalization
         ms.SkipSimplifiedLayerNormalization""",
@@ -87,7 +91,9 @@ _TABLE = {
 OPERATORS = {
     kind: replace(row, static_inputs=tuple(map(int, positions.split(","))) if positions else ())
     for row, kinds in _TABLE.items()
-    for kind, _, positions in (entry.partition(":") for entry in kinds.replace("ms.", "com.microsoft.").split())
+    for kind, _, positions in (
+        entry.partition(":") for entry in kinds.replace("ms.", "com.microsoft.").replace("ml.", "ai.onnx.ml.").split()
+    )
 }
 LAYERS = frozenset(kind for kind, operator in OPERATORS.items() if operator.is_layer)
 RANDOM = frozenset(kind for kind, operator in OPERATORS.items() if operator.is_random)

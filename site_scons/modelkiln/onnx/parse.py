@@ -132,6 +132,9 @@ class Parser:
         message = self._message(span)
         name = self._text(message, 1)
         kinds = self._message(message[2][-1]) if 2 in message else {}
+        # An optional tensor is passed as a tensor, and so is always there.
+        if 9 in kinds and 1 in (inner := self._message(self._message(kinds[9][-1]).get(1, [(0, 0)])[-1])):
+            kinds = inner
         if 1 not in kinds:
             return Port(name, next((word for number, word in _OTHER_TYPES.items() if number in kinds), "unknown"), None)
         tensor = self._message(kinds[1][-1])

@@ -23,8 +23,7 @@ def scan(path: Path, display_name: str | None = None, interface: Interface | Non
     with about(display_name or path):
         model = parse(path)
         check_connected(model.graph, set())
-        if interface and interface != Interface():
-            model = rewritten(model, interface)
+        model = rewritten(model, interface or Interface())
         _check_tensors(model, path.parent)
         if "output_slices" in model.metadata:
             decode_output_slices(model.metadata["output_slices"])

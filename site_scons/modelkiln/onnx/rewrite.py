@@ -38,12 +38,16 @@ class _View:
 
 
 def rewritten(model: Model, interface: Interface) -> Model:
-    """The model with only the chosen outputs, with the given shapes declared, and with noise as inputs."""
+    """The model with only the chosen outputs, the given shapes declared, noise as inputs, and tensors for maps."""
+    outputs = {port.name for port in model.graph.outputs}
+    maps = [node for node in model.graph.nodes if node.kind == "ai.onnx.ml.ZipMap" and node.outputs[0] in outputs]
+    if interface == Interface() and not maps:
+        return model
     graph = _chosen(model.graph, interface.outputs)
     for name in interface.state.values():
         if name in {port.name for port in model.graph.outputs if port not in graph.outputs}:
             raise KilnError(f'state names "{name}", which outputs leaves out', f"Add it (--output-name {name})")
-    if interface.outputs or interface.reshaped or interface.random_inputs:
+    if interface.outputs or interface.reshaped or interface.random_inputs or maps:
         taken = {name for node in graph.walk() for name in (*node.inputs, *node.outputs)}
         taken |= {port.name for port in graph.inputs}
         names = (name for number in itertools.count() if (name := f"noise_{number}") not in taken)
@@ -94,13 +98,20 @@ def _graph_fields(
     def name_in(message: wire.Span, number: int = 1) -> str:
         return wire.text(data, wire.grouped(data, message).get(number, [(0, 0)])[-1])
 
+    # A ZipMap only gives each column of probabilities its label.
+    tables = {node.outputs[0] for node in kept.nodes if node.kind == "ai.onnx.ml.ZipMap"} & ports[_OUTPUT].keys()
     for node in kept.nodes:
-        if node.span in replaced:
+        if node.outputs[0] in tables:
+            yield wire.encode_field(_NODE, encode.node("Identity", node.inputs, node.outputs[0]))
+        elif node.span in replaced:
             yield from (wire.encode_field(_NODE, each) for each in replaced[node.span].nodes)
         else:
             yield from _kept(data, _NODE, node.span)
     for number, value in wire.fields(data, span):
         if number in ports and (port := ports[number].get(name_in(value))):
+            if number == _OUTPUT and port.name in tables:
+                yield wire.encode_field(number, encode.port(Port(port.name, "float32", None)))
+                continue
             changed = _resized(port, interface) if number == _INPUT else replace(port, shape=None)
             if interface.reshaped and port.dtype in ELEMENT_NUMBERS:
                 yield wire.encode_field(number, encode.port(changed))
@@ -113,7 +124,7 @@ def _graph_fields(
         elif number == _SPARSE_WEIGHT:
             keep = name_in(wire.grouped(data, value)[1][-1], 8) in read
         elif number == _VALUE_INFO:
-            keep = not interface.reshaped and name_in(value) in made
+            keep = not interface.reshaped and name_in(value) in made - tables
         else:
             keep = number not in (_NODE, _OUTPUT)
         if keep:

@@ -7,9 +7,7 @@ from modelkiln.onnx.operators import RANDOM, properties_of
 from modelkiln.onnx.shapes import quoted
 
 ONLY_CPUS_LOOP = "loops stay loops only where modelkiln links a CPU's kernels"
-UNROLLING_FIX = (
-    "Build it for the cpu target, give it fewer steps, or export one step as a model with state= and call that in a loop"
-)
+UNROLLING_FIX = "Build it for the cpu target, give it fewer steps, or export one step as a model with state= and call that in a loop"
 
 
 def frozen_message(node: Node, sources: Collection[str]) -> str:
@@ -47,6 +45,24 @@ def refusal(node: Node, sources: Collection[str]) -> str:
             "and shapes must be static. Export the model without this step and do it in the caller"
         )
     return unsupported_message([node])
+
+
+def is_for_one_processor(node: Node) -> bool:
+    """Whether onnxruntime wrote the node for the layouts or the devices of the machine that optimized the model."""
+    is_in_layout = node.domain in ("com.microsoft.nchwc", "com.ms.internal.nhwc") or node.op.startswith("Nhwc")
+    return is_in_layout or node.kind in (
+        "MemcpyFromHost",
+        "MemcpyToHost",
+        "com.microsoft.EPContext",
+        "com.microsoft.QLinearConv",
+    )
+
+
+def one_processor_message(node: Node) -> str:
+    return (
+        f"onnxruntime has optimized it for one processor, as {node.kind} shows. Give the original model, or save it "
+        "again on the CPU with graph_optimization_level = ORT_ENABLE_BASIC in place of ORT_ENABLE_ALL"
+    )
 
 
 def unsupported_message(nodes: Collection[Node], unaffected: Collection[str] = ()) -> str:

@@ -42,6 +42,8 @@ _SUMS = LAYERS | {
 # onnxruntime adds the terms of these one after another in float32. Over millions, it drifts by this much for each.
 _DRIFTING = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _DRIFT, _MOST_DRIFT = 2.0**-30, 0.01
+# The error in any bin of onnxruntime's Fourier transform, as a share of the largest bin.
+_FLOOR = 1e-4
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # The edited graph's two further inputs. It repeats the table of random numbers, so the length is a prime.
 _TABLE, _SIGN, _TABLE_LENGTH = "disturbance table", "disturbance sign", 65521
@@ -132,6 +134,7 @@ def _disturb_node(editor: "_Editor", entry: Any, node: Node, model: Model, flow:
         if dtype in _FLOATS:
             entry.output[position], editor.types[exact] = exact, dtype
             exact = editor.drifted(exact, node.inputs[0]) if node.op in _DRIFTING and dtype == "float32" else exact
+            exact = editor.with_floor(exact, node) if node.op in ("DFT", "STFT") else exact
             editor.add("Identity", editor.noisy(exact, relative, absolute, _LEAST_VALUES.get(node.op)), output=name)
         elif dtype in ("int8", "uint8") and (interpolates(node) or node.op.startswith(("QLinear", "QGemm"))):
             entry.output[position] = exact
@@ -143,6 +146,7 @@ class _Editor:
         from onnx import helper
 
         self.types, self.nodes, self._gain, self._graph = dict(types), list[Any](), gain, graph
+        self._opset = opset
         self._slice = "Slice" if opset >= 10 else "DynamicSlice"
         self._number, self._integer = functools.cache(self._constant), functools.cache(self._stored)
         self._factors = functools.cache(self._factors_near_one)
@@ -169,6 +173,16 @@ class _Editor:
         if least is not None:
             result = self.add("Min", self.add("Max", result, self._number(least)), self._number(1.0))
         return result if is_single else self.add("Cast", result, to=ELEMENT_NUMBERS[self.types[name]])
+
+    def with_floor(self, spectrum: str, node: Node) -> str:
+        """A transform's error follows its largest bin. So a part that should be zero may have either sign."""
+        axes = [-2 if node.op == "STFT" else node.attributes.get("axis", 1 if self._opset < 20 else -2), -1]
+        listed = [self.add("Concat", *map(self._integer, axes), axis=0)] if self._opset >= 18 else []
+        peak = self.add("ReduceMax", self.add("Abs", spectrum), *listed, **{} if listed else {"axes": axes})
+        errors = self.add("Sub", self._spread(self._factors(_FLOOR), spectrum), self._number(1.0))
+        floor = self.add("Mul", self.add("CastLike", errors, peak), peak)
+        self.types[result := self.add("Add", spectrum, floor)] = self.types[spectrum]
+        return result
 
     def drifted(self, total: str, terms: str) -> str:
         """A float32 sum, with a relative error that grows with its number of terms. The gain does not scale it."""

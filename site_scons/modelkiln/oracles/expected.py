@@ -30,7 +30,7 @@ CALLS = 3
 _EXTRA_CALLS = 2
 # Better inputs are sought for a part that would be blind at this many times the tolerance.
 _MARGIN = 4
-_GIVE_A_SAMPLE = 'Supply real inputs: sample="inputs.npz" or --sample inputs.npz'
+_GIVE_A_SAMPLE = 'Supply real inputs: sample="inputs.npz" or --sample inputs.npz. Or freeze a setting with constants='
 
 
 class _UnsuitableError(Exception):
@@ -64,7 +64,7 @@ def expect(
             unable.append(f"{_title(kind)}: {_first_line(error)}")
             continue
         script = _Script(model, path, runtime, generator, constants or {}, output_shapes or {})
-        for style in STYLES[:1] if complete else STYLES:
+        for style in STYLES[:1] if complete else generator.attempts(STYLES):
             try:
                 calls = script.beside(samples, style) if samples else script.generated(style)
             except _UnsuitableError as error:
@@ -163,7 +163,7 @@ class _Script:
     def beside(self, samples: Sequence[Sample], style: str) -> list[Call]:
         """A call for each sample, and then generated ones, if any suit the model."""
         calls = [self._call(style, turn, sample.inputs, "sample") for turn, sample in enumerate(samples)]
-        for other in STYLES:
+        for other in self.generator.attempts(STYLES):
             try:
                 return calls + self.generated(other)
             except Exception:  # The samples alone must do.

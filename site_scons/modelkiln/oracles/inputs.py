@@ -1,6 +1,7 @@
 """Inputs for checks, generated to suit the model."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +32,13 @@ class Generator:
         self._ranges: dict[str, tuple[float, float]] = {}
         self._kept: dict[str, Array] = {}
         self._edge_draws: list[Draw] = []
+
+    def attempts(self, styles: Sequence[str]) -> Iterator[str]:
+        """Each style in turn. Where an input holds lengths, each is tried with every axis as the longest length."""
+        has_lengths = any(self._roles.is_length(port.name) for port in self._ports)
+        axes = sorted({size for shape in self._shapes.values() for size in shape if size}, reverse=True)
+        for style, self._roles.longest in itertools.product(styles, axes if has_lengths and axes else [1]):
+            yield style
 
     def resemble(self, samples: Sequence[Mapping[str, Array]]) -> None:
         """Keep to the samples' ranges, since a model may be undefined outside them."""
@@ -76,6 +84,25 @@ class Generator:
             return PortableRandom(f"{style} {turn}")
         return np.random.default_rng([STYLES.index(style), turn])
 
+    def _span_for_limit(self, port: Port, style: str, turn: int) -> tuple[float, float] | None:
+        """Where to draw a number that is compared with constants. Limits on the same ones lie apart, in order."""
+        if not (span := self._roles.span_compared_with(port.name)) or style == STYLES[-1]:
+            return None
+        low, high = span
+        if low == high:  # Calls fall on either side of a threshold that ordinary values would never reach.
+            return (
+                None
+                if abs(low) < 1
+                else (low, low * (1.5 if turn % 2 else 0.5))[:: 1 if low * (turn % 2 - 0.5) > 0 else -1]
+            )
+        limits = [
+            p
+            for p in self._ports
+            if np.prod(self._shapes[p.name]) == 1 and self._roles.span_compared_with(p.name) == span
+        ]
+        place, width = (limits[::-1] if style == "unit" else limits).index(port), (high - low) / (3 * len(limits))
+        return low + (3 * place + 1) * width, low + (3 * place + 2) * width
+
     def _values(self, port: Port, style: str, turn: int, random: Random) -> Any:
         shape, role = self._shapes[port.name], self._roles.of(port)
         single = np.prod(shape) == 1
@@ -95,6 +122,13 @@ class Generator:
             if is_float(port.dtype):
                 return random.uniform(*ends, shape)
             return random.integers(int(ends[0]), int(ends[1]), shape, endpoint=True)
+        if role and self._roles.is_length(port.name):
+            lengths = random.integers(role.low, role.high, shape, endpoint=True)
+            return np.where(
+                np.arange(np.prod(shape)).reshape(shape) == turn % max(np.prod(shape), 1), role.high, lengths
+            )
+        if single and is_float(port.dtype) and (limit := self._span_for_limit(port, style, turn)):
+            return random.uniform(*limit, shape)
         if style in EXTRA_STYLES:
             assert isinstance(random, PortableRandom)
             if is_float(port.dtype):

@@ -2,12 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from modelkiln.onnx.arrays import is_float, read_array
 from modelkiln.onnx.graph import Model, Node, Port, StoredTensor
+from modelkiln.onnx.live_settings import ARITHMETIC, longest_lengths
 from modelkiln.oracles.flow import is_cast_to_integers
 
 # Operators that hand their first input's values on, rearranged.
@@ -29,7 +32,8 @@ _WRAPPING = {
     "Abs", "Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Clip", "Max", "Min", "Mul", "Neg",
     "ReduceMax", "ReduceMin", "Relu", "Sign", "Sub", "Where",
 }  # fmt: skip
-_TESTING = {"ArgMax", "ArgMin", "Equal", "Gather", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape"}
+_ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_TESTING = _ORDERINGS | {"ArgMax", "ArgMin", "Equal", "Gather", "Shape"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,9 @@ class Roles:
                 self._stored[node.outputs[0]] = node.attributes["value"]
             for graph in node.subgraphs:
                 self._stored |= {name: t for name, t in graph.weights.items() if isinstance(t, StoredTensor)}
+        self._longest = longest_lengths(model.graph)
+        # The size that the longest of a batch's lengths should have. The check tries each axis of the inputs.
+        self.longest = 1
         self._shapes = {name: tensor.shape for name, tensor in self._stored.items()} | dict(shapes)
 
     def of(self, port: Port) -> Role | None:
@@ -66,12 +73,34 @@ class Roles:
             return Role(0, 1, mask=True)
         if is_float(port.dtype):
             return None
+        if self.is_length(port.name):
+            return Role(1, self.longest)
         limits = [limit for node, position in uses if (limit := self._limit(node, position))]
         if limits:
             return Role(max(limit.low for limit in limits), min(limit.high for limit in limits))
         if port.dtype in ("int32", "int64") and any(self._is_inverted(node, position) for node, position in uses):
             return Role(0, 1, mask=True)
         return None
+
+    def is_length(self, name: str) -> bool:
+        """Whether a size is computed from an input's largest value, or a range with a fixed start ends at it."""
+        return any(
+            node in self._longest or (node.op == "Range" and position == 1 and self._scalar(node.inputs[0]) is not None)
+            for node, position in self._final_uses(name, ARITHMETIC)
+        )
+
+    def span_compared_with(self, name: str) -> tuple[float, float] | None:
+        """The least and the greatest of the constants with which an input is compared, if it is a limit on those."""
+        others = [node.inputs[1 - position] for node, position in self._final_uses(name) if node.op in _ORDERINGS]
+        stored = [self._stored[origin] for other in others if (origin := self._origin(other)) in self._stored]
+        arrays = [read_array(tensor, self._folder).astype(np.float64).ravel() for tensor in stored]
+        finite = (values := np.concatenate([[], *arrays]))[np.isfinite(values)]
+        return (float(finite.min()), float(finite.max())) if finite.size else None
+
+    def _origin(self, name: str) -> str:
+        while name not in self._stored and (node := self._producers.get(name)) and node.op in _CARRIERS:
+            name = node.inputs[0]
+        return name
 
     def is_free(self, port: Port) -> bool:
         """Whether any values of its role will do: it is a mask, or only looks rows up."""
@@ -113,11 +142,11 @@ class Roles:
                     return False
         return True
 
-    def _final_uses(self, name: str) -> list[tuple[Node, int]]:
+    def _final_uses(self, name: str, passing: Collection[str] = ("Concat",)) -> list[tuple[Node, int]]:
         found, pending, seen = [], [name], {name}
         while pending:
             for node, position in self._uses.get(pending.pop(), ()):
-                if node.op == "Concat" or (node.op in _CARRIERS and position == 0):
+                if node.op in passing or (node.op in _CARRIERS and position == 0):
                     pending += [output for output in node.outputs if output not in seen]
                     seen.update(node.outputs)
                 else:
@@ -127,6 +156,8 @@ class Roles:
     def _limit(self, node: Node, position: int) -> Role | None:
         if node.op in ("Div", "Mod") and position == 1 and node.inputs[1] in self._shapes:
             return Role(1, 9)
+        if node.op == "OneHotEncoder" and (categories := node.attributes.get("cats_int64s")):
+            return Role(min(categories), max(categories))
         table = _TABLES.get((node.kind, position))
         shape = self._shape(node.inputs[table or 0])
         if not shape:
@@ -136,6 +167,8 @@ class Roles:
         if node.op in _INDEXED_BY_SECOND and position == 1:
             size = min(shape) if node.op.endswith("ND") else shape[node.attributes.get("axis", 0) % len(shape)]
             return Role(0, max(size - 1, 0))
+        if node.op == "GatherBlockQuantized" and position == 1:
+            return Role(0, shape[node.attributes.get("gather_axis", 0)] - 1)
         if node.op in _RECURRENT and position == 4:
             return Role(1, shape[node.attributes.get("layout", 0)])
         if node.op == "Slice" and position == 1:

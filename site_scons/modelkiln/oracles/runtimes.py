@@ -1,13 +1,16 @@
 """The programs that can say what an ONNX model computes: onnxruntime, and onnx's reference evaluator."""
 
+import contextlib
 import copy
 import functools
 import importlib.util
 import os
 import shutil
 import tempfile
+import threading
+import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,6 +31,8 @@ _FLOAT, _HALF = 1, 10
 # A weight this large is left in its file when the graph is edited.
 _LEFT_IN_PLACE = 1 << 16
 _MOST_THREADS = 16
+# The seconds that a loop gets in the first call, and in later ones: a few, and a multiple of an earlier call's time.
+_FIRST_PATIENCE, _LEAST_PATIENCE, _PATIENCE_FACTOR = 120.0, 3.0, 100
 
 
 class Runtime(Protocol):
@@ -51,6 +56,7 @@ class OnnxRuntime(Runtime):
 
         self.name = f"onnxruntime {onnxruntime.__version__}"
         self._model, self._path, self._graph, self._threads = model, path, b"", _threads(model)
+        self._patience = _FIRST_PATIENCE
         if may_saturate(model) and importlib.util.find_spec("onnx"):
             edit = functools.partial(_with_exact_products, edit)
         is_plain = not model.is_rewritten and not _has_markers(model) and _plainly_stored(model, path)
@@ -93,13 +99,30 @@ class OnnxRuntime(Runtime):
             import onnxruntime
 
             (options := onnxruntime.RunOptions()).add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-            results = self._session.run(list(self._types), dict(inputs), options)
+            session, started = self._session, time.monotonic()
+            with self._ending_endless_loops(options):
+                results = session.run(list(self._types), dict(inputs), options)
+            self._patience = min(self._patience, _LEAST_PATIENCE + _PATIENCE_FACTOR * (time.monotonic() - started))
             # An array that onnxruntime returns would keep its part of the arena.
             return {name: copy.copy(result) for name, result in zip(self._types, results, strict=True)}
 
         results = self._answers.to("outputs", inputs, ask)
         as_bytes = (port for port in self._model.graph.outputs if port.dtype.startswith("float8"))
-        return results | {port.name: results[port.name].view(numpy_dtype(port.dtype)) for port in as_bytes}
+        return results | {
+            port.name: in_whole_bytes(results[port.name].view(numpy_dtype(port.dtype))) for port in as_bytes
+        }
+
+    @contextlib.contextmanager
+    def _ending_endless_loops(self, options: Any) -> Iterator[None]:
+        """On inputs that do not suit it, a loop with a condition may never end. The call then fails."""
+        if not any(node.op == "Loop" and node.inputs[1] for node in self._model.walk()):
+            yield
+            return
+        (timer := threading.Timer(self._patience, setattr, (options, "terminate", True))).start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def output_types(self) -> dict[str, str]:
         types = {name: kind.removeprefix("tensor(")[:-1] for name, kind in self._types.items()}

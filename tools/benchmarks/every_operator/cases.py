@@ -46,7 +46,9 @@ class Case:
             [helper.make_empty_tensor_value_info(name) for name in results],
             [numpy_helper.from_array(np.asarray(each), name) for name, each in stored],
         )
-        opsets = {"": self.opset} | ({domain: 5 if op == "TreeEnsemble" else 3 if "ml" in domain else 1} if domain else {})
+        opsets = {"": self.opset} | (
+            {domain: 5 if op == "TreeEnsemble" else 3 if "ml" in domain else 1} if domain else {}
+        )
         return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(*o) for o in opsets.items()])
 
 
@@ -192,8 +194,8 @@ def _sampling() -> None:
     case("AffineGrid", floats(1, 2, 3), [1, 3, 240, 320])
     corners = between(0, 30, 100, 2)
     boxes = Live(np.concatenate([corners, corners + between(4, 24, 100, 2)], -1))
-    case("RoiAlign", x, boxes, integers(1, 100), output_height=7, output_width=7, sampling_ratio=2)
-    case("RoiAlign", x, boxes, integers(1, 100), output_height=7, output_width=7, form="adaptive")
+    case("RoiAlign", x, boxes, integers(1, 100), output_height=7, output_width=7, sampling_ratio=2, opset=16)
+    case("RoiAlign", x, boxes, integers(1, 100), output_height=7, output_width=7, opset=16, form="adaptive")
     offsets, mask = floats(1, 18, 56, 56), Live(between(0, 1, 1, 9, 56, 56))
     case("DeformConv", x, weights(64, 64, 3, 3), offsets, weights(64), mask, pads=[1] * 4)
     places = Live(np.arange(64 * 112 * 112).reshape(1, 64, 112, 112)[..., ::2, ::2].copy())
@@ -227,7 +229,7 @@ def _layers() -> None:
     case("RotaryEmbedding", heads[0], *tables, positions, opset=23)
     case("ms.RotaryEmbedding", heads[0], positions, *tables)
     words = integers(30000, 1, 128, dtype="int32"), None, weights(30000, 384), weights(512, 384), None
-    case("ms.EmbedLayerNormalization", *words, weights(384), weights(384))
+    case("ms.EmbedLayerNormalization", *words, weights(384), weights(384), outputs=2)
     for kind, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
         stored = weights(1, gates * 256, 128), weights(1, gates * 256, 256), weights(1, gates * 512)
         case(kind, floats(50, 1, 128), *stored, hidden_size=256)

@@ -26,7 +26,10 @@ class Attempts:
         # What the present attempt has chosen.
         self.clamped: set[str] = set()
         self.has_kept_a_loop = False
+        # For each length that no reader of fixed size has limited yet, the error that this would be.
+        self.unconfirmed: dict[str, str] = {}
         self.bounds: dict[str, int] = {}
+        self.longest_axis = 1
         self._whole: set[str] = set()
         self._blamed: set[str] = set()
         self._has_grown = False
@@ -46,17 +49,19 @@ class Attempts:
         """Note the inputs of a node that could not be traced."""
         self._blamed |= _slices_of(values)
 
-    def grow(self, values: Sequence[Any], most: int, wanted: int) -> None:
-        """End this attempt, if these values need a size of `wanted` and a length's bound allows only `most`."""
+    def need(self, values: Sequence[Any], most: int, wanted: int) -> None:
+        """Note that a size of these values must be `wanted`. If it can be only `most`, end this attempt."""
         for label in _slices_of(values) & self.bounds.keys():
-            self.bounds[label], self._has_grown = -(-self.bounds[label] * wanted // max(most, 1)), True
-            raise KilnError(f"a size that comes from {label} cannot reach {wanted}")
+            self.unconfirmed.pop(label, None)
+            if most < wanted:
+                self.bounds[label], self._has_grown = -(-self.bounds[label] * wanted // max(most, 1)), True
+                raise KilnError(f"a size that comes from {label} cannot reach {wanted}")
 
     def retrying(self, trace: Callable[[], Result]) -> Result:
         """Call `trace`. If it fails and one of the choices may be the cause, change that one and try again."""
         with_loops: KilnError | None = None
         while True:
-            self.clamped, self._blamed = set(), set()
+            self.clamped, self._blamed, self.unconfirmed = set(), set(), {}
             self.has_kept_a_loop = self._has_grown = False
             try:
                 return trace()

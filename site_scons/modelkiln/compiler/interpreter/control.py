@@ -64,7 +64,9 @@ def _scan(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
     first, scanned = inputs[:-count], _stored(scope, node, inputs[-count:])
 
     def each(side: str) -> Any:
-        settings = (node.attributes.get(f"scan_{side}_{name}") or itertools.repeat(0) for name in ("axes", "directions"))
+        settings = (
+            node.attributes.get(f"scan_{side}_{name}") or itertools.repeat(0) for name in ("axes", "directions")
+        )
         return ({"axis": axis, "is_reversed": back} for axis, back in zip(*settings, strict=False))
 
     def arguments(number: Traced, carried: list[Any]) -> list[Any]:
@@ -74,7 +76,10 @@ def _scan(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
     limit = step_number(scanned[0].shape[next(each("input"))["axis"]])
     results: list[Any] = _results(Loop(scope, node, first, limit, None, arguments))
     stacks = zip(results[len(first) :], each("output"), strict=False)
-    return [*results[: len(first)], *(scope.internal("ScanOutput", node, rows, **settings) for rows, settings in stacks)]
+    return [
+        *results[: len(first)],
+        *(scope.internal("ScanOutput", node, rows, **settings) for rows, settings in stacks),
+    ]
 
 
 def _results(loop: Loop) -> list[Item]:

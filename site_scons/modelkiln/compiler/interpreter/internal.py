@@ -71,6 +71,20 @@ def _bounded(number: Traced, *, most: int) -> Traced:
     return holding(sizes.counted(number.tensor, 0, most), "int64", number.sources)
 
 
+def _live_length(number: Traced, *, most: int, label: str) -> Traced:
+    """A call with a number out of range is refused, but must still read no memory out of range."""
+    size = np.full(number.shape, sizes.counted(number.tensor.clip(0, most), 0, most), object)
+    return replace(holding(size, number.dtype, number.sources), slices=frozenset([label]))
+
+
+def _matches(setting: Tensor, *, spellings: Sequence[Sequence[int]], is_ordered: bool) -> Tensor:
+    """Whether each number of a live setting has one of its spellings."""
+    widest = max(map(len, spellings))
+    table = np.array([[*each, *[each[0]] * (widest - len(each))] for each in spellings], tensors.dtype_of(setting))
+    hits = setting.reshape((-1, 1, 1) if is_ordered else (1, 1, -1)) == tensors.buffer(table[..., None])
+    return hits.flatten(1).any(1).all()
+
+
 def _length(steps: Traced) -> sizes.Length:
     length: sizes.Length = (steps.array if steps.sizes is None else steps.sizes).item()
     return length
@@ -113,7 +127,10 @@ INTERNAL: dict[str, Callable[..., Traced]] = {
     "Grown": _grown,
     "HasMoreSteps": lambda *given: derived(given[1].tensor + 1 < given[0].tensor, given, lambda most, n: n + 1 < most),
     "IsFalse": _on_tensors(lambda x: x.logical_not()),
+    "IsWithin": _on_tensors(lambda x, most: ((x >= 0) & (x <= most)).reshape(())),
     "Join": _join,
+    "Length": _live_length,
+    "Matches": _on_tensors(_matches),
     "Part": _part,
     "Preprocess": _on_tensors(preprocess),
     "Repad": _repad,

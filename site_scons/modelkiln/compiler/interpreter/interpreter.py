@@ -10,21 +10,23 @@ from typing import Any
 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.quantities import format_size
-from modelkiln.compiler.interpreter import control, folding, legacy, noise, structure
+from modelkiln.compiler.interpreter import control, folding, legacy, live_positions, live_settings, noise, structure
+from modelkiln.compiler.interpreter.attempts import Attempts
 from modelkiln.compiler.interpreter.dynamic_sizes import dispatch
 from modelkiln.compiler.interpreter.dynamic_sizes.padding import UNPADDING, PaddedNode
 from modelkiln.compiler.interpreter.internal import INTERNAL
-from modelkiln.compiler.interpreter.attempts import Attempts
 from modelkiln.compiler.interpreter.recorder import Recorder
 from modelkiln.compiler.interpreter.refusals import Refusals
 from modelkiln.compiler.interpreter.scope import Item, NodeError, Scope
 from modelkiln.compiler.ir import PADDED
 from modelkiln.compiler.lowerings import LOWERINGS, Site
 from modelkiln.compiler.lowerings.loops import TooLong
+from modelkiln.compiler.sizes import high
 from modelkiln.compiler.traced import Traced, sources_of
 from modelkiln.onnx import unsupported
 from modelkiln.onnx.arrays import Array
-from modelkiln.onnx.graph import Graph, Model, Node, byte_size
+from modelkiln.onnx.graph import Graph, Model, Node, StoredTensor, byte_size
+from modelkiln.onnx.live_settings import choosable_position, declared_shapes, longest_lengths
 from modelkiln.onnx.operators import properties_of
 from modelkiln.onnx.order import needed_nodes
 from modelkiln.onnx.parse import MAX_NESTING, MAX_NODES
@@ -35,7 +37,7 @@ _LONGEST_CHAIN = 32
 # Costly constants are stored, up to this many elements in total, or an eighth of the model's weights if that is more.
 _STORED_ELEMENTS = 1 << 19
 _GATHERS = ("Gather", "GatherElements", "GatherND")
-_HANDLERS = structure.HANDLERS | control.HANDLERS | {"Reshape": noise.take_shape}
+_HANDLERS = structure.HANDLERS | control.HANDLERS | live_positions.HANDLERS | {"Reshape": noise.take_shape}
 
 
 class Interpreter:
@@ -49,7 +51,8 @@ class Interpreter:
         self.nodes_run = self._call_depth = 0
         self._room_for_constants = max(_STORED_ELEMENTS, model.weight_bytes // 32)
         self._stored: dict[Any, Traced] = {}
-        self._order = functools.cache(needed_nodes)
+        self._order, self._lengths = functools.cache(needed_nodes), functools.cache(longest_lengths)
+        self._declared = functools.cache(lambda: declared_shapes(model.graph))
 
     def stored(self, tensor: Any, is_weight: bool = True) -> Traced:
         """A tensor of the ONNX file. Each step of a loop gets the same one."""
@@ -82,12 +85,16 @@ class Interpreter:
         for node in nodes:
             for name in node.inputs:
                 readers.setdefault(name, set()).add(node.op)
-        for node in map(scope.resolved, nodes):
-            self.nodes_run += 1
+        for original in nodes:
+            node, self.nodes_run = scope.resolved(original), self.nodes_run + 1
             if self.nodes_run > MAX_NODES:
-                raise NodeError(f"it has more than {MAX_NODES:,} nodes with its loops unrolled, the limit", UNROLLING_FIX)
+                raise NodeError(
+                    f"it has more than {MAX_NODES:,} nodes with its loops unrolled, the limit", UNROLLING_FIX
+                )
             given, read_by = [scope.names[name] for name in node.inputs], frozenset(readers.get(node.outputs[0], ()))
             results = self.apply(node, given, scope, read_by)
+            if original in self._lengths(graph):
+                results = [live_positions.as_length(scope, node, results[0])]
             if any(name in readers for name in node.outputs[len(results) :] if name):
                 raise _cannot_compile(node, given, f"only its first {len(results)} outputs are supported")
             for name, result in zip(node.outputs, results, strict=False):
@@ -139,6 +146,10 @@ class Interpreter:
         if kind == "Unpad":
             results = dispatch.unpadded(PaddedNode(node, list(inputs), attributes["opset"], lambda *_: ()))
             self._follow_slices(node, inputs, results[:1])
+        elif kind == "RequireAny":
+            holds = functools.reduce(lambda a, b: a | b, (flag.tensor for flag in inputs))
+            self.refusals.add(attributes["message"], holds.logical_not())
+            results = [Traced.of_tensor(holds, sources_of(inputs))]
         else:
             results = [INTERNAL[kind](*inputs, **attributes)]
             self.attempts.follow(inputs, results)
@@ -146,9 +157,10 @@ class Interpreter:
         return results
 
     def _follow_slices(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        if self.attempts.clamped and results:
+        if (self.attempts.clamped or self.attempts.bounds) and results:
             self.attempts.follow(inputs, results)
-            self.refusals.test_sizes(node, inputs, results)
+            for own, wanted in self.refusals.test_sizes(node, inputs, results):
+                self.attempts.need(inputs, high(own), wanted)
 
     def _record(
         self,
@@ -187,9 +199,14 @@ class Interpreter:
         sources, operator = sources_of(inputs), properties_of(node.kind)
         if not sources and (folded := folding.fold(node, inputs)):
             return [folded]
-        for position in operator.static_inputs:
-            if position < len(inputs) and inputs[position] and inputs[position].sources:
-                raise NodeError(unsupported.frozen_message(node, inputs[position].sources))
+        if live := [at for at in operator.static_inputs if at < len(inputs) and inputs[at] and inputs[at].sources]:
+            declared = [
+                self._declared().get(name) if node in self._model.graph.nodes else None for name in node.outputs
+            ]
+            is_choosable = live == [choosable_position(node, declared[0] is not None)] and may_inline
+            if is_choosable and (chosen := live_settings.results(scope, node, inputs, live[0], declared)):
+                return chosen
+            raise NodeError(unsupported.frozen_message(node, inputs[live[0]].sources))
         if node.kind in _GATHERS and inputs[0].sources and inputs[0].chain and inputs[1].sources:
             # tinygrad's rewriter loops forever if an expression such as Round is fused into a lookup.
             inputs = [INTERNAL["Store"](inputs[0]), inputs[1]]
@@ -214,7 +231,10 @@ class Interpreter:
         chain = 0 if lowering.reduces else operator.length + max((value.chain for value in given), default=0)
         on_host = functools.cache(lambda: _on_host(node, inputs, scope.opsets))
         results: list[Item] = []
-        lower = functools.partial(lowering.apply, node, inputs, site)
+        arrays = {
+            name: self.stored(each).array for name, each in node.attributes.items() if isinstance(each, StoredTensor)
+        }
+        lower = functools.partial(lowering.apply, replace(node, attributes={**node.attributes, **arrays}), inputs, site)
         for index, tensor in enumerate(self.recorder.results(node, given, lower) if self.recorder else lower()):
             if tensor is None:
                 results.append(None)
@@ -226,7 +246,7 @@ class Interpreter:
                 self._room_for_constants -= int(tensor.numel())
             value = Traced.of_tensor(tensor.contiguous() if is_stored else tensor, sources)
             value.chain, value.is_weight = 0 if is_stored else chain, any(other.is_weight for other in given)
-            value.offset_from = structure.offset_from(node, given, value)
+            value.offset_from = live_positions.offset_from(node, given, value)
             if not sources:
                 value.make_array = functools.partial(lambda i: on_host()[i], index)
             results.append(value)

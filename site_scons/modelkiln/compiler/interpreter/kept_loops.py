@@ -145,7 +145,8 @@ def _record(
     interpreter, most = loop.scope.interpreter, bound.most or MAX_LOOP_STEPS
     recorder, kinds = interpreter.recorder, [change.kind for change in changes]
     firsts, carried = (
-        [item for item, kind in zip(items, kinds, strict=True) if kind == "tensor"] for items in (loop.first, step.carried)
+        [item for item, kind in zip(items, kinds, strict=True) if kind == "tensor"]
+        for items in (loop.first, step.carried)
     )
     rows = [*(item[0] for item, kind in zip(step.carried, kinds, strict=True) if kind == "list"), *step.rows]
     if not all(isinstance(row, Traced) and not row.extent for row in rows):
@@ -181,7 +182,9 @@ def _record(
     return [*[Stacked(stacks.pop(0)) if kind == "list" else last for last, kind in lasts], *stacks]
 
 
-def _split(nodes: Sequence[Node], inputs: list[Value], outputs: list[Value], recorder: Any) -> tuple[Graph, list[Value]]:
+def _split(
+    nodes: Sequence[Node], inputs: list[Value], outputs: list[Value], recorder: Any
+) -> tuple[Graph, list[Value]]:
     """The body's graph, and the live values that it reads from outside. The other nodes go to the outer graph.
 
     The body gets its own copy of each constant, and of the nodes that compute one, so that the passes can pack it.

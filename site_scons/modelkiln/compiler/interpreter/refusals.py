@@ -68,7 +68,9 @@ class Refusals:
     def test_values(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         for position, sizes, counts_from_end in _index_ranges(node, inputs, results):
             if (indices := _given(inputs, position)) and (indices.sources or live_axes(sizes)):
-                if indices.sizes is not None and all(0 <= low(n) and low(e - n) > 0 for n in indices.sizes.flat for e in sizes):
+                if indices.sizes is not None and all(
+                    0 <= low(n) and low(e - n) > 0 for n in indices.sizes.flat for e in sizes
+                ):
                     continue  # a loop's counter, say
                 wide = indices.tensor.cast(dtypes.int64) if indices.tensor.dtype.itemsize < 4 else indices.tensor
                 ends = Tensor.stack(*map(tensor_of, sizes)) if sizes[1:] else tensor_of(sizes[0])
@@ -76,18 +78,23 @@ class Refusals:
                 self.add(f"{node.label} got an index out of range", _where_present(indices, outside))
         if node.kind in ("Div", "Mod") and inputs[1].sources and "int" in inputs[1].dtype:
             self.add(f"{node.label} divides an integer by zero", _where_present(inputs[1], inputs[1].tensor == 0))
+        if node.kind == "ai.onnx.ml.OneHotEncoder" and not node.attributes.get("zeros", 1):
+            self.add(f"{node.label} got an unknown category", results[0].tensor.sum(-1) == 0)
 
-    def test_sizes(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        """Test that a node's shapes still fit each other, after a slice has been cut short."""
+    def test_sizes(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> list[tuple[Length, int]]:
+        """Test that a node's live sizes fit each other. Returns those that must have a fixed value, with the value."""
         broadcasts = properties_of(node.kind).is_elementwise or node.kind == "Expand"
         given = [extent_of(value) for value in inputs if isinstance(value, Traced)]
         if not isinstance(results[0], Traced) or not any(map(live_axes, [*given, extent_of(results[0])])):
-            return
+            return []
+        fixed = []
         for own, wanted in _matching_sizes(node, given, extent_of(results[0]), broadcasts):
             if own != wanted and live_axes([own, wanted]):
                 differs = tensor_of(own) != tensor_of(wanted)
                 is_wrong = differs & (tensor_of(own) != 1) if broadcasts else differs
-                self.add(f"{node.label} got shapes that do not fit, after a slice out of range", is_wrong)
+                self.add(f"{node.label} got shapes that do not fit, after a slice or a length out of range", is_wrong)
+                fixed += [(a, b) for a, b in ((own, wanted), (wanted, own)) if isinstance(b, int)]
+        return fixed
 
 
 def refused_output(output: Tensor) -> Tensor:
@@ -117,6 +124,8 @@ def _index_ranges(
     data = extent_of(inputs[0])
     if kind in _ALONG_AN_AXIS:
         yield 1, [data[attributes.get("axis", 0)]], True
+    elif kind == "com.microsoft.GatherBlockQuantized":
+        yield 1, [data[attributes.get("gather_axis", 0)]], True
     elif kind in ("GatherND", "ScatterND"):
         yield 1, data[attributes.get("batch_dims", 0) :][: inputs[1].shape[-1]], True
     elif kind == "MaxUnpool":

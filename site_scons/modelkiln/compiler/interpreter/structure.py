@@ -1,7 +1,6 @@
 """Operators that make or rearrange values without computing on the device: constants, shapes and sequences."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +11,6 @@ from modelkiln.compiler import tensors
 from modelkiln.compiler.interpreter.folding import SMALL
 from modelkiln.compiler.interpreter.internal import derived
 from modelkiln.compiler.interpreter.scope import Handler, Item, Scope, Stacked, known
-from modelkiln.compiler.lowerings.floats import clip
-from modelkiln.compiler.lowerings.indexing import gather
-from modelkiln.compiler.sizes import counted
 from modelkiln.compiler.traced import Traced
 from modelkiln.onnx.arrays import is_float, numpy_dtype
 from modelkiln.onnx.graph import ELEMENT_NUMBERS, Node, StoredTensor, dtype_name
@@ -26,50 +22,6 @@ def as_cast(node: Node, like: Traced) -> Node:
     """A CastLike node as the Cast that it stands for."""
     to = ELEMENT_NUMBERS[like.dtype]
     return replace(node, op="Cast", inputs=node.inputs[:1], attributes={**node.attributes, "to": to})
-
-
-def offset_from(node: Node, inputs: Sequence[Traced], result: Traced) -> tuple[Traced, int] | None:
-    """Follows a single integer through the steps that exporters put between `start` and `start + length`."""
-    live = [value for value in inputs if value.sources]
-    if result.size != 1 or result.dtype not in ("int32", "int64") or len(live) != 1 or is_float(live[0].dtype):
-        return None
-    origin, offset = live[0].offset_from or (live[0], 0)
-    if node.kind == "Add" or (node.kind == "Sub" and live[0] is inputs[0]):
-        step = int(next(value for value in inputs if not value.sources).array.item())
-        return origin, offset + (step if node.kind == "Add" else -step)
-    return (origin, offset) if node.kind in ("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze") else None
-
-
-def _moving_slice(scope: Scope, node: Node, inputs: list[Any]) -> list[Item] | None:
-    """Trace a slice whose start is an input, and whose length is fixed unless an end of the axis cuts it short."""
-    padded: list[Any] = [*inputs, None, None, None, None]
-    data, start, end, axis, step = padded[:5]
-    if not start or not start.sources or start.size != 1:
-        return None
-    (origin, first), (other, last) = (value.offset_from or (value, 0) for value in (start, end))
-    if origin is not other or last <= first or (step and known(node, step) != 1):
-        return None
-    axis = (known(node, axis) if axis else 0) % len(data.shape)
-    size, interpreter = data.shape[axis], scope.interpreter
-    length = min(last - first, size)
-    begin, stop = (_clamped(value.tensor.reshape(()), size) for value in (start, end))
-    value = Traced.of_tensor(
-        gather(data.tensor, begin + Tensor.arange(length), axis=axis), data.sources | start.sources
-    )
-    if not interpreter.attempts.may_clamp(node.label):
-        interpreter.refusals.add(
-            f"{node.label} runs out of range, where its reader needs all of it", stop - begin != length
-        )
-    elif length:
-        count = counted((stop - begin).maximum(0), 0, length)
-        value.extent = (*value.shape[:axis], count, *value.shape[axis + 1 :])
-        value.slices = frozenset([node.label])
-    return [value]
-
-
-def _clamped(place: Tensor, size: int) -> Tensor:
-    within = clip(place, -size, size).int()
-    return (within < 0).where(within + size, within)
 
 
 def _constant(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
@@ -178,6 +130,5 @@ HANDLERS: dict[str, Handler] = {
     "SequenceLength": lambda scope, node, inputs: _integers(len(inputs[0])),
     "Shape": _shape,
     "Size": lambda scope, node, inputs: _integers(inputs[0].size),
-    "Slice": _moving_slice,
     "SplitToSequence": _split_to_sequence,
 }

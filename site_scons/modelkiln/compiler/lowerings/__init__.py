@@ -3,6 +3,7 @@
 from modelkiln.compiler.lowerings import (  # noqa: F401
     activations,
     added_by_passes,
+    blocks,
     casts,
     classical,
     contrib,
@@ -10,6 +11,7 @@ from modelkiln.compiler.lowerings import (  # noqa: F401
     convolution,
     elementwise,
     exponentials,
+    features,
     indexing,
     movement,
     normalization,
@@ -21,6 +23,7 @@ from modelkiln.compiler.lowerings import (  # noqa: F401
     scatter,
     signal,
     transformer,
+    trees,
     trigonometry,
 )
 from modelkiln.compiler.lowerings.registry import LOWERINGS, Site

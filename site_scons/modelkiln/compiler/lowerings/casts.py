@@ -7,10 +7,10 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.compiler import tensors
 from modelkiln.compiler.lowerings import images, integers
-from modelkiln.compiler.lowerings.floats import absolute, round_even
+from modelkiln.compiler.lowerings.floats import absolute, round_even, with_sign_of
 from modelkiln.compiler.lowerings.indexing import gather
 from modelkiln.compiler.lowerings.registry import Site, lowers
-from modelkiln.onnx.arrays import numpy_dtype
+from modelkiln.onnx.arrays import PACKED, numpy_dtype
 from modelkiln.onnx.graph import BITS, dtype_name
 
 # Mantissa bits, exponent bias, and the codes of the largest number, of overflow and of NaN.
@@ -26,6 +26,8 @@ _PASS_ON = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Tr
 
 @lowers("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up", site: Site) -> Tensor:
+    if dtype_name(to) == "float8_e8m0fnu":
+        return _power_of_two(x.float(), round_mode, bool(saturate))
     result = convert(x, dtype_name(to), bool(saturate))
     is_pair = "Cast" in site.read_by or (_PASS_ON & {*site.read_by} and not images.are_on())
     if is_pair and x.dtype == dtypes.float32 and result.dtype in (dtypes.float16, dtypes.bfloat16):
@@ -54,7 +56,13 @@ def convert(x: Tensor, dtype: str, saturate: bool = True) -> Tensor:
         raise NotImplementedError("tinygrad stores float8_e5m2 saturated, so saturate=0 is not supported")
     if dtype in _FLOAT8:
         return _encode(x.float(), dtype, saturate).bitcast(tensors.device_dtype(dtype))
-    if dtype in tensors.PACKED:
+    if dtype == "float4_e2m1fn":
+        size = absolute(x := x.float())
+        step = (size < 2).where(tensors.filled_like(x, 0.5), (size < 4).where(tensors.filled_like(x, 1), 2))
+        return with_sign_of(
+            x, (size < 6).where(round_even(size / step) * step, x.isnan().where(0, tensors.filled_like(x, 6)))
+        )
+    if dtype in PACKED:
         sign = 0 if dtype.startswith("u") else 1 << BITS[dtype] - 1
         if x.is_floating_point():
             # The standard leaves a float out of range undefined. Its reference evaluator gives 0.
@@ -74,6 +82,15 @@ def convert(x: Tensor, dtype: str, saturate: bool = True) -> Tensor:
     if "bfloat16" in (source, dtype) or (dtype == "float16" and images.are_on()):
         x = x.float()
     return x.cast(target)
+
+
+def _power_of_two(x: Tensor, round_mode: str, saturate: bool) -> Tensor:
+    """The size of `x`, rounded to a value of float8_e8m0fnu."""
+    bits = x.bitcast(dtypes.int32) & 0x7FFFFFFF
+    carry = {"up": (bits <= 1 << 22).where(0, (1 << 23) - 1), "nearest": (bits < 3 << 21).where(0, 1 << 22), "down": 0}
+    exponent = bits.minimum(255 << 23) + carry[round_mode] >> 23
+    is_nan = bits > 255 << 23 if saturate else (exponent == 255) | (bits == 0)
+    return is_nan.where(0x7FC00000, (exponent.minimum(254) << 23).maximum(1 << 22)).bitcast(dtypes.float32)
 
 
 def _encode(x: Tensor, dtype: str, saturate: bool) -> Tensor:

@@ -4,14 +4,25 @@ from tinygrad import Tensor, dtypes
 
 from modelkiln.compiler import backend
 from modelkiln.compiler.ir import Value
-from modelkiln.kernels.cpu import product, recurrent, selection
+from modelkiln.kernels.cpu import product, recurrent, selection, trees
 from modelkiln.kernels.epilogue import Epilogue
 from modelkiln.kernels.kernel import Kernel
 from modelkiln.kernels.packing import PANEL
 
+_LARGE = 4096
+
 
 def are_available() -> bool:
     return backend.current().machine.runs_c
+
+
+def suits(x: Tensor, least: int = _LARGE) -> bool:
+    """Whether a tensor is float32, and large enough for a kernel of its own to pay."""
+    return are_available() and x.dtype == dtypes.float32 and x.numel() >= least
+
+
+def sum_leaves(x: Tensor, nodes: Tensor, thresholds: Tensor, weights: Tensor, roots: Tensor) -> Tensor:
+    return _launch(trees.sum_leaves(x.shape, roots.shape[0], weights.shape[1]), x, nodes, thresholds, weights, roots)
 
 
 def _launch(kernel: Kernel, *inputs: Tensor) -> Tensor:

@@ -105,7 +105,8 @@ def recur(
         _RECURRENT,
         (steps + 1, batch, hidden),
         "float32",
-        dict.fromkeys(("projected", "panels", "bias", "first"), "float32") | ({"lengths": "int32"} if has_lengths else {}),
+        dict.fromkeys(("projected", "panels", "bias", "first"), "float32")
+        | ({"lengths": "int32"} if has_lengths else {}),
         {**sizes, "BACK": backwards, "RESETS_FIRST": resets_first, "HAS_LENGTHS": has_lengths},
         preamble=math_functions(machine) + _FLOAT_PRODUCT,
         operations=2 * math.prod(projected) * hidden,

@@ -20,8 +20,8 @@ from modelkiln.backends.tinygrad.loader import Watched, buffer_of
 from modelkiln.native.driver import TABLE_AT
 from modelkiln.native.schedule import ALIGNMENT
 
-# From this size on, copying an output, or touching new pages for it, costs more than keeping track of its memory.
-LARGE_BYTES = 1 << 20
+# From this size on, copying an array, or touching new pages for it, costs more than keeping track of its memory.
+LARGE_BYTES = 96 << 10
 
 
 class Port:
@@ -37,6 +37,8 @@ class Port:
         # The arguments of a direct call that point into this port, each with its offset.
         self._pointers: list[tuple[ctypes.c_uint64, int]] = []
         self._destination: Array | None = None
+        # What the address of a caller's array must be a multiple of, for the kernels to read it in place.
+        self.alignment = ALIGNMENT
         if tensor.device in ("CPU", "NPY") and (memory := host_memory(buffer)) is not None:
             self._view = np.frombuffer(memory, dtype, tensor.numel()).reshape(self.shape)
         self._allocator = _copying_allocator(buffer)
@@ -49,9 +51,13 @@ class Port:
         return int(getattr(self._buffer._buf, "value", self._buffer._buf))
 
     def write(self, array: Array) -> None:
-        """Copy in an array of the port's shape and dtype. The device must be idle."""
+        """Take an array of the port's shape and dtype, which must outlast the call. The device must be idle."""
         if self._view is not None:
-            self._view[...] = array
+            is_in_place = self._pointers and array.flags.c_contiguous and not array.ctypes.data % self.alignment
+            if self._pointers:
+                self._point_at(array if is_in_place else self._view)
+            if not is_in_place:
+                self._view[...] = array
         elif self._copies:
             if self._staging is None:
                 self._staging = np.empty(self.shape, self.dtype)  # the copy may outlast the caller's array
@@ -64,7 +70,7 @@ class Port:
             self.tensor = to_tensor(array, self.tensor.device)
 
     def enable_zero_copy(self, call: Callable[[], Any] | None) -> bool:
-        """Let the kernel write a large output straight into the returned array. If True, `redirect` before a call."""
+        """Let the kernels use a large array of the caller's in place. If True, `redirect` an output before a call."""
         if isinstance(call, DirectCall) and self._view is not None and self.size >= LARGE_BYTES:
             offsets = ((pointer, pointer.value - self._view.ctypes.data) for pointer in call.pointers)
             self._pointers = [(pointer, offset) for pointer, offset in offsets if 0 <= offset < self.size]
@@ -73,7 +79,10 @@ class Port:
     def redirect(self) -> None:
         """Have the next call write straight into the array that `read` will return."""
         self._destination = self._unused_array()
-        start = self._destination.ctypes.data
+        self._point_at(self._destination)
+
+    def _point_at(self, array: Array) -> None:
+        start = array.ctypes.data
         for pointer, offset in self._pointers:
             pointer.value = start + offset
 

@@ -21,7 +21,9 @@ from modelkiln.native.loops import COPY, LoopLayout
 from modelkiln.native.schedule import Buffer, Schedule
 
 
-def repeat(body: Body, state: Sequence[Tensor], fixed: Sequence[Tensor], most: int) -> tuple[list[Tensor], list[Tensor]]:
+def repeat(
+    body: Body, state: Sequence[Tensor], fixed: Sequence[Tensor], most: int
+) -> tuple[list[Tensor], list[Tensor]]:
     """`Backend.repeat` says what this returns."""
     inputs = [Buffer("input", each.nbytes()) for each in (*state, *fixed)]
     with _outside_any_capture():

@@ -13,6 +13,7 @@ from modelkiln.onnx import unsupported
 from modelkiln.onnx.accuracy import DECLARED_STATE_STEPS, STATE_STEPS
 from modelkiln.onnx.graph import Graph, Model, Node, byte_size
 from modelkiln.onnx.interface import Interface
+from modelkiln.onnx.live_settings import choosable_position, declared_shapes, longest_lengths
 from modelkiln.onnx.operators import properties_of
 from modelkiln.onnx.order import needed_nodes
 from modelkiln.onnx.preflight import scan
@@ -23,7 +24,7 @@ MAX_DEPTH = 10_000
 _PORT_TYPES = {
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64",
     "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-    "int2", "int4", "uint2", "uint4",
+    "int2", "int4", "uint2", "uint4", "float4_e2m1fn", "float8_e8m0fnu",
 }  # fmt: skip
 
 
@@ -75,7 +76,8 @@ def admit(
         *(() if any_operator else _operator_problems(model)),
         *_depth_problems(nodes),
     ]
-    problems += _value_problems(nodes, [port.name for port in model.graph.inputs if port.name not in constants])
+    live = [port.name for port in model.graph.inputs if port.name not in constants and 0 not in (port.shape or ())]
+    problems += _value_problems(model.graph, nodes, live)
     bound, unusable = {}, [port.name for port in model.graph.inputs if port.dtype not in _PORT_TYPES]
     unsized = [port.name for port in model.graph.inputs if port.name in model.noise and port.shape is None]
     try:
@@ -93,14 +95,18 @@ def _port_problems(graph: Graph) -> Iterator[str]:
             if port.dtype not in _PORT_TYPES and (role, port.dtype) != ("output", "unknown"):
                 yield (
                     f'{role} "{port.name}" is of type {port.dtype}, which an artifact cannot pass. '
-                    "Export the model with tensors of integers, or of floats 8 bits or wider, as its inputs and outputs"
+                    "Export the model with tensors of numbers as its inputs and outputs"
+                    + ", or leave this one out with outputs= (--output-name)"
+                    * (role == "output")
                 )
     if any(port.name == "output_buffers" for port in graph.inputs):
         yield 'an input is named "output_buffers", the argument through which a model returns its outputs. Rename it'
 
 
 def _operator_problems(model: Model) -> Iterator[str]:
-    if nodes := _unsupported(model, model.graph):
+    if tied := [node for node in model.walk() if unsupported.is_for_one_processor(node)]:
+        yield unsupported.one_processor_message(tied[0])
+    elif nodes := _unsupported(model, model.graph):
         alone = {port.name: replace(model.graph, outputs=(port,)) for port in model.graph.outputs}
         unaffected = [name for name, graph in alone.items() if not _unsupported(model, graph)]
         yield unsupported.unsupported_message(nodes, unaffected)
@@ -127,25 +133,30 @@ def _depth_problems(nodes: list[Node]) -> Iterator[str]:
         yield f"its longest path has {depth:,} nodes, and the limit is {MAX_DEPTH:,}. Split the model"
 
 
-def _value_problems(nodes: list[Node], live: list[str]) -> list[str]:
-    """Find shapes that depend on input values. Tracing finds the rest, in subgraphs and moving slices."""
+def _value_problems(graph: Graph, nodes: list[Node], live: list[str]) -> list[str]:
+    """Find shapes that depend on input values. Tracing finds the rest, in subgraphs, slices and ranges."""
     sources = {name: frozenset([name]) for name in live}
     problems: dict[str | frozenset[str], str] = {}
-    predicted: set[str] = set()
+    predicted, declared, lengths = set[str](), declared_shapes(graph), longest_lengths(graph)
     for node in nodes:
         reads = [sources.get(name, frozenset()) for name in node.inputs]
         operator = properties_of(node.kind)
-        static = () if node.kind in ("Compress", "Slice") else operator.static_inputs
+        is_predicted = not predicted.isdisjoint(node.inputs)
+        static = set(operator.static_inputs) - {choosable_position(node, node.outputs[0] in declared)}
+        if node.kind in ("Compress", "NonMaxSuppression", "Slice") or (node.kind == "Range" and not is_predicted):
+            static = set()
         if deciding := frozenset().union(*(reads[position] for position in static if position < len(reads))):
-            hopeless = len(deciding) == len(live) and predicted.intersection(node.inputs)
+            hopeless = len(deciding) == len(live) and is_predicted
             message = unsupported.predicted_message if hopeless else unsupported.frozen_message
             problems.setdefault(deciding, message(node, deciding))
         elif operator.has_unbounded_size and (deciding := frozenset().union(*reads)):
             problems.setdefault(node.kind, unsupported.refusal(node, deciding))
         # What flows out of a branch, a function or a sequence is known only by tracing it.
-        opaque = node.subgraphs or not operator.support or "Sequence" in node.op
+        opaque = (
+            node.subgraphs or not operator.support or "Sequence" in node.op or (node in lengths and not is_predicted)
+        )
         if not opaque and not operator.reads_no_values:
             sources |= dict.fromkeys(node.outputs, frozenset().union(*reads[: 1 if node.op == "CastLike" else None]))
-            if any(reads) and (operator.is_layer or predicted.intersection(node.inputs)):
+            if any(reads) and (operator.is_layer or is_predicted):
                 predicted.update(node.outputs)
     return list(problems.values())

@@ -47,6 +47,7 @@ class Binding:
         self._path, self._function = path, artifact["run"]
         self._counts_of = details.get("counts_of") or artifact.get("counts_of")
         self._refusals, self._frames_wanted = refusals_of(artifact), frames_wanted(details)
+        self._takes_unaligned = details.get("takes_unaligned", False)
         self._output_names = list(artifact.get("output_specs", ["output"]))
         self._required = self.inputs.keys() - self._state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
@@ -182,6 +183,9 @@ class Binding:
             self._repeat = repeatable(self._function, keywords)
             unshared = (port for name, port in self._outputs.items() if name not in self._shared.values())
             self._redirected = [port for port in unshared if port.enable_zero_copy(self._repeat)]
+            for port in map(self.inputs.__getitem__, self._required):
+                port.alignment = port.dtype.itemsize if self._takes_unaligned else port.alignment
+                port.enable_zero_copy(self._repeat)
             if self._returns_output and result is getattr(getattr(self._function, "captured", None), "ret", None):
                 self._outputs["output"] = Port(result, to_array(result).dtype)
         ports = [*self.inputs.values(), *self._outputs.values(), *filter(None, [self._refusal_number])]

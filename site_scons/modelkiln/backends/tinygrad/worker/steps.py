@@ -60,6 +60,8 @@ def compile_artifact(task: jobs.Compile, write: Callable[[Any, Json], None] | No
 
         drop_cpu_binaries(artifact)
         details["retargetable"] = True
+    if isinstance(task.spec, jobs.ModelSpec) and Device.DEFAULT == "CPU" and not task.retargetable:
+        details["takes_unaligned"] = unaligned.is_in_effect()
     if needed := launch.needed_cpu():
         details[NEEDED_CPU] = needed
     details["counts"] = counts.count(artifact)

@@ -71,8 +71,9 @@ def _unique(padded: PaddedNode) -> list[Traced]:
 
 @rule_for("NonMaxSuppression")
 def _non_max_suppression(padded: PaddedNode) -> list[Traced]:
-    boxes, scores, _, overlap, least = (padded.given(position) for position in range(5))
-    (_, classes, size), (wanted,) = scores.shape, padded.numbers(2) or [0]
+    boxes, scores, limit, overlap, least = (padded.given(position) for position in range(5))
+    (_, classes, size), is_input = scores.shape, limit and limit.sources and limit.sizes is None
+    wanted = counted(limit.tensor.clip(0, size), 0, size) if is_input else [*padded.numbers(2), 0][0]
     if (most := min(high(wanted), size)) <= 0 or not scores.size:
         return [Traced.of_array(np.empty((0, 3), np.int64))]
     candidates = present(extent_of(scores)).expand(scores.shape)

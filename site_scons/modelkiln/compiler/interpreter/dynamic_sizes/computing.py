@@ -77,6 +77,29 @@ def _roi_align(padded: PaddedNode) -> list[Traced]:
     return [padded.result(result, [rows, *result.shape[1:]])]
 
 
+@rule_for("GridSample")
+def _grid_sample(padded: PaddedNode) -> list[Traced]:
+    x, grid = padded.inputs
+    images, *points, _ = extent_of(grid)
+    require_static(extent_of(x), range(1, len(x.shape)))
+    result = padded.plain(fitted(x.tensor, [images, *x.shape[1:]]), masked(grid, 0))[0]
+    return [padded.result(result, [images, x.shape[1], *points])]
+
+
+@rule_for("LpNormalization")
+def _lp_normalization(padded: PaddedNode) -> list[Traced]:
+    return [padded.result(padded.plain(masked(padded.inputs[0], 0, [padded.axis(-1)]))[0], extent_of(padded.inputs[0]))]
+
+
+@rule_for("OneHot")
+def _one_hot(padded: PaddedNode) -> list[Traced]:
+    if padded.inputs[1].sources:
+        raise NotImplementedError("its depth depends on values")
+    result, extent = padded.plain()[0], extent_of(padded.inputs[0])
+    axis = padded.node.attributes.get("axis", -1) % len(result.shape)
+    return [padded.result(result, [*extent[:axis], result.shape[axis], *extent[axis:]])]
+
+
 def _neutral(padded: PaddedNode, axes: list[int], kind: str) -> Tensor:
     dtype = padded.inputs[0].tensor.dtype
     return masked(

@@ -30,7 +30,9 @@ def apply_rule(padded: PaddedNode) -> Sequence[Any] | None:
     if result := arithmetic.on_sizes(padded):
         return [result]
     settings = (padded.given(position) for position in properties_of(kind).static_inputs)
-    return RULES[kind](padded) if kind in RULES and any(v and v.sizes is not None for v in settings) else None
+    live = [each for each in settings if each and each.sources]
+    is_sized = live and all(each.sizes is not None and "int" in each.dtype for each in live)
+    return RULES[kind](padded) if kind in RULES and is_sized else None
 
 
 def unpadded(padded: PaddedNode) -> list[Traced]:

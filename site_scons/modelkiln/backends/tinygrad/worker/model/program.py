@@ -12,6 +12,7 @@ from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.backends.tinygrad.worker.model.frontend import Frontend, Results
 from modelkiln.base.errors import KilnError, about
 from modelkiln.compiler import tensors
+from modelkiln.onnx.arrays import PACKED
 from modelkiln.onnx.shapes import quoted
 from modelkiln.oracles.inputs import constant_inputs
 
@@ -33,7 +34,7 @@ class Program:
         dtypes = {port.name: port.dtype for port in self.model.passed_inputs}
         names = [*(name for name in dtypes if name in shapes), *(name for name in self.shapes if name not in shapes)]
         self.input_specs: dict[str, Spec] = {
-            name: (self.shapes[name], tensors.PACKED.get(dtypes[name], dtypes[name]), Device.DEFAULT) for name in names
+            name: (self.shapes[name], PACKED.get(dtypes[name], dtypes[name]), Device.DEFAULT) for name in names
         }
         self.last_call = Results({})
         self._output_specs: dict[str, Spec] | None = None
