@@ -51,6 +51,10 @@ def _shape(text: str) -> int | tuple[int, ...]:
     return sizes[0] if len(sizes) == 1 else sizes
 
 
+def _shapes(text: str) -> list[int | tuple[int, ...]]:
+    return [_shape(word) for word in text.strip("()[], ").split(",")]
+
+
 def _constant(text: str) -> Any:
     normalized = (
         re.sub(r"inf(inity)?", "Infinity", text.lower()).replace("nan", "NaN").replace("(", "[").replace(")", "]")
@@ -102,6 +106,14 @@ INPUT_OPTIONS = (
         flag="--shape",
         parser=REPEATED,
         read=lambda texts: _assignments(texts, "--shape", _shape, "NAME=1x3x224x224"),
+    ),
+    Option(
+        "variants",
+        "NAME=1,2,4",
+        "several sizes of a dimension, or shapes of an input such as 1x64,1x128, in one file; repeat for each",
+        flag="--variant",
+        parser=REPEATED,
+        read=lambda texts: _assignments(texts, "--variant", _shapes, "NAME=1,2,4 or NAME=1x64,1x128"),
     ),
     Option(
         "constants",

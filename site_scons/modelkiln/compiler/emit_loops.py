@@ -24,7 +24,8 @@ def emit_loop(node: Node, inputs: Sequence[Traced], interpreter: Interpreter, em
     """
     assert node.body
     body, most, end = node.body, node.attributes["most"], 1 + node.attributes["carried"]
-    sources, outer, messages = sources_of(inputs) or frozenset(["a loop"]), inputs[end:], list[str]()
+    sources, messages = sources_of(inputs) or frozenset(["a loop"]), list[str]()
+    outer: Sequence[Traced] = inputs[end:]
     counts = list(dict.fromkeys(count for each in outer for size in _sizes_in(each) for count, _ in size.terms))
 
     def traced(tensor: Tensor, like: Value) -> Traced:
@@ -47,7 +48,9 @@ def emit_loop(node: Node, inputs: Sequence[Traced], interpreter: Interpreter, em
         return going, updated, [each.tensor for each in results[end - 1 :]]
 
     first = [tensors.filled((1,), 0, "int32"), *as_carried(inputs[1:end])]
-    result = repeated(step, inputs[0].tensor, first, [each.tensor for each in (*outer, *counts)], most)
+    result = repeated(
+        step, inputs[0].tensor, first, [each.tensor for each in outer] + [each.tensor for each in counts], most
+    )
     for number, message in enumerate(messages, 1):
         interpreter.refusals.add(message, result.carried[0] == number)
     if not node.attributes["is_bounded"]:

@@ -1,4 +1,4 @@
-"""The graph that the passes rewrite. Functions are inlined, all shapes are known, and a loop is one node or unrolled."""
+"""The graph that the passes rewrite. Functions are inlined, shapes are known, and a loop is one node or unrolled."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -136,6 +136,8 @@ class Graph:
     uses_float16: bool = False
     # Whether each quantizer's bytes must be stored, so that a check can compare them. On a CPU they always are.
     stores_all_bytes: bool = False
+    # For a model with variants, how the first of them has laid out its weights. The others must do the same.
+    layouts: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
         needed, kept = set(self.outputs.values()), []

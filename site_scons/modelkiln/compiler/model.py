@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
@@ -58,7 +59,9 @@ class Compiler:
     keeps_only_tensors: bool = False
     # The names of values that the graph also returns. They are added after the passes, and so change no kernel.
     exposed: Sequence[str] = ()
-    # For each of those that the passes kept, where it lies in the output that `exposed_output` names.
+    # See `Graph.layouts`.
+    layouts: dict[Any, Any] | None = None
+    # For each exposed value that the passes kept, where it lies in the output that `exposed_output` names.
     views: dict[str, View] = field(default_factory=dict, init=False)
     attempts: Attempts = field(default_factory=Attempts, init=False)
     _graphs: dict[tuple[Machine, int], Graph] = field(default_factory=dict, init=False)
@@ -84,6 +87,7 @@ class Compiler:
                 raise KilnError(f'output "{port.name}" is not a tensor', "Export the model with tensors as its outputs")
         live_values = [recorder.value(item) for item in live.values() if item and item.sources]
         recorded = Graph(live_values, recorder.nodes, outputs, self.model.weight_bytes, self.uses_float16)
+        recorded.layouts = self.layouts
         return with_cameras(recorded, self.model.cameras, backend.machine) if self.model.cameras else recorded
 
     def noise_shapes(self, backend: Backend, names: list[str]) -> dict[str, Shape]:

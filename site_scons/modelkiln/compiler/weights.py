@@ -1,9 +1,14 @@
 """Limits on rearranging weights at build time, so that neither the build's memory nor the artifact grows much."""
 
+from collections.abc import Hashable
+from typing import TypeVar
+
 from modelkiln.compiler.declining import require
 from modelkiln.compiler.ir import Graph, Value
 from modelkiln.kernels.packing import PANEL
 from modelkiln.onnx.graph import byte_size
+
+Answer = TypeVar("Answer")
 
 # Rearranging a weight briefly takes several copies of it. Up to this size, or a tenth of the model, that is acceptable.
 _SMALL_WEIGHT = 64 << 20
@@ -61,6 +66,13 @@ class WeightLimits:
         if not value.is_live and padded - size <= spare:
             self._extra_padding.setdefault(value, padded - size)
         return value in self._extra_padding
+
+    def once(self, weights: Value, question: Hashable, answer: Answer) -> Answer:
+        """A choice of layout that depends on the activations' size. All variants get the first one's answer."""
+        if self._graph.layouts is None or weights.is_live:
+            return answer
+        first: Answer = self._graph.layouts.setdefault((weights.name, weights.shape, question), answer)
+        return first
 
     def may_grow(self, value: Value) -> bool:
         """Whether a filter is small enough for Winograd's transform, which makes it larger."""

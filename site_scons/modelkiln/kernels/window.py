@@ -55,6 +55,11 @@ class Window:
         """The result's shape for input `images`. Both are (images, height, width, channels)."""
         return images[0], *self.output_size(images[1:3]), channels
 
+    @property
+    def taps_and_steps(self) -> tuple[Shape, ...]:
+        """All of it that cannot depend on the image's size, as padding can."""
+        return self.kernel, self.strides, self.dilations
+
     def constants(self, images: int, height: int, width: int) -> dict[str, int]:
         """The macros that describe a two-dimensional window to a kernel."""
         size = self.output_size((height, width))

@@ -56,7 +56,7 @@ class LoopLayout:
             return Step("copy", copy, (to, source, _number(size), row or _number(0)))
 
         inner = [
-            copying(*step.arguments[:2], size=step.copied) if step.copied else step  # type: ignore[misc]
+            copying(step.arguments[0], step.arguments[1], step.copied) if step.copied else step
             for step in link.moved(body.steps, places)
         ]
         inner += [copying(*each, state[1]) for each in zip(stacks, rows, self._row_sizes, strict=True)]

@@ -7,7 +7,10 @@ from modelkiln.onnx.operators import RANDOM, properties_of
 from modelkiln.onnx.shapes import quoted
 
 ONLY_CPUS_LOOP = "loops stay loops only where modelkiln links a CPU's kernels"
-UNROLLING_FIX = "Build it for the cpu target, give it fewer steps, or export one step as a model with state= and call that in a loop"
+UNROLLING_FIX = (
+    "Build it for the cpu target, give it fewer steps, or export one step as a model with state= "
+    "and call that in a loop"
+)
 
 
 def frozen_message(node: Node, sources: Collection[str]) -> str:

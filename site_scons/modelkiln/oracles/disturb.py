@@ -178,7 +178,8 @@ class _Editor:
         """A transform's error follows its largest bin. So a part that should be zero may have either sign."""
         axes = [-2 if node.op == "STFT" else node.attributes.get("axis", 1 if self._opset < 20 else -2), -1]
         listed = [self.add("Concat", *map(self._integer, axes), axis=0)] if self._opset >= 18 else []
-        peak = self.add("ReduceMax", self.add("Abs", spectrum), *listed, **{} if listed else {"axes": axes})
+        settings: dict[str, Any] = {} if listed else {"axes": axes}
+        peak = self.add("ReduceMax", self.add("Abs", spectrum), *listed, **settings)
         errors = self.add("Sub", self._spread(self._factors(_FLOOR), spectrum), self._number(1.0))
         floor = self.add("Mul", self.add("CastLike", errors, peak), peak)
         self.types[result := self.add("Add", spectrum, floor)] = self.types[spectrum]

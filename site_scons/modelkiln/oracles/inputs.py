@@ -1,6 +1,7 @@
 """Inputs for checks, generated to suit the model."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -90,11 +91,8 @@ class Generator:
             return None
         low, high = span
         if low == high:  # Calls fall on either side of a threshold that ordinary values would never reach.
-            return (
-                None
-                if abs(low) < 1
-                else (low, low * (1.5 if turn % 2 else 0.5))[:: 1 if low * (turn % 2 - 0.5) > 0 else -1]
-            )
+            other = low * (1.5 if turn % 2 else 0.5)
+            return (min(low, other), max(low, other)) if abs(low) >= 1 else None
         limits = [
             p
             for p in self._ports
@@ -124,9 +122,8 @@ class Generator:
             return random.integers(int(ends[0]), int(ends[1]), shape, endpoint=True)
         if role and self._roles.is_length(port.name):
             lengths = random.integers(role.low, role.high, shape, endpoint=True)
-            return np.where(
-                np.arange(np.prod(shape)).reshape(shape) == turn % max(np.prod(shape), 1), role.high, lengths
-            )
+            size = math.prod(shape)
+            return np.where(np.arange(size).reshape(shape) == turn % max(size, 1), role.high, lengths)
         if single and is_float(port.dtype) and (limit := self._span_for_limit(port, style, turn)):
             return random.uniform(*limit, shape)
         if style in EXTRA_STYLES:

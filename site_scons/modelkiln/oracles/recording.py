@@ -58,8 +58,8 @@ class Recording:
     roundings: Mapping[str, Rounding]
 
 
-def write(path: Path, recording: Recording, draws: Sequence[Draw]) -> None:
-    """Write the file. Inputs that equal one of `draws` are not stored."""
+def write(path: Path, recording: Recording, draws: Sequence[Draw], variant: int = 0) -> None:
+    """Write the file, or add a later variant in a folder of its own. Inputs equal to one of `draws` are not stored."""
     calls: list[Call | EdgeCall] = [*recording.expected.calls, *recording.expected.edges]
     inputs = {(a.dtype.name, a.shape, a.tobytes()) for call in calls for a in call.inputs.values()}
     kinds = sorted({(dtype, shape) for dtype, shape, _ in inputs})
@@ -103,18 +103,20 @@ def write(path: Path, recording: Recording, draws: Sequence[Draw]) -> None:
         "order.npy": _npy(np.diff(np.array(order, "<i8"), prepend=0)),
         "blocks.npy": _npy(np.frombuffer(b"".join(known[first_new:]), np.uint8).reshape(-1, BLOCK)),
     }
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(path, "a" if variant else "w") as archive:
         for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)  # dated 1980, whatever the clock says
+            member = zipfile.ZipInfo(f"{variant}/{name}" if variant else name)  # dated 1980, whatever the clock says
+            archive.writestr(member, data, zipfile.ZIP_DEFLATED)
 
 
-def read(path: Path) -> Recording:
+def read(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) -> Recording:
+    """The recording of the variant with these shapes, or else of the first."""
     with chunks.open_joined(path) as file:
         if file.read(64).startswith(LFS_POINTER):
             raise KilnError(f"{display_path(path)} is a Git LFS pointer", "Run `git lfs pull`")
         try:
             with zipfile.ZipFile(file) as archive:
-                return _unpacked(archive, path)
+                return _unpacked(archive, path, {name: list(shape) for name, shape in (shapes or {}).items()})
         except KilnError:
             raise
         except ModuleNotFoundError as error:
@@ -126,15 +128,21 @@ def read(path: Path) -> Recording:
             raise KilnError(f"{display_path(path)} is damaged, or is no expected-outputs file", RECORD_AGAIN) from None
 
 
-def _unpacked(archive: zipfile.ZipFile, path: Path) -> Recording:
+def _unpacked(archive: zipfile.ZipFile, path: Path, shapes: Json) -> Recording:
     _require(sum(member.file_size for member in archive.infolist()) <= 2 * MOST_BYTES)
-    index = json.loads(archive.read("index.json"))
+    later = (name for name in archive.namelist() if name.endswith("/index.json"))
+    chosen = next(
+        (name for name in later if json.loads(archive.read(name))["subject"]["shapes"] == shapes), "index.json"
+    )
+    folder, index = chosen.removesuffix("index.json"), json.loads(archive.read(chosen))
     _require(index["format"] == FORMAT)
     if index["version"] not in (1, VERSION):
         raise KilnError(
             f"{display_path(path)} has version {index['version']!r:.20}, not {VERSION}", "Upgrade modelkiln"
         )
-    order, new = (np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False) for name in ("order", "blocks"))
+    order, new = (
+        np.load(io.BytesIO(archive.read(f"{folder}{name}.npy")), allow_pickle=False) for name in ("order", "blocks")
+    )
     _require(max(order.size * BLOCK, sum(math.prod(draw["shape"]) for draw in index["draws"])) <= MOST_BYTES)
     drawn = []
     for draw in index["draws"]:

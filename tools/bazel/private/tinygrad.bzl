@@ -3,7 +3,7 @@
 load(":action.bzl", "ACTION_ATTRS", "ARTIFACT_ATTRS", "ArgumentsInfo", "CHECK_ATTRS", "ModelkilnInfo", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "folder_of", "place_of", "providers", "run_modelkiln")
 load(":platform.bzl", "PLATFORM_ATTRS", "constraint_of")
 load(":toolchain.bzl", "TOOLCHAINS", "TargetInfo", "toolchain_of")
-load(":values.bzl", "each_item", "each_value", "sizes", "spelled", "text")
+load(":values.bzl", "each_item", "each_value", "several_sizes", "sizes", "spelled", "text")
 
 COMPILER_ATTRS = {
     "compiler_tree": attr.label(
@@ -87,6 +87,7 @@ _INTERFACE_ATTRS = {
     "shapes": attr.string_dict(doc = "Shapes by input, or sizes by dimension name."),
     "src": attr.label(doc = "The ONNX file, or its chunk manifest.", allow_single_file = True, mandatory = True),
     "state": attr.string_dict(doc = "For an input, the output that holds its next value."),
+    "variants": attr.string_dict(doc = "Several sizes by dimension name, or shapes by input, in one file."),
 }
 MODEL_ATTRS = _INTERFACE_ATTRS | CHECK_ATTRS | {
     "expected": attr.label(doc = "Recorded outputs to check against, with no oracle.", allow_single_file = True),
@@ -95,14 +96,14 @@ MODEL_ATTRS = _INTERFACE_ATTRS | CHECK_ATTRS | {
     "tuning": attr.label(doc = "A tuning file to replay.", allow_single_file = True),
     "verify": _VERIFY_ATTR,
 }
-_INTERFACE_CONVERTERS = {"constants": each_value(text), "outputs": each_item(str), "shapes": each_value(sizes)}
+_INTERFACE_CONVERTERS = {"constants": each_value(text), "outputs": each_item(str), "shapes": each_value(sizes), "variants": each_value(several_sizes)}
 MODEL_CONVERTERS = _CONVERTERS | _INTERFACE_CONVERTERS | {"atol": text, "rtol": text}
 
 def _interface_flags(ctx):
     for name, steps in ctx.attr.preprocess.items():
         if "camera_info=" in steps and not [file for file in ctx.files.data if place_of(file)[2:] in steps]:
             fail('the camera_info of "{}" is not in data. List it there, and name it from the workspace\'s top.'.format(name))
-    return attribute_flags(ctx, "preprocess", "random_inputs", "reshape", "state") + flags(output_name = list(ctx.attr.outputs))
+    return attribute_flags(ctx, "preprocess", "random_inputs", "reshape", "state") + flags(output_name = list(ctx.attr.outputs), variant = ctx.attr.variants)
 
 def model_arguments(ctx, command, product):
     """The command line for `MODEL_ATTRS`, and the files that it names."""

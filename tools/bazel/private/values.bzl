@@ -9,6 +9,9 @@ def text(value):
 def sizes(value, separator = "x"):
     return separator.join([str(size) for size in value]) if is_sequence(value) else text(value)
 
+def several_sizes(values):
+    return ",".join([sizes(value) for value in values]) if is_sequence(values) else text(values)
+
 def each_value(convert):
     return lambda values: {name: convert(value) for name, value in values.items()} if type(values) == "dict" else values
 

@@ -164,7 +164,7 @@ def _movement() -> None:
     case("CenterCropPad", x, [48, 64], axes=[2, 3])
     case("DepthToSpace SpaceToDepth", x, blocksize=2)
     case("Trilu", floats(512, 512))
-    case("OneHot", integers(1000, 256), 1000, np.float32([0, 1]))
+    case("OneHot", integers(1000, 256), 1000, np.array([0, 1], "float32"))
     case("ReverseSequence", floats(200, 4, 256), integers(200, 4))
     case("Gather", weights(30000, 384), integers(30000, 1, 128))
     case("Gather", floats(64, 8400), integers(8400, 300), axis=1, form="columns")
@@ -180,11 +180,11 @@ def _movement() -> None:
     case("Unique", integers(1000, 20000), outputs=4)
     corners = between(0, 600, 1, 8400, 2)
     boxes, scores = Live(np.concatenate([corners, corners + 40], -1)), Live(between(0, 1, 1, 8, 8400) ** 8)
-    case("NonMaxSuppression", boxes, scores, [100], np.float32([0.5]), np.float32([0.25]))
+    case("NonMaxSuppression", boxes, scores, [100], np.array([0.5], "float32"), np.array([0.25], "float32"))
 
 
 def _sampling() -> None:
-    x, doubling = floats(*IMAGES), np.float32([1, 1, 2, 2])
+    x, doubling = floats(*IMAGES), np.array([1, 1, 2, 2], "float32")
     case("Resize", x, None, doubling)
     case("Resize", x, None, doubling, mode="linear", form="linear")
     case("Resize", floats(1, 3, 480, 640), None, None, [1, 3, 224, 224], mode="cubic", form="cubic")
@@ -223,7 +223,7 @@ def _layers() -> None:
     case("ms.Attention", rows, weights(768, 2304), weights(2304), num_heads=12)
     case("ms.MultiHeadAttention", rows, floats(*TOKENS), floats(*TOKENS), num_heads=12)
     token, cache = [floats(1, 1, size) for size in (1024, 256, 256)], [floats(1, 4, 512, 64) for _ in range(2)]
-    lengths = Live(np.int32([511])), np.int32(512)
+    lengths = Live(np.array([511], "int32")), np.int32(512)
     case("ms.GroupQueryAttention", *token, *cache, *lengths, num_heads=16, kv_num_heads=4, outputs=3)
     tables, positions = [between(-1, 1, 512, 32) for _ in range(2)], integers(512, 1, 197)
     case("RotaryEmbedding", heads[0], *tables, positions, opset=23)
@@ -233,7 +233,9 @@ def _layers() -> None:
     for kind, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4)):
         stored = weights(1, gates * 256, 128), weights(1, gates * 256, 256), weights(1, gates * 512)
         case(kind, floats(50, 1, 128), *stored, hidden_size=256)
-    case("LSTM", floats(50, 4, 128), *stored, Live(np.int32([50, 40, 30, 20])), hidden_size=256, form="lengths")
+    case(
+        "LSTM", floats(50, 4, 128), *stored, Live(np.array([50, 40, 30, 20], "int32")), hidden_size=256, form="lengths"
+    )
     case("LSTM", floats(50, 1, 128), *stored, None, None, None, weights(1, 768), hidden_size=256, form="peepholes")
 
 
@@ -264,7 +266,7 @@ def _quantized() -> None:
     case("ms.MatMulNBits", floats(1, 1024), *blocks, K=1024, N=2048, block_size=32)
     table = between(0, 256, 30000, 192, dtype="uint8"), integers(30000, 1, 128), between(0.01, 0.02, 30000, 12)
     case("ms.GatherBlockQuantized", *table, bits=4, block_size=32)
-    codings = [np.float32([0.002]), np.int8([0])] * 2
+    codings = [np.array([0.002], "float32"), np.zeros(1, "int8")] * 2
     stored = signed(1, 128, 1024), signed(1, 256, 1024), weights(1, 2048), None, None, None, None
     case("ms.DynamicQuantizeLSTM", floats(50, 1, 128), *stored, *codings, hidden_size=256)
 
@@ -299,15 +301,19 @@ def _classical() -> None:
     case("ml.OneHotEncoder", codes, cats_int64s=list(range(20)))
     case("ml.LabelEncoder", codes, keys_int64s=list(range(20)), values_floats=listed(20))
     case("ml.LinearRegressor", x, coefficients=listed(64), intercepts=listed(1))
-    labels = {"classlabels_ints": list(range(10)), "post_transform": "SOFTMAX"}
+    labels: dict[str, Any] = {"classlabels_ints": list(range(10)), "post_transform": "SOFTMAX"}
     case("ml.LinearClassifier", x, coefficients=listed(640), intercepts=listed(10), outputs=2, **labels)
-    machine = {"kernel_type": "RBF", "kernel_params": [0.01, 0.0, 3.0], "support_vectors": listed(200 * 64)}
+    machine: dict[str, Any] = {
+        "kernel_type": "RBF",
+        "kernel_params": [0.01, 0.0, 3.0],
+        "support_vectors": listed(200 * 64),
+    }
     case("ml.SVMRegressor", x, coefficients=listed(200), n_supports=200, rho=[0.1], **machine)
-    classes = {"classlabels_ints": [0, 1, 2], "vectors_per_class": [60, 70, 70]}
+    classes: dict[str, Any] = {"classlabels_ints": [0, 1, 2], "vectors_per_class": [60, 70, 70]}
     case("ml.SVMClassifier", x, coefficients=listed(400), rho=listed(3), outputs=2, **classes, **machine)
     nodes, tree, node = _forest(100, 8, 64)
     leaves = {"treeids": tree.tolist(), "nodeids": node.tolist(), "weights": listed(len(tree))}
-    targets = {f"target_{name}": each for name, each in (leaves | {"ids": [0] * len(tree)}).items()}
+    targets: dict[str, Any] = {f"target_{name}": each for name, each in (leaves | {"ids": [0] * len(tree)}).items()}
     case("ml.TreeEnsembleRegressor", x, n_targets=1, **nodes, **targets)
     votes = {f"class_{name}": each for name, each in (leaves | {"ids": (tree % 3).tolist()}).items()}
     case("ml.TreeEnsembleClassifier", x, classlabels_int64s=[0, 1, 2], outputs=2, **nodes, **votes)

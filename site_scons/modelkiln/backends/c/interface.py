@@ -10,7 +10,7 @@ from modelkiln.base.errors import KilnError
 # The order of `run`'s parameters. State is no parameter.
 Role = Literal["input", "output", "count", "state"]
 LONGEST_NAME = 64
-NULL_POINTER = -1
+NULL_POINTER, NO_VARIANT = -1, -2
 
 # The keywords of C and C++, and macros in lower case that compilers and the standard headers define.
 _RESERVED = re.compile(
@@ -51,6 +51,10 @@ class Interface:
     ports: Sequence[Port]
     # Why a call may be refused. `run` returns the reason's number, from 1.
     refusals: Sequence[str]
+    # In a library with variants: this one's name and number, and how many of the refusals come before its own.
+    variant: str = ""
+    number: int = 0
+    earlier_refusals: int = 0
 
     def having(self, *roles: Role) -> list[Port]:
         return [port for role in roles for port in self.ports if port.role == role]
@@ -62,14 +66,15 @@ class Interface:
     @property
     def errors(self) -> dict[int, str]:
         """The text for each status of `run` other than 0."""
-        return {NULL_POINTER: "a pointer is NULL", **dict(enumerate(self.refusals, 1))}
+        unknown = {NO_VARIANT: "there is no such variant"} if self.variant else {}
+        return {**unknown, NULL_POINTER: "a pointer is NULL", **dict(enumerate(self.refusals, 1))}
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Interface":
-        return cls(data["name"], [Port(**port) for port in data["ports"]], data["refusals"])
+        return cls(**{**data, "ports": [Port(**port) for port in data["ports"]]})
 
 
 def library_name(stem: str) -> str:

@@ -27,8 +27,6 @@ RUNTIME_DEVICE = "CPU:1"
 
 # Names the list of programs that trails each command buffer in a file.
 NOTE = "program addresses, version 1"
-# In a build's scratch folder: what the check compares the artifact with.
-EXPECTATION = "expectation.pickle"
 MACHINE_CODE = "machine code"
 STORED_CALLS = ".calls.npz"
 # The name of a program that holds a run of CPU kernels.

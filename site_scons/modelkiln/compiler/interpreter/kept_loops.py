@@ -159,13 +159,14 @@ def _record(
     sources = sources_of([going, *firsts, *results]) - loop.step_sources or loop.step_sources
     shapes = [((), "int32"), *((each.shape, each.dtype) for each in inputs[1:])]
     shapes += [((most, *row.shape), row.dtype) for row in rows]
-    count, *outputs = results = [replace(loop.placeholder(*each), sources=sources) for each in shapes]
+    returned = [replace(loop.placeholder(*each), sources=sources) for each in shapes]
+    count, *outputs = returned
     has_tests = bound.most is None or any(node.tested_if is not None for node in body.nodes)
     recorder.nodes.append(
         Node(
             "Repeat",
             [*map(recorder.value, (going, *firsts)), *fixed],
-            [*map(recorder.value, results)],
+            [*map(recorder.value, returned)],
             {"most": most, "carried": len(carried), "is_bounded": bound.most is not None},
             (loop.node,),
             tested_if=[*map(recorder.value, interpreter.refusals.conditions)] if has_tests else None,

@@ -69,7 +69,7 @@ class Refusals:
         for position, sizes, counts_from_end in _index_ranges(node, inputs, results):
             if (indices := _given(inputs, position)) and (indices.sources or live_axes(sizes)):
                 if indices.sizes is not None and all(
-                    0 <= low(n) and low(e - n) > 0 for n in indices.sizes.flat for e in sizes
+                    low(n) >= 0 and low(e - n) > 0 for n in indices.sizes.flat for e in sizes
                 ):
                     continue  # a loop's counter, say
                 wide = indices.tensor.cast(dtypes.int64) if indices.tensor.dtype.itemsize < 4 else indices.tensor

@@ -8,8 +8,20 @@ from modelkiln.compiler.ir import Value
 from modelkiln.compiler.kernel_builders.common import KernelBuilder
 from modelkiln.compiler.views import strided_operand, view_of
 from modelkiln.kernels.cpu import camera as camera_kernel
-from modelkiln.kernels.cpu import channelwise, elementwise, gathered, images, low_bit, product, rows, winograd
+from modelkiln.kernels.cpu import (
+    channelwise,
+    elementwise,
+    functions,
+    gathered,
+    images,
+    low_bit,
+    product,
+    rows,
+    winograd,
+)
+from modelkiln.kernels.cpu import planes as plane_kernels
 from modelkiln.kernels.epilogue import Epilogue
+from modelkiln.kernels.kernel import LARGE
 from modelkiln.kernels.window import Window
 
 _MOST_INTERLEAVED = 8
@@ -17,9 +29,35 @@ _MOST_INTERLEAVED = 8
 
 class CpuBuilder(KernelBuilder):
     def matmul(self, a: Value, weights: Value, channels: int) -> Value:
-        return self._with_epilogue(
-            product.multiply(self._machine, a.shape, weights, channels, self._epilogue), a, weights
-        )
+        kernel = product.multiply(self._machine, a.shape, weights, channels, self._epilogue)
+        return self._with_epilogue(kernel, self.contiguous(a, self._machine), weights)
+
+    def convert(self, x: Value, dtype: str) -> Value:
+        """Our kernel converts a large tensor in the order in which it lies."""
+        is_large = x.is_live and x.size >= LARGE
+        if {x.dtype, dtype} != {"float16", "float32"} or not is_large or not self._machine.has_float16:
+            return super().convert(x, dtype)
+        base, moves = (view := view_of(x)).base, view.moves
+        result = self.kernel(functions.convert(base.shape, base.size, base.dtype, dtype), base)
+        for kind, argument in moves:
+            result = self.reshape(result, argument) if kind == "reshape" else self.transpose(result, argument)
+        return result
+
+    def cast(self, x: Value, order: int) -> Value:
+        return self.convert(self.channels_last(x, order), self.original.output.dtype)
+
+    def function(self, x: Value, order: int, name: str, alpha: float) -> Value:
+        return self.kernel(functions.function(self._machine, name, alpha, x.size), self.channels_last(x, order))
+
+    def reduce(self, x: Value, kind: str, width: int) -> Value:
+        return self.kernel(rows.reduce(self._machine, x := self.reshape(x, (-1, width)), kind), x)
+
+    def instance_norm(self, x: Value, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
+        x = self.reshape(x, (*x.shape[:2], -1))
+        return self.kernel(rows.layer_norm(self._machine, x, epsilon, is_by_row=True), x, scale, bias)
+
+    def pick(self, x: Value, *tables: Value) -> Value:
+        return self.kernel(plane_kernels.pick(x.shape, tables[0].size, tables[1].array.tolist()), x, *tables)
 
     def convolution(self, x: Value, weights: Value, channels: int, groups: int, window: Window) -> Value:
         x = self._images(x)
@@ -102,8 +140,8 @@ class CpuBuilder(KernelBuilder):
     def byte_parameter(self, found: Value, is_scale: bool) -> Value:
         return self.kernel(elementwise.byte_parameter(found.shape[0], is_scale), found)
 
-    def softmax(self, x: Value, **_: Any) -> Value:
-        return self.kernel(rows.softmax(self._machine, x), x)
+    def softmax(self, x: Value, is_log: bool = False, **_: Any) -> Value:
+        return self.kernel(rows.softmax(self._machine, x, is_log), x)
 
     def layer_norm(self, x: Value, scale: Value, bias: Value, epsilon: float = 1e-5, **_: Any) -> Value:
         return self.kernel(rows.layer_norm(self._machine, x, epsilon), x, scale, bias)

@@ -19,7 +19,7 @@ Floats = Sequence[float]
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "NONE": lambda scores: scores,
     "LOGISTIC": sigmoid,
-    "SOFTMAX": Tensor.softmax,
+    "SOFTMAX": lambda scores: own_kernels.softmax(scores, 1),
 }
 
 
@@ -28,7 +28,7 @@ def _weights(numbers: Any) -> Tensor:
 
 
 def _scores(x: Tensor, coefficients: Floats, intercepts: Floats) -> Tensor:
-    scores = x.float().reshape(-1, x.shape[-1]) @ _weights(coefficients).reshape(-1, x.shape[-1]).T
+    scores = own_kernels.matmul(x.float().reshape(-1, x.shape[-1]), _weights(coefficients).reshape(-1, x.shape[-1]).T)
     return scores + _weights(intercepts) if intercepts else scores
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tinygrad import Tensor, dtypes
 
 from modelkiln.compiler import backend, tensors
-from modelkiln.compiler.lowerings import images, totals
+from modelkiln.compiler.lowerings import images, own_kernels, totals
 from modelkiln.compiler.lowerings.floats import quotient
 from modelkiln.compiler.lowerings.registry import Ints, Site, lowers
 from modelkiln.compiler.lowerings.scatter import scatter_rows
@@ -140,6 +140,8 @@ def max_unpool(x: Tensor, indices: Tensor, shape: Ints | None = None, **placemen
     window = window_over(x.shape[2:], **placement)
     spans = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
     shape = shape or [*x.shape[:2], *((size - 1) * stride + kernel - sum(pads) for size, stride, kernel, pads in spans)]
+    if own_kernels.suits(x):
+        return own_kernels.scatter(indices.int(), x.reshape(-1, 1), math.prod(shape), "onto_zeros").reshape(shape)
     zeros = tensors.filled((math.prod(shape), 1), 0, tensors.dtype_of(x))
     return scatter_rows(zeros, indices.flatten().int(), x.reshape(-1, 1)).reshape(shape)
 
@@ -151,6 +153,9 @@ def columns_to_image(x: Tensor, image_shape: Ints, block_shape: Ints, **placemen
         math.prod(block_shape),
         math.prod(image_shape),
     )
+    if own_kernels.suits(x) and len(image_shape) == 2 and x.shape[2] == math.prod(window.output_size(image_shape)):
+        images = own_kernels.fold(x.reshape(-1, block, x.shape[2]), tuple(image_shape), window)
+        return images.reshape(x.shape[0], -1, *image_shape)
     targets = patches(window, Tensor.arange(pixels).reshape(image_shape), -1).reshape(-1, block).T.flatten()
     columns = x.reshape(-1, block * x.shape[2]).T
     zeros = tensors.filled((pixels, columns.shape[1]), 0, tensors.dtype_of(x))

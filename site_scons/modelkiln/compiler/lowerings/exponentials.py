@@ -16,16 +16,12 @@ from modelkiln.compiler.lowerings.floats import (
 )
 from modelkiln.compiler.lowerings.registry import lowers
 from modelkiln.compiler.tensors import filled_like
+from modelkiln.kernels.cpu.functions import ERFC
 
 # log2(e) to 12 bits, and the share of it that those leave out.
 _SHORT_LOG2_E, _LOG2_E_REST = 2954 / 2048, 0.00021642022750075976
 # From here on, x * x + 1 is x * x.
 _HUGE = 2.0**28
-# A least-squares fit of erfc(x) * exp(x * x) / t, in t = 1 / (1 + x / 2), from 0 to 10.
-_ERFC = (
-    0.282077104, 0.282562594, 0.241550218, 0.209643591, -0.0450786006, 0.307874404, -0.515953869, 0.299782948,
-    -0.0624585816,
-)  # fmt: skip
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -125,4 +121,4 @@ def erf(x: Tensor) -> Tensor:
 def erfc_of_size(x: Tensor) -> Tensor:
     """1 - erf(|x|), to the precision of float32."""
     t = 1 / (1 + 0.5 * absolute(x))
-    return (-(x * x)).exp() * t * polynomial(t, _ERFC)
+    return (-(x * x)).exp() * t * polynomial(t, ERFC)

@@ -103,9 +103,18 @@ def tensor_scatter(
 ) -> Tensor:
     size = cache.shape[axis]
     step = along(Tensor.arange(size), axis, cache.ndim) - (0 if starts is None else along(starts.int(), 0, cache.ndim))
-    step = (step % size if mode == "circular" else step).expand(cache.shape)
+    step = step % size if mode == "circular" else step
     written = (step >= 0) & (step < update.shape[axis])
-    return written.where(gather_elements(update, written.where(step, 0), axis=axis), cache)
+    moved = update if update.shape[axis] == 1 else _gather_runs(update, written.where(step, 0), axis % cache.ndim)
+    return written.where(moved, cache)
+
+
+def _gather_runs(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`gather_elements` with indices that broadcast. Last axes along which they do not vary move in one piece."""
+    end = 1 + max([axis, *(other for other, size in enumerate(indices.shape) if size > 1)])
+    shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 : end])
+    offsets = element_offsets(x.shape[:end], indices.reshape(indices.shape[:end]).expand(shape), axis)
+    return gather(x.reshape(math.prod(x.shape[:end]), *x.shape[end:]), offsets)
 
 
 @lowers("OneHot")
@@ -126,4 +135,4 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
         along(Tensor.arange(x.shape[time_axis]), time_axis, x.ndim),
         along(lengths.int(), batch_axis, x.ndim),
     )
-    return gather_elements(x, (time < lengths).where(lengths - 1 - time, time).expand(x.shape), axis=time_axis)
+    return _gather_runs(x, (time < lengths).where(lengths - 1 - time, time), time_axis)

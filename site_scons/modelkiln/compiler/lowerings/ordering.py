@@ -43,8 +43,8 @@ def _precedes(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
 def argsort(keys: Sequence[Tensor]) -> Tensor:
     """The stable ascending order of each row of (rows, size) keys."""
     rows, size = keys[0].shape
-    if len(keys) == 1 and own_kernels.are_available():
-        return own_kernels.least(keys[0], size)
+    if own_kernels.are_available():
+        return own_kernels.argsort(Tensor.stack(*keys))
     if size * size <= MOST_PAIRS:
         index = Tensor.arange(size)
         words = [*(key.contiguous() for key in keys), index[None]]

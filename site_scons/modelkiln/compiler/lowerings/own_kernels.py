@@ -2,21 +2,20 @@
 
 from tinygrad import Tensor, dtypes
 
-from modelkiln.compiler import backend
+from modelkiln.compiler import backend, tensors
 from modelkiln.compiler.ir import Value
-from modelkiln.kernels.cpu import product, recurrent, selection, trees
+from modelkiln.kernels.cpu import few_rows, planes, product, recurrent, rows, selection, trees
 from modelkiln.kernels.epilogue import Epilogue
-from modelkiln.kernels.kernel import Kernel
+from modelkiln.kernels.kernel import LARGE, Kernel
 from modelkiln.kernels.packing import PANEL
-
-_LARGE = 4096
+from modelkiln.kernels.window import Window
 
 
 def are_available() -> bool:
     return backend.current().machine.runs_c
 
 
-def suits(x: Tensor, least: int = _LARGE) -> bool:
+def suits(x: Tensor, least: int = LARGE) -> bool:
     """Whether a tensor is float32, and large enough for a kernel of its own to pay."""
     return are_available() and x.dtype == dtypes.float32 and x.numel() >= least
 
@@ -29,24 +28,57 @@ def _launch(kernel: Kernel, *inputs: Tensor) -> Tensor:
     return backend.current().launch(kernel, inputs)
 
 
-def _in_panels(matrix: Tensor, width: int) -> Tensor:
-    return matrix.pad((0, -matrix.shape[1] % width)).reshape(matrix.shape[0], -1, width).transpose(0, 1)
+def _like(x: Tensor) -> Value:
+    return Value(x.shape, tensors.dtype_of(x))
+
+
+def in_panels(matrices: Tensor, width: int = PANEL) -> Tensor:
+    padded = matrices.pad((0, -matrices.shape[-1] % width))
+    return padded.reshape(*matrices.shape[:-1], -1, width).transpose(-3, -2)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for a two-dimensional `b`, by our tiled kernel where that is available."""
-    if not are_available() or (a.dtype, b.dtype) != (dtypes.float32,) * 2 or not a.numel() * b.numel():
-        return a @ b
-    panels, machine = _in_panels(b, PANEL), backend.current().machine
-    return _launch(
-        product.multiply(machine, a.shape, Value(panels.shape, "float32"), b.shape[1], Epilogue()), a, panels
-    )
+    """`a @ b` for a `b` with the same batch axes or none, by our tiled kernel where that is available."""
+    return times_panels(a, in_panels(b), b.shape[-1]) if suits(a, 1) and suits(b, 1) else a @ b
+
+
+def times_panels(a: Tensor, panels: Tensor, columns: int) -> Tensor:
+    return _launch(product.multiply(backend.current().machine, a.shape, _like(panels), columns, Epilogue()), a, panels)
+
+
+def times_live(a: Tensor, b: Tensor, is_transposed: bool = False) -> Tensor:
+    """`a @ b` or `a @ b.T`, where `b` changes in every call. Both must suit our kernels."""
+    if a.shape[-2] > few_rows.MOST_ROWS or b.shape[-1] % few_rows.LANES:
+        return matmul(a, b.transpose(-1, -2) if is_transposed else b)
+    return _launch(few_rows.multiply(a.shape[-2], b.shape, is_transposed), a, b)
+
+
+def softmax(x: Tensor, least: int = LARGE) -> Tensor:
+    """Along the last axis."""
+    return _launch(rows.softmax(backend.current().machine, _like(x)), x) if suits(x, least) else x.softmax(-1)
+
+
+def running(x: Tensor, axis: int, is_product: bool, exclusive: int, reverse: int) -> Tensor:
+    return _launch(rows.running(_like(x), axis, is_product, exclusive, reverse), x)
+
+
+def deform(images: Tensor, offsets: Tensor, mask: Tensor, groups: int, window: Window) -> Tensor:
+    return _launch(planes.deform(images.shape, groups, window), images, offsets, mask)
+
+
+def fold(columns: Tensor, size: tuple[int, ...], window: Window) -> Tensor:
+    """`columns` has an axis for the planes, one for the taps and one for the windows."""
+    return _launch(planes.fold(columns.shape[0], size, window), columns)
+
+
+def argsort(keys: Tensor) -> Tensor:
+    """The stable order of each row, by int32 keys of shape (words, rows, size). The first word counts most."""
+    return _launch(selection.argsort(*keys.shape), keys)
 
 
 def least(keys: Tensor, count: int) -> Tensor:
     """The positions of the `count` smallest int32 keys in each row, in ascending order of key."""
-    rows, size = keys.shape
-    return _launch(selection.least(rows, size, count), keys)
+    return _launch(selection.least(keys.shape[0], keys.shape[1], count), keys)
 
 
 def suppress(corners: Tensor, keys: Tensor, limit: Tensor, most: int) -> Tensor:
@@ -85,5 +117,5 @@ def recur(
     machine, optional = backend.current().machine, [] if lengths is None else [lengths.int()]
     kernel = recurrent.recur(machine, projected.shape, recurrence.shape[0], backwards, resets_first, bool(optional))
     padded_bias = bias.pad((0, -projected.shape[2] % recurrent.COLUMNS))
-    found = _launch(kernel, projected, _in_panels(recurrence, recurrent.COLUMNS), padded_bias, first, *optional)
+    found = _launch(kernel, projected, in_panels(recurrence, recurrent.COLUMNS), padded_bias, first, *optional)
     return found[:-1], found[-1]

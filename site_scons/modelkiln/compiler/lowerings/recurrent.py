@@ -47,6 +47,12 @@ class Direction:
     gates: Sequence[Activation]
     plain: Sequence[Activation]
 
+    def times(self, state: Tensor) -> Tensor:
+        """The product with the recurrence, which may come in panels, plus the bias."""
+        if self.recurrence.ndim == 2:
+            return state @ self.recurrence + self.bias
+        return own_kernels.times_panels(state, self.recurrence, self.bias.shape[0]) + self.bias
+
 
 Cell = Callable[[Direction, Tensor, list[Tensor]], list[Tensor]]
 
@@ -122,13 +128,17 @@ def _steps(
 ) -> tuple[Tensor, list[Tensor]]:
     """The hidden state at each time, and the last states."""
     steps = projected.shape[0]
-    optional = [projected, lengths, shared.recurrence, shared.bias, shared.peepholes]
+    is_packed = own_kernels.suits(shared.recurrence) and own_kernels.suits(projected, 1)
+    recurrence = own_kernels.in_panels(shared.recurrence) if is_packed else shared.recurrence
+    optional = [projected, lengths, recurrence, shared.bias, shared.peepholes]
 
     def step(number: Tensor, states: Tensors, fixed: Tensors) -> tuple[Tensor, Tensors, Tensors]:
         given = iter(fixed)
-        projected, lengths, *weights = (None if each is None else next(given) for each in optional)
-        time, own = steps - 1 - number if backwards else number, Direction(*weights, shared.gates, shared.plain)  # type: ignore[call-arg]
-        updated = cell(own, lookup(projected, time, 0), list(states))
+        own: list[Any] = [None if each is None else next(given) for each in optional]
+        projected, lengths, recurrence, bias, peepholes = own
+        time = steps - 1 - number if backwards else number
+        direction = Direction(recurrence, bias, peepholes, shared.gates, shared.plain)
+        updated = cell(direction, lookup(projected, time, 0), list(states))
         if lengths is not None:
             updated = [(lengths[:, None] > time).where(new, old) for new, old in zip(updated, states, strict=True)]
         updated = [state.contiguous() for state in updated]
@@ -162,7 +172,7 @@ def lstm(
 
     def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         hidden, cell = rounded(states[0]) if rounded else states[0], states[1]
-        i, o, f, c = (projected + hidden @ shared.recurrence + shared.bias).contiguous().chunk(4, -1)
+        i, o, f, c = (projected + shared.times(hidden)).contiguous().chunk(4, -1)
         if shared.peepholes is not None:
             see_i, see_o, see_f = shared.peepholes.chunk(3)
             i, f = i + see_i * cell, f + see_f * cell
@@ -184,12 +194,12 @@ def gru(
 
     def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         (hidden,), used = states, slice(None if linear_before_reset else split)
-        recurrent = (hidden @ shared.recurrence[:, used] + shared.bias[used]).contiguous()
+        recurrent = shared.times(hidden)[:, used].contiguous()
         update, reset = shared.gates[0](projected[:, :split] + recurrent[:, :split]).chunk(2, -1)
         if linear_before_reset:
             past = reset * recurrent[:, split:]
         else:
-            past = (reset * hidden).contiguous() @ shared.recurrence[:, split:] + shared.bias[split:]
+            past = shared.times((reset * hidden).contiguous())[:, split:]
         return [(1 - update) * shared.gates[1](projected[:, split:] + past) + update * hidden]
 
     variant = "usual" if linear_before_reset else "resets first"
@@ -201,6 +211,6 @@ def rnn(x: Tensor, w: Tensor, r: Tensor, *optional: Any, **attributes: Any) -> l
     bias, lengths, first_hidden = [*optional, None, None, None][:3]
 
     def step(shared: Direction, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return [shared.gates[0](projected + states[0] @ shared.recurrence + shared.bias)]
+        return [shared.gates[0](projected + shared.times(states[0]))]
 
     return _layer(step, ["tanh"], x, w, r, bias, lengths, [first_hidden], "usual", **attributes)

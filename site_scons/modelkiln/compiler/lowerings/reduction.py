@@ -15,6 +15,8 @@ from modelkiln.compiler.lowerings.indexing import gather_elements
 from modelkiln.compiler.lowerings.registry import Ints, Site, along, lowers, single
 
 _LARGEST_DETERMINANT = 4
+# tinygrad sums each prefix anew.
+_LONGEST_QUADRATIC = 4
 _SMALLEST_HEAT, _LARGEST_HEAT = 128, 2048
 
 
@@ -138,6 +140,9 @@ def _ranked(rows: Tensor, count: int, largest: int) -> Tensor:
 def _cumulative(accumulate: Callable[[Tensor, int], Tensor], neutral: int) -> Callable[..., Tensor]:
     def apply(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         axis = single(axis) % x.ndim
+        is_long = x.numel() and x.shape[axis] > _LONGEST_QUADRATIC and x.dtype.itemsize >= 4
+        if is_long and own_kernels.are_available() and not dtypes.is_unsigned(x.dtype):
+            return own_kernels.running(x, axis, bool(neutral), exclusive, reverse)
         terms = x.flip(axis) if reverse else x
         if exclusive:
             terms = terms.pad([(1, -1) if a == axis else (0, 0) for a in range(x.ndim)], value=neutral)

@@ -44,6 +44,7 @@ def _sample(
     padding: str = "zeros",
     corners: int = 0,
     images: Tensor | None = None,
+    combine: Any = Tensor.sum,
 ) -> Tensor:
     """`x` (batch, channel, *sizes) at one (batch, point) coordinate for each axis, as (batch, point, channel).
 
@@ -63,7 +64,7 @@ def _sample(
         tap = round_even(_reflect(tap, size, corners)) if padding == "reflection" else tap
         position = position * size + tap.clip(0, size - 1).int()
     pixels = x.flatten(2).transpose(1, 2).reshape(-1, x.shape[1]).contiguous()
-    return (gather(pixels, position) * weight.expand(position.shape).unsqueeze(-1)).sum(tuple(range(2, rank)))
+    return combine(gather(pixels, position) * weight.expand(position.shape).unsqueeze(-1), tuple(range(2, rank)))
 
 
 @lowers("GridSample", widen=True, reduces=True)
@@ -95,8 +96,8 @@ def roi_align(
     spatial_scale: float = 1.0,
     site: Site,
 ) -> Tensor:
-    if mode != "avg":
-        raise NotImplementedError('it needs mode "avg"')
+    if mode != "avg" and sampling_ratio < 1:
+        raise NotImplementedError('mode "max" needs a sampling_ratio')
     centred = coordinate_transformation_mode == "half_pixel" and site.opset >= 16
     boxes, shape = boxes * spatial_scale - 0.5 * centred, (boxes.shape[0], output_height, output_width)
     if sampling_ratio < 1:
@@ -108,9 +109,11 @@ def roi_align(
         at = (start + shares * (end - start if centred else (end - start).maximum(1))).expand(grid).flatten(1)
         inside = inside & (at >= -1) & (at <= size)
         coordinates.append(at.clip(0, size - 1).contiguous())
-    samples = inside.unsqueeze(-1).where(_sample(x, coordinates, "linear", "border", images=images.int()), 0)
-    bins = samples.reshape(*shape[:2], sampling_ratio, shape[2], sampling_ratio, -1).mean((2, 4))
-    return bins.permute(0, 3, 1, 2)
+    # As in onnxruntime, "max" takes the greatest weighted corner, and not the greatest sample.
+    combine = Tensor.sum if mode == "avg" else Tensor.max
+    samples = inside.unsqueeze(-1).where(_sample(x, coordinates, "linear", "border", 0, images.int(), combine), 0)
+    bins = samples.reshape(*shape[:2], sampling_ratio, shape[2], sampling_ratio, -1)
+    return (bins.mean((2, 4)) if mode == "avg" else bins.max((2, 4))).permute(0, 3, 1, 2)
 
 
 def _adaptive_average(x: Tensor, boxes: Tensor, images: Tensor, bins: Ints, centred: bool) -> Tensor:
@@ -154,6 +157,18 @@ def deformable_conv(
 ) -> Tensor:
     window = window_over(x.shape[2:], w.shape[2:], **placement)
     batch, outputs, rank = x.shape[0], offset.shape[2:], x.ndim - 2
+    if rank == 2 and own_kernels.suits(x, 1) and outputs == tuple(window.output_size(x.shape[2:])):
+        shape = (batch, offset.shape[1] // 2, *outputs)
+        shares = tensors.filled(shape, 1, "float32") if mask is None else mask.reshape(shape)
+        samples = own_kernels.deform(x.permute(0, 2, 3, 1), offset, shares, offset_group, window)
+        by_group = samples.reshape(-1, samples.shape[3], group, w.shape[1]).permute(2, 0, 1, 3).flatten(2)
+        filters = (
+            w.reshape(group, w.shape[0] // group, w.shape[1], -1)
+            .permute(0, 3, 2, 1)
+            .reshape(group, -1, w.shape[0] // group)
+        )
+        result = own_kernels.matmul(by_group, filters).transpose(0, 1).reshape(batch, *outputs, -1)
+        return (result if bias is None else result + bias).permute(0, 3, 1, 2)
     offset = offset.reshape(batch * offset_group, *window.kernel, rank, *outputs)
     coordinates = []
     for axis in range(rank):

@@ -5,6 +5,7 @@ from typing import Any
 from tinygrad import Tensor
 
 from modelkiln.compiler import tensors
+from modelkiln.compiler.lowerings import own_kernels
 from modelkiln.compiler.lowerings.exponentials import tanh
 from modelkiln.compiler.lowerings.indexing import gather, tensor_scatter
 from modelkiln.compiler.lowerings.normalization import layer_norm
@@ -41,6 +42,12 @@ def _heads(x: Tensor, count: int) -> Tensor:
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], count, -1).transpose(1, 2)
 
 
+def _product(a: Tensor, b: Tensor, is_transposed: bool = False) -> Tensor:
+    if own_kernels.suits(a, 1) and own_kernels.suits(b) and a.shape[:-2] == b.shape[:-2]:
+        return own_kernels.times_live(a, b, is_transposed)
+    return matmul(a, b.transpose(-1, -2) if is_transposed else b)
+
+
 def _visible(mask: Tensor, batch: int, keys: int) -> Tensor:
     """A mask of zeros and ones, or each row's end followed by each row's start, as (batch, 1, query, key)."""
     if mask.ndim in (2, 3):
@@ -63,7 +70,7 @@ def _attend(
     unidirectional: int = 0,
 ) -> Tensor:
     (batch, _, queries, width), keys = q.shape, k.shape[2]
-    scores = matmul(q, k.transpose(-1, -2)) * (scale or width**-0.5)
+    scores = _product(q, k, is_transposed=True) * (scale or width**-0.5)
     scores = scores if bias is None else scores + bias
     if mask is not None:
         scores = _visible(mask, batch, keys).where(scores, scores + mask_filter_value)
@@ -71,7 +78,7 @@ def _attend(
         scores = (Tensor.arange(keys) <= Tensor.arange(queries)[:, None] + (keys - queries)).where(
             scores, tensors.least(q.dtype)
         )
-    return matmul(scores.softmax(-1), v).transpose(1, 2).flatten(2)
+    return _product(own_kernels.softmax(scores), v).transpose(1, 2).flatten(2)
 
 
 @lowers("com.microsoft.Attention", widen=True, reduces=True)
@@ -91,7 +98,8 @@ def attention(
 ) -> list[Tensor | None]:
     if do_rotary or past_present_share_buffer:
         raise NotImplementedError("do_rotary and past_present_share_buffer are not supported")
-    packed = (matmul(x, weights) if bias is None else matmul(x, weights) + bias).contiguous()
+    packed = own_kernels.matmul(x, weights) if own_kernels.suits(weights) else matmul(x, weights)
+    packed = (packed if bias is None else packed + bias).contiguous()
     q, k, v = (_heads(part, num_heads) for part in packed.split(list(qkv_hidden_sizes) or packed.shape[2] // 3, 2))
     if past is not None and past.numel():
         k, v = past[0].cat(k, dim=2), past[1].cat(v, dim=2)
@@ -196,14 +204,14 @@ def group_query_attention(
         )
     length = max(single(total), 0 if past_k is None else past_k.shape[2])
     k, v = (_appended(past, new, before, length) for past, new in ((past_k, k), (past_v, v)))
-    scores = matmul(q.reshape(batch, kv_num_heads, -1, width), k.transpose(-1, -2)) * (scale or width**-0.5)
+    scores = _product(q.reshape(batch, kv_num_heads, -1, width), k, is_transposed=True) * (scale or width**-0.5)
     scores = (tanh(scores / softcap) * softcap if softcap else scores).reshape(batch, num_heads, queries, length)
     scores = scores if score_bias is None else scores + score_bias.pad((0, length - score_bias.shape[-1]))
     key, at = Tensor.arange(length), at[:, None, :, None]
     visible = (key <= at) & (key < ends[:, None, None])
     visible = visible & (key > at - local_window_size) if local_window_size > 0 else visible
-    shares = visible.where(scores, _HIDDEN).softmax(-1).reshape(batch, kv_num_heads, -1, length)
-    return [matmul(shares, v).reshape(batch, num_heads, queries, width).transpose(1, 2).flatten(2), k, v]
+    shares = own_kernels.softmax(visible.where(scores, _HIDDEN)).reshape(batch, kv_num_heads, -1, length)
+    return [_product(shares, v).reshape(batch, num_heads, queries, width).transpose(1, 2).flatten(2), k, v]
 
 
 def _appended(past: Tensor | None, new: Tensor, before: Tensor, length: int) -> Tensor:

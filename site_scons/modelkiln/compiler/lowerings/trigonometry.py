@@ -1,6 +1,5 @@
 """Circular functions and their inverses, with a small relative error for every argument."""
 
-import functools
 import math
 
 from tinygrad import Tensor
@@ -15,20 +14,10 @@ from modelkiln.compiler.lowerings.floats import (
 )
 from modelkiln.compiler.lowerings.registry import lowers
 from modelkiln.compiler.tensors import filled_like
+from modelkiln.kernels.cpu.functions import PI_BITS, two_over_pi
 
 # An angle has four digits. Its product with 2 / pi has one before the point, and needs six after it.
 _ANGLE_DIGITS, _COLUMNS = 4, 7
-_PI_BITS = 2000
-
-
-@functools.cache
-def _two_over_pi() -> int:
-    """2 / pi with `_PI_BITS` bits after the point, from Machin's formula."""
-
-    def arccot(x: int) -> int:
-        return sum((-1) ** n * ((1 << _PI_BITS) // (x ** (2 * n + 1) * (2 * n + 1))) for n in range(_PI_BITS // 4))
-
-    return (1 << 2 * _PI_BITS + 1) // (16 * arccot(5) - 4 * arccot(239))
 
 
 def _reduced(size: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +29,7 @@ def _reduced(size: Tensor) -> tuple[Tensor, Tensor]:
     width, shifts = (24, (32, 16, 8, 4, 2, 1)) if is_double(size) else (11, (8, 4, 2, 1))
     base, window = 2.0**width, _ANGLE_DIGITS + _COLUMNS - 1
     places = range(1 - _ANGLE_DIGITS, 1 - _ANGLE_DIGITS + window + sum(shifts))
-    table = [filled_like(size, (_two_over_pi() >> _PI_BITS - width * place) % (1 << width)) for place in places]
+    table = [filled_like(size, (two_over_pi() >> PI_BITS - width * place) % (1 << width)) for place in places]
     rest = size
     for shift in shifts:
         is_large = rest >= base**shift

@@ -17,9 +17,11 @@ def build_kernels(graph: Graph, machine: Machine) -> Graph:
         if not node.implementation:
             return None
         builder = (CudaBuilder if machine.runs_cuda else CpuBuilder)(node, machine)
-        output, axis = node.output, node.channel_axis % node.output.rank
         build: Callable[..., Value] = getattr(builder, node.implementation)
-        result = build(*node.inputs, **node.attributes)
+        output, result = node.output, build(*node.inputs, **node.attributes)
+        if not output.rank:
+            return builder.replacement(builder.convert(builder.reshape(result, ()), output.dtype))
+        axis = node.channel_axis % output.rank
         stored = builder.reshape(result, (*output.shape[:axis], *output.shape[axis + 1 :], output.shape[axis]))
         return builder.replacement(builder.convert(builder.channels_at(stored, axis), output.dtype))
 

@@ -157,9 +157,12 @@ class _Chooser:
         if self._machine.runs_cuda:
             return [*builder.nodes, self._on_gpu(chosen, x, zero, weights, window, groups)]
         width = gathered.panel_width(self._machine, channels // groups, node.output.size // channels)
+        form = (window or Window()).taps_and_steps, groups, channels
+        width = self._limits.once(weights.steps, ("width", form), width)
         output = (node.output.shape[0], *node.output.shape[2:], channels)
         is_winograd = groups == 1 and len(taps) == 2 and channels % width == 0 and self._limits.may_grow(weights.steps)
         is_winograd = is_winograd and integer_winograd.is_faster(self._machine, window or Window(), depth, output)
+        is_winograd = self._limits.once(weights.steps, ("winograd", form), is_winograd)
         is_rectified = depth > _IMAGE_CHANNELS and _is_rectified(x, zero)
         dot, panels, corrections = self._packed(self._machine, weights, groups, width, is_winograd, is_rectified)
         settings |= {"dot": dot, "corrections": tuple(corrections)}
@@ -172,7 +175,10 @@ class _Chooser:
         images = (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1]) if window else (x.size // depth, 1, 1, depth)
         # The pipeline pads with copies of a stored zero point.
         is_staged = groups == 1 and (zero.is_host_constant or not window or not window.is_padded)
-        is_staged = is_staged and is_pipelined(self._machine, images, channels, window or Window(), 1)
+        pays = is_pipelined(self._machine, images, channels, window or Window(), 1)
+        is_staged &= self._limits.once(
+            weights.steps, ("pipelined", (window or Window()).taps_and_steps, channels, groups), pays
+        )
         packed, repeats = self._packed_for_gpu(self._machine, weights, window or Window(), is_staged)
         corrections = [zero, Value.constant((channels,), "int32", weights.centred_sums)]
         if zero.is_host_constant:

@@ -71,14 +71,17 @@ class _Chooser:
 
     def _is_pipelined(self, images: Shape, weights: Value, channels: int, window: Window) -> bool:
         is_half = weights.dtype == "float16" or self._uses_float16
-        return is_half and weights.is_host_constant and is_pipelined(self._machine, images, channels, window, 2)
+        pays = is_half and weights.is_host_constant and is_pipelined(self._machine, images, channels, window, 2)
+        return self._limits.once(
+            weights, ("pipelined", window.taps_and_steps, channels, is_half and weights.is_host_constant), pays
+        )
 
     def _convolution(self, images: Shape, w: Value, window: Window, groups: int) -> tuple[str, Packing]:
         machine, channels, depth, order = self._machine, w.shape[0], images[-1], (*range(2, w.rank), 1, 0)
         if groups == 1:
             panels = packing.for_product(machine, w.shape, order)
             is_faster = machine.runs_c and winograd.is_faster(window, depth, window.output_shape(images, channels))
-            if is_faster and self._limits.allows_winograd(w):
+            if self._limits.once(w, ("winograd", window.taps_and_steps), is_faster) and self._limits.allows_winograd(w):
                 return "winograd", replace(panels, is_winograd=True)
             if self._has_room_for_panels(w, channels):
                 if halves := self._in_float16(w, order):

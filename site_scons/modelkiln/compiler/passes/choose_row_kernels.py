@@ -1,16 +1,16 @@
 """Chooses our kernel for each softmax and layer normalization along the last axis."""
 
+import sys
 from dataclasses import replace
 
 from modelkiln.compiler.declining import choose_kernels, require, require_attributes
 from modelkiln.compiler.ir import Graph, Node
-from modelkiln.kernels.cpu import rows as cpu_rows
 from modelkiln.kernels.cuda import rows as cuda_rows
 from modelkiln.kernels.machine import Machine
 
 
 def longest_row(machine: Machine) -> int:
-    return cuda_rows.LONGEST_ROW if machine.runs_cuda else cpu_rows.LONGEST_ROW
+    return cuda_rows.LONGEST_ROW if machine.runs_cuda else sys.maxsize
 
 
 def is_along_last_axis(node: Node) -> bool:

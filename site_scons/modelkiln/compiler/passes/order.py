@@ -14,8 +14,10 @@ from modelkiln.compiler.passes.choose_elementwise_kernels import (
 from modelkiln.compiler.passes.choose_image_kernels import choose_image_kernels
 from modelkiln.compiler.passes.choose_integer_kernels import choose_integer_kernels
 from modelkiln.compiler.passes.choose_low_bit_kernels import choose_low_bit_kernels
+from modelkiln.compiler.passes.choose_plain_kernels import choose_plain_kernels
 from modelkiln.compiler.passes.choose_product_kernels import choose_product_kernels
 from modelkiln.compiler.passes.choose_row_kernels import choose_row_kernels
+from modelkiln.compiler.passes.expand_products import expand_products
 from modelkiln.compiler.passes.expand_quantized_operators import expand_quantized_operators
 from modelkiln.compiler.passes.fold_batch_norms import fold_batch_norms
 from modelkiln.compiler.passes.fold_pads import fold_pads
@@ -40,6 +42,7 @@ Pass = Callable[[Graph, Machine], Graph]
 PASSES: list[Pass] = [
     # Put the graph into the forms that our kernels take.
     expand_quantized_operators,
+    expand_products,
     split_quantized_lstms,
     hoist_quantizers,
     recognize_layer_norms,
@@ -62,7 +65,8 @@ PASSES: list[Pass] = [
     tabulate_activations,
     fuse_attention,
     merge_projections,
-    # Improve the nodes that are left to tinygrad.
+    # Improve the nodes that are left.
+    choose_plain_kernels,
     fold_batch_norms,
     halve_products,
     insert_stores,

@@ -10,16 +10,16 @@ from modelkiln.kernels.machine import Machine
 
 # The sums for this many columns stay in registers. The recurrence matrix comes in panels of this width.
 COLUMNS = 64
+_WIDEST_GROUP = 4096
 
 _FLOAT_PRODUCT = """
 #define PREPARE(states)
-#define PRODUCT(vector, from, to) for (long p = (from) / 64; p * 64 < (to); p++) { \\
-  const lanes *w = (const lanes *)panels + p * H * 4; lanes *sums = (lanes *)s + p * 4; \\
-  lanes s0 = 0, s1 = 0, s2 = 0, s3 = 0; \\
-  for (long k = 0; k < H; k++, w += 4) { \\
-    float v = vector[k]; s0 += v * w[0]; s1 += v * w[1]; s2 += v * w[2]; s3 += v * w[3]; } \\
-  const lanes *b = (const lanes *)bias + p * 4; \\
-  sums[0] = s0 + b[0]; sums[1] = s1 + b[1]; sums[2] = s2 + b[2]; sums[3] = s3 + b[3]; }
+#define PRODUCTS(rows, vectors, from, to) for (long p = (from) / 64; p * 64 < (to); p++) { \\
+  const lanes *w = (const lanes *)panels + p * H * 4, *b = (const lanes *)bias + p * 4; lanes sums[rows][4] = {0}; \\
+  for (long k = 0; k < H; k++, w += 4) EACH_SUM(rows) sums[r][v] += vectors[r * H + k] * w[v]; \\
+  EACH_SUM(rows) ((lanes *)(s + r * PADDED))[p * 4 + v] = sums[r][v] + b[v]; }
+#define EACH_SUM(rows) _Pragma("unroll") for (long r = 0; r < rows; r++) _Pragma("unroll") for (long v = 0; v < 4; v++)
+#define PRODUCT(vector, from, to) PRODUCTS(1, vector, from, to)
 """
 # As in onnxruntime, each step rounds the hidden states of the whole batch to uint8, with one scale.
 _INTEGER_PRODUCT = """
@@ -55,7 +55,7 @@ _INTEGER_PRODUCT = """
 _RECURRENT = """
 #define EACH _Pragma("clang loop vectorize(assume_safety)") for (long j = 0; j < H; j++)
   typedef float lanes __attribute__((ext_vector_type(16), aligned(4), may_alias));
-  float s[PADDED], gated[H], z[H], *cells = out + LENGTH * BATCH * H;
+  float products[GROUP][PADDED], gated[H], z[H], *cells = out + LENGTH * BATCH * H;
   for (long i = 0; i < BATCH * H; i++) cells[i] = first[(GATES == 4) * BATCH * H + i];
   for (long time = 0; time < LENGTH; time++) {
   const long now = (BACK ? LENGTH - 1 - time : time) * BATCH;
@@ -63,14 +63,18 @@ _RECURRENT = """
   PREPARE(states)
   for (long row = 0; row < BATCH; row++) {
     const float *in = projected + (now + row) * GATES * H, *old = states + row * H;
-    float *new = out + (now + row) * H, *cell = cells + row * H;
+    float *new = out + (now + row) * H, *cell = cells + row * H, *s = products[row % GROUP];
+    #if GROUP > 1
+    // These rows share one pass over the weights.
+    if (row % GROUP == 0) PRODUCTS(GROUP, old, 0, (RESETS_FIRST ? 2 : GATES) * H)
+    #endif
     #if HAS_LENGTHS
     if (now / BATCH >= lengths[row]) {
       EACH new[j] = old[j];
       continue;
     }
     #endif
-    PRODUCT(old, 0, (RESETS_FIRST ? 2 : GATES) * H)
+    if (GROUP == 1) PRODUCT(old, 0, (RESETS_FIRST ? 2 : GATES) * H)
     if (GATES == 1) EACH new[j] = hyperbolic_tangent(in[j] + s[j]);
     if (GATES == 4) EACH {
       cell[j] = sigmoid(in[2 * H + j] + s[2 * H + j]) * cell[j]
@@ -100,6 +104,9 @@ def recur(
     """
     steps, batch, width = projected
     sizes = {"LENGTH": steps, "BATCH": batch, "H": hidden, "GATES": width // hidden, "PADDED": width + -width % COLUMNS}
+    # A row's sums take 64 floats of the registers, and a row of the stack.
+    most = machine.vector_floats * machine.vector_registers // 128 if width <= _WIDEST_GROUP else 1
+    sizes["GROUP"] = max(rows for rows in range(1, max(most, 1) + 1) if batch % rows == 0)
     return Kernel(
         name_of("recur", *projected, f"k{hidden}"),
         _RECURRENT,
@@ -127,6 +134,6 @@ def quantized_lstm(machine: Machine, dot: Dot, projected: Shape, backwards: bool
         kernel,
         name=f"int8_{kernel.name}",
         inputs={"projected": "float32", "panels": "int8", **vectors, "first": "float32"},
-        constants={**kernel.constants, **dot.constants},
+        constants={**kernel.constants, **dot.constants, "GROUP": 1},
         preamble=math_functions(machine) + macros,
     )

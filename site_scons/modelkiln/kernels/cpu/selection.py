@@ -26,6 +26,29 @@ _LEAST = """
     for (long left = HEAP; left-- > 0;) { result[left] = (int)~heap[0]; heap[0] = heap[left]; SIFT(0, left) }
   }
 """
+# A radix sort from the last byte of the last word on. It skips a byte that is the same in all keys.
+_ARGSORT = """
+  for (long row = 0; row < ROWS; row++) {
+    int *result = out + SIZE + row * SIZE, *order = result, *spare = out;
+    for (long i = 0; i < SIZE; i++) order[i] = i;
+    for (long word = WORDS; word-- > 0;) {
+      const int *own = keys + (word * ROWS + row) * SIZE;
+      unsigned differing = 0;
+      for (long i = 0; i < SIZE; i++) differing |= own[i] ^ own[0];
+      for (int shift = 0; shift < 32; shift += 8) {
+        #define BYTE(i) (((unsigned)own[i] ^ 1u << 31) >> shift & 255)
+        if (!(differing >> shift & 255)) continue;
+        int starts[257], *sorted = spare;
+        for (long i = 0; i < 257; i++) starts[i] = 0;
+        for (long i = 0; i < SIZE; i++) starts[BYTE(i) + 1]++;
+        for (long i = 1; i < 257; i++) starts[i] += starts[i - 1];
+        for (long i = 0; i < SIZE; i++) sorted[starts[BYTE(order[i])]++] = order[i];
+        spare = order, order = sorted;
+      }
+    }
+    if (order != result) for (long i = 0; i < SIZE; i++) result[i] = order[i];
+  }
+"""
 _SUPPRESS = """
   for (long row = 0; row < ROWS; row++, keys += HEAP, result += MOST) {
     #pragma clang fp contract(off)
@@ -71,6 +94,7 @@ _SCATTER = """
 # By reduction: the initial value of a cell, and how the cell `a` is combined with an update `b`.
 _REDUCTIONS = {
     "none": ("0", "b"),
+    "onto_zeros": ("0", "b"),
     "add": ("0", "a + b"),
     "mul": ("1", "a * b"),
     "max": ("-__builtin_inff()", "(a < b) | (b != b) ? b : a"),
@@ -89,6 +113,15 @@ def least(rows: int, size: int, count: int) -> Kernel:
         {"ROWS": rows, "SIZE": size, "HEAP": count},
         operations=rows * size * count.bit_length(),
         scratch=2 * count,
+    )
+
+
+def argsort(words: int, rows: int, size: int) -> Kernel:
+    """The stable ascending order of each row. A key has several words, of which the first counts most."""
+    name, constants = name_of("argsort", rows, size, words), {"WORDS": words, "ROWS": rows, "SIZE": size}
+    operations = 16 * words * rows * size
+    return Kernel(
+        name, _ARGSORT, (rows, size), "int32", {"keys": "int32"}, constants, operations=operations, scratch=size
     )
 
 

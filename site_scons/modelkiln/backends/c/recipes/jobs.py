@@ -1,5 +1,6 @@
 """The tasks that a library's recipe gives to workers. `worker/jobs.py` says which function does each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +20,8 @@ class _Task(Task[Result]):
 class Files:
     library: Path
     header: Path
-    # As in the receipt's details.
-    interface: Json
+    # Those of its variants, or its only one, as in the receipt's details.
+    interfaces: Sequence[Json]
     # "x86_64" or "arm64".
     machine: str
 

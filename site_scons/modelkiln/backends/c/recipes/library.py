@@ -108,6 +108,8 @@ class LibraryRecipe(ModelRecipe):
         if not cross_cpu:
             return checks
         *checks, not_run = device_checks.with_host_kernels(checks, cross_cpu)
+        if resolved.spec.variant_number + 1 < len(files.interfaces):
+            return checks  # the last variant completes the stored calls
         has_calls = work.companion(STORED_CALLS).exists()
         task_there = self._job(resolved, jobs.CheckStoredCalls(files), WarmUp("tinygrad"), work.session)
         return [*checks, (has_calls and work.run(task_there)) or not_run]
@@ -133,4 +135,5 @@ class LibraryRecipe(ModelRecipe):
             (header,) = self.other_outputs
             if not header.is_file() or [work.session.sha256(header)] != details["other_outputs"]:
                 raise KilnError(f"its header {display_path(header)} is missing or changed", "Build or copy both again.")
-        return jobs.Files(library, header, details["interface"], details.get("cross_cpu", this_machine()).split(",")[0])
+        interfaces = [each["interface"] for each in details.get("variants", {"": details}).values()]
+        return jobs.Files(library, header, interfaces, details.get("cross_cpu", this_machine()).split(",")[0])

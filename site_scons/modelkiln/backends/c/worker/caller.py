@@ -121,12 +121,12 @@ def _raise_for(status: int, printed: str) -> None:
 
 def _ports_text(interface: Interface) -> str:
     """What caller.c declares. No other header is included here, so none of libc's names can collide."""
-    name, state = interface.name, interface.having("state")
+    name, state, variant = interface.name, interface.having("state"), f", {interface.number}" * bool(interface.variant)
     counts = len(interface.having("input")), len(interface.having("output", "count")), len(state)
     sizes = "".join(f"{port.size}, " for port in [*interface.parameters, *state])
     arrays = "".join(f", (void *)kiln_arrays[{index}]" for index, _ in enumerate(interface.parameters))
     places = "".join(
-        f"  if (kiln_new) kiln_places[{index}] = (char *){name}_state_{port.identifier}(kiln_new);\n"
+        f"  if (kiln_new) kiln_places[{index}] = (char *){name}_state_{port.identifier}(kiln_new{variant});\n"
         for index, port in enumerate(state)
     )
     return f"""#include "library.h"
@@ -136,6 +136,6 @@ void *kiln_start(int kiln_threads, char **kiln_places) {{
   {name} *kiln_new = {name}_create(kiln_threads);
 {places}  return kiln_new;
 }}
-int kiln_call(void *kiln_instance, char **kiln_arrays) {{ return {name}_run(kiln_instance{arrays}); }}
+int kiln_call(void *kiln_instance, char **kiln_arrays) {{ return {name}_run(kiln_instance{variant}{arrays}); }}
 void kiln_stop(void *kiln_instance) {{ {name}_destroy(kiln_instance); }}
 """

@@ -1,12 +1,11 @@
 """Where a library keeps each buffer of a schedule: in the caller's arrays, an instance's memory, or the weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from modelkiln.backends.c.interface import Interface, Port
 from modelkiln.native import link
-from modelkiln.native.objects import Contents
 from modelkiln.native.schedule import ALIGNMENT, Buffer, Schedule
 
 
@@ -16,20 +15,38 @@ class Place(NamedTuple):
     offset: int
 
 
+class Shared:
+    """What a library's variants have in common: the weights, and each state that has the same shape in them."""
+
+    def __init__(self, schedules: Sequence[Schedule], variants: Sequence[Interface]) -> None:
+        weights = [buffer for schedule in schedules for buffer in schedule.buffers if buffer.role == "weight"]
+        self.weights, self.weight_offsets = link.pooled(weights)
+        # The state starts the instance's memory.
+        self._state, self.state_size = dict[tuple[str, tuple[int, ...]], int](), 0
+        for port in (port for variant in variants for port in variant.having("state")):
+            if (key := (port.name, tuple(port.shape))) not in self._state:
+                self._state[key], self.state_size = self.state_size, self.state_size + _rounded(port.size)
+
+    def place_of(self, state: Port) -> int:
+        return self._state[state.name, tuple(state.shape)]
+
+
 class Layout:
     """`ports` has the caller's buffers. A state's input and output share one place, which the capture allows."""
 
     def __init__(
-        self, schedule: Schedule, interface: Interface, ports: Mapping[Buffer, Port], takes_unaligned: bool
+        self,
+        schedule: Schedule,
+        interface: Interface,
+        ports: Mapping[Buffer, Port],
+        shared: Shared,
+        takes_unaligned: bool,
     ) -> None:
-        self.memory_size = 0
-        self.state = [self._reserve(port.size) for port in interface.having("state")]
-        self.state_size = self.memory_size
+        self.memory_size = shared.state_size
         # For each parameter, where a copy of the caller's array goes.
         self.copies = [self._reserve(port.size) for port in interface.parameters]
         homes = {port.identifier: Place(index, 0) for index, port in enumerate(interface.parameters)}
-        for port, start in zip(interface.having("state"), self.state, strict=True):
-            homes[port.identifier] = Place("MEMORY", start)
+        homes |= {port.identifier: Place("MEMORY", shared.place_of(port)) for port in interface.having("state")}
         self.places = {buffer: homes[port.identifier] for buffer, port in ports.items()}
 
         # A capture's own result is the number of its refusal.
@@ -41,16 +58,11 @@ class Layout:
         start = self._reserve(max((at + buffer.size for buffer, at in scratch.items()), default=0))
         self.places |= {buffer: Place("MEMORY", start + at) for buffer, at in scratch.items()}
 
-        pool, offsets = link.pooled([each for each in schedule.buffers if each.role == "weight"])
-        self._weights, self.weight_size = pool, pool.size
-        self.places |= {buffer: Place("WEIGHTS", at) for buffer, at in offsets.items()}
+        self.places |= {buffer: Place("WEIGHTS", at) for buffer, at in shared.weight_offsets.items()}
 
         # An array that is aligned as its elements are needs no copy, if the kernels take it.
         elements = [port.size // max(math.prod(port.shape), 1) or 1 for port in interface.parameters]
         self.alignments = [size if takes_unaligned else ALIGNMENT for size in elements]
-
-    def weights(self) -> Contents:
-        return Contents(self.weight_size, self._weights.pieces())
 
     def _reserve(self, size: int) -> int:
         start, self.memory_size = self.memory_size, self.memory_size + _rounded(size)

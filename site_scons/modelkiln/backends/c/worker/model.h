@@ -12,6 +12,7 @@ typedef struct { const void *kernel; unsigned arguments, parts; } Step;
 // Bits that the CPU must report: in one register of x86's cpuid, or in the entry `leaf` of Arm's auxiliary vector.
 typedef struct { unsigned leaf, subleaf, word; Size bits; } Need;
 
+// One variant. From `widest` to `state_size`, and in its needs and weights, it is like all the others.
 typedef struct {
   const Port *ports;
   const Step *steps;
@@ -24,16 +25,16 @@ typedef struct {
   Size input_count, port_count, step_count, argument_count, widest, need_count, most_threads;
   // The state is at the start of the instance's memory.
   Size weight_size, memory_size, state_size;
-  // Where in the memory the steps write the number of a refusal, or -1.
-  long refusal_place;
+  // Where in the memory the steps write the number of a refusal, or -1, and what `run` adds to that number.
+  long refusal_place, earlier_refusals;
 } Model;
 
 typedef struct Instance Instance;
 
 // Each library has its own copy of the runtime, so libraries from different versions of modelkiln link together.
 #pragma GCC visibility push(hidden)
-Instance *NAMED(create)(const Model *model, int threads);
-int NAMED(run)(Instance *instance, char *const *given);
+Instance *NAMED(create)(const Model *models, Size count, int threads);
+int NAMED(run)(Instance *instance, Size variant, char *const *given);
 void NAMED(reset)(Instance *instance);
 void NAMED(destroy)(Instance *instance);
 char *NAMED(memory)(Instance *instance);

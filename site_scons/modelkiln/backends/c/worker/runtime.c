@@ -18,11 +18,14 @@ typedef struct { Pool *pool; long number; Size thread; } Helper;
 // An argument that points into a port, and so changes from call to call.
 typedef struct { Size argument, port, offset; } Use;
 
+// One variant's arguments in an instance.
+typedef struct { char **arguments; Use *uses; Size use_count; } Bound;
+
 struct Instance {
-  const Model *model;
-  char *memory, **arguments, **addresses;
-  Use *uses;
-  Size use_count;
+  const Model *models;
+  Bound *bound;
+  Size variant_count;
+  char *memory, **addresses;
   Opaque turn;
   Pool *pool;
   Helper *helpers;
@@ -90,22 +93,30 @@ static int start_helpers(Instance *self, long threads) {
   return 1;
 }
 
-static int bind_arguments(Instance *self) {
-  const Model *model = self->model;
+static int bind_arguments(const Model *model, char *memory, Bound *bound) {
   Size uses = 0;
   for (Size i = 0; i < model->argument_count; i++) uses += model->arguments[i].base >= 0;
-  self->memory = aligned_zeros(model->memory_size);
   // A call may read past a step's own arguments.
-  self->arguments = calloc(model->argument_count + model->widest + IN_REGISTERS, sizeof(char *));
-  self->addresses = calloc(model->port_count + 1, sizeof(char *));
-  self->uses = calloc(uses + 1, sizeof(Use));
-  if (!self->memory || !self->arguments || !self->addresses || !self->uses) return 0;
+  bound->arguments = calloc(model->argument_count + model->widest + IN_REGISTERS, sizeof(char *));
+  bound->uses = calloc(uses + 1, sizeof(Use));
+  if (!bound->arguments || !bound->uses) return 0;
   for (Size i = 0; i < model->argument_count; i++) {
     const Argument each = model->arguments[i];
-    if (each.base >= 0) self->uses[self->use_count++] = (Use){i, each.base, each.offset};
-    else if (each.base == NUMBER) self->arguments[i] = (char *)each.offset;
-    else self->arguments[i] = (each.base == MEMORY ? self->memory : (char *)model->weights) + each.offset;
+    if (each.base >= 0) bound->uses[bound->use_count++] = (Use){i, each.base, each.offset};
+    else if (each.base == NUMBER) bound->arguments[i] = (char *)each.offset;
+    else bound->arguments[i] = (each.base == MEMORY ? memory : (char *)model->weights) + each.offset;
   }
+  return 1;
+}
+
+static int allocate(Instance *self, Size count) {
+  self->memory = aligned_zeros(self->models->memory_size);
+  self->addresses = calloc(self->models->port_count + 1, sizeof(char *));
+  self->bound = calloc(count, sizeof(Bound));
+  if (!self->memory || !self->addresses || !self->bound) return 0;
+  self->variant_count = count;
+  for (Size i = 0; i < count; i++)
+    if (!bind_arguments(self->models + i, self->memory, self->bound + i)) return 0;
   return 1;
 }
 
@@ -114,16 +125,16 @@ static Instance *failure(int number) {
   return 0;
 }
 
-Instance *NAMED(create)(const Model *model, int threads) {
+Instance *NAMED(create)(const Model *model, Size count, int threads) {
   if (threads < 0) return failure(EINVAL);
   if (!cpu_suits(model)) return failure(ENOTSUP);
   Instance *self = calloc(1, sizeof(Instance));
   if (!self) return failure(ENOMEM);
-  self->model = model;
+  self->models = model;
   pthread_mutex_init(&self->turn, 0);
   Size wanted = threads ? threads : usable_cores();
   if (wanted > model->most_threads) wanted = model->most_threads;
-  if (!bind_arguments(self) || (wanted > 1 && !start_helpers(self, wanted))) {
+  if (!allocate(self, count) || (wanted > 1 && !start_helpers(self, wanted))) {
     NAMED(destroy)(self);
     return failure(ENOMEM);
   }
@@ -140,11 +151,9 @@ static int overlaps_an_output(const Model *model, char *const *given, Size input
   return 0;
 }
 
-static void run_steps(Instance *self) {
-  const Model *model = self->model;
+static void run_steps(Instance *self, const Model *model, char *const *a) {
   Pool *pool = self->pool && self->process == getpid() ? self->pool : 0;
   if (pool) ADD(pool->is_calling, 1);
-  char *const *a = self->arguments;
   for (const Step *step = model->steps; step < model->steps + model->step_count; a += step++->arguments) {
     if (pool && step->parts == WHOLE_POOL) {
       char *with_pool[model->widest];
@@ -164,9 +173,10 @@ static void run_steps(Instance *self) {
   if (pool) ADD(pool->is_calling, -1);
 }
 
-int NAMED(run)(Instance *self, char *const *given) {
+int NAMED(run)(Instance *self, Size variant, char *const *given) {
   if (!self) return NULL_POINTER;
-  const Model *model = self->model;
+  const Model *model = self->models + variant;
+  const Bound *bound = self->bound + variant;
   for (Size i = 0; i < model->port_count; i++)
     if (!given[i] && model->ports[i].size) return NULL_POINTER;
   pthread_mutex_lock(&self->turn);
@@ -177,20 +187,20 @@ int NAMED(run)(Instance *self, char *const *given) {
     self->addresses[i] = is_copied ? self->memory + port.place : given[i];
     if (is_copied && is_input) memcpy(self->addresses[i], given[i], port.size);
   }
-  for (const Use *use = self->uses; use < self->uses + self->use_count; use++)
-    self->arguments[use->argument] = self->addresses[use->port] + use->offset;
-  run_steps(self);
+  for (const Use *use = bound->uses; use < bound->uses + bound->use_count; use++)
+    bound->arguments[use->argument] = self->addresses[use->port] + use->offset;
+  run_steps(self, model, bound->arguments);
   for (Size i = model->input_count; i < model->port_count; i++)
     if (self->addresses[i] != given[i]) memcpy(given[i], self->addresses[i], model->ports[i].size);
   const int status = model->refusal_place < 0 ? 0 : *(int *)(self->memory + model->refusal_place);
   pthread_mutex_unlock(&self->turn);
-  return status;
+  return status ? status + model->earlier_refusals : 0;
 }
 
 void NAMED(reset)(Instance *self) {
   if (!self) return;
   pthread_mutex_lock(&self->turn);
-  memset(self->memory, 0, self->model->state_size);
+  memset(self->memory, 0, self->models->state_size);
   pthread_mutex_unlock(&self->turn);
 }
 
@@ -204,7 +214,8 @@ void NAMED(destroy)(Instance *self) {
     pthread_cond_destroy(pool->has_work), pthread_cond_destroy(pool->is_done), pthread_mutex_destroy(pool->mutex);
   }
   pthread_mutex_destroy(&self->turn);
-  free(pool), free(self->helpers), free(self->uses), free(self->addresses), free(self->arguments), free(self->memory), free(self);
+  for (Size i = 0; i < self->variant_count; i++) free(self->bound[i].uses), free(self->bound[i].arguments);
+  free(pool), free(self->helpers), free(self->addresses), free(self->bound), free(self->memory), free(self);
 }
 
 char *NAMED(memory)(Instance *self) { return self->memory; }

@@ -8,7 +8,8 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tinygrad import Device, Tensor, helpers
@@ -32,6 +33,8 @@ newly_compiled = 0
 loads: dict[bytes, Load] = {}
 # The optional instructions that the launched kernels use.
 _extensions: set[str] = set()
+# The buffers that launched kernels write.
+_memories = weakref.WeakSet[Any]()
 
 
 def machine() -> Machine:
@@ -112,6 +115,7 @@ def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     """The kernel's output, as a lazy tensor."""
     _extensions.update(kernel.extensions)
     memory = Tensor.empty(kernel.buffer_size, dtype=tinygrad_dtype(kernel.dtype))
+    _memories.add(memory.uop)
     prepare([kernel])
     kernel = dataclasses.replace(kernel, traffic=sum(tensor.nbytes() for tensor in (memory, *inputs)))
 
@@ -126,10 +130,34 @@ def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> Tensor:
     return (written[kernel.scratch :] if kernel.scratch else written).reshape(kernel.shape)
 
 
+def write_in_place(results: Mapping[str, Tensor], outputs: Mapping[str, Tensor], others: Iterable[Tensor]) -> set[str]:
+    """Have each of our kernels whose whole buffer is a result write to that output, which spares a copy.
+
+    `others` are all other tensors that may be computed from these results. Returns the names of those outputs.
+    """
+    from tinygrad.uop.ops import UOp
+
+    moved = {}
+    for name, result in results.items():
+        source = _under_reshapes(result.uop)
+        if source.op.name == "AFTER" and source.src[0] in _memories:
+            moved[source.src[0]] = name
+    if moved:
+        tensors, places = [*results.values(), *others], {old: outputs[name].uop.base for old, name in moved.items()}
+        together = UOp.sink(*(tensor.uop for tensor in tensors)).substitute(places)
+        for tensor, uop in zip(tensors, together.src, strict=True):
+            tensor.uop = uop
+    return set(moved.values())
+
+
+def _under_reshapes(uop: Any) -> Any:
+    while uop.op.name == "RESHAPE":
+        uop = uop.src[0]
+    return uop
+
+
 def _in_a_buffer(x: Tensor) -> Tensor:
-    source = x.uop
-    while source.op.name == "RESHAPE":
-        source = source.src[0]
+    source = _under_reshapes(x.uop)
     # Until March 2026 `contiguous` would copy a kernel's output, and a reshape that others read too would fail.
     if source.op.name in ("AFTER", "BUFFER"):
         return Tensor(source, device=x.device)

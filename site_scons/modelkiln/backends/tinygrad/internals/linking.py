@@ -15,16 +15,28 @@ from modelkiln.native import compilers, link
 from modelkiln.native.driver import DRIVER, TABLE_AT
 from modelkiln.native.schedule import Buffer, Schedule, Step
 
+# In a cross build, the host's code and object file for each kernel's code, or for its object file.
+Twins = Mapping[bytes | None, tuple[bytes | None, bytes]]
 
-def link_kernels(capture: Any) -> None:
-    """Replace each run of a model's CPU kernels by one linked program. Nothing else may hold the model's weights."""
+
+def link_kernels(captures: Sequence[Any]) -> None:
+    """Replace each run of a model's CPU kernels by one linked program. Its variants get the same pool of weights.
+
+    Nothing else may hold the model's weights.
+    """
     if not launch.machine().runs_c:
         return
-    found, twins = extract(capture), _twins(capture)
+    readers, twins = [*map(extract, captures)], {code: twin for each in captures for code, twin in _twins(each).items()}
     # In a cross build, a step is linked only if its twin can be too.
-    steps = [step if _on_the_host(step, twins).code else replace(step, code=None) for step in found.schedule.steps]
-    if sum(step.load.parts for step in steps if link.can_link(step)) < 2:
-        return
+    steps = [s if _on_the_host(s, twins).code else replace(s, code=None) for r in readers for s in r.schedule.steps]
+    pooled = iter(link.pool_weights(Schedule(steps)).steps)
+    for found in readers:
+        schedule = Schedule([next(pooled) for _ in found.schedule.steps])
+        if any(map(link.can_link, schedule.steps)):
+            _link(found, link.pool_scratch(schedule), twins)
+
+
+def _link(found: Any, schedule: Schedule, twins: Twins) -> None:
     architecture = launch.cpu_architecture()
 
     def program_of(run: Schedule, is_for_other_cpu: bool = False) -> Any:
@@ -37,7 +49,7 @@ def link_kernels(capture: Any) -> None:
         return generation.generator()(program, Device["CPU"].renderer) if cross_cpu.architecture else program
 
     launches, done = list[Launch](), 0
-    for run in link.runs(link.pool_scratch(link.pool_weights(Schedule(steps)))):
+    for run in link.runs(schedule):
         if not link.can_link(run.steps[0]):
             launches.append(done)
         elif cross_cpu.architecture:
@@ -65,14 +77,13 @@ def for_the_host(schedule: Schedule, capture: Any) -> Schedule:
     return Schedule([_on_the_host(step, twins) for step in schedule.steps])
 
 
-def _twins(capture: Any) -> dict[bytes | None, tuple[bytes | None, bytes]]:
-    """In a cross build, the host's code and object file for each kernel's code, or for its object file."""
+def _twins(capture: Any) -> Twins:
     programs = dict.fromkeys(cpu_kernels(capture._linear)) if cross_cpu.architecture else ()
     pairs = ((program.src[-1].arg, cross_cpu.twin_of(program).src[-1].arg) for program in programs)
     return {launch.relocatable(own) or own: (launch.relocatable(twin), twin) for own, twin in pairs}
 
 
-def _on_the_host(step: Step, twins: Mapping[bytes | None, tuple[bytes | None, bytes]]) -> Step:
+def _on_the_host(step: Step, twins: Twins) -> Step:
     code, object_file = twins.get(step.code or step.object_file, (step.code, step.object_file))
     return replace(step, code=code, object_file=None if code else object_file)
 

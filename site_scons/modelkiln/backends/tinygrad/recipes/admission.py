@@ -60,6 +60,12 @@ def survey(
     }
 
 
+def input_bytes(model: Model, shapes: Shapes, constants: Collection[str]) -> int:
+    """The size of the live inputs, noise aside."""
+    bound = bind_shapes(model.graph.inputs, shapes, {*constants, *model.noise})
+    return sum(byte_size(port.dtype, bound[port.name]) for port in model.graph.inputs if port.name in bound)
+
+
 def admit(
     model: Model, shapes: Shapes, constants: Collection[str], any_operator: bool = False
 ) -> dict[str, tuple[int, ...]]:

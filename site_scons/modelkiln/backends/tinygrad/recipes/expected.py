@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import footprint, jobs, model_options
 from modelkiln.backends.tinygrad.recipes.model import cached_survey, constants_fact
+from modelkiln.backends.tinygrad.recipes.variants import variant_shapes
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Job, Json, Result, Runtime, Task
 from modelkiln.core.key import option_facts
@@ -36,11 +37,11 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         super().__post_init__()
         object.__setattr__(self, "shapes", model_options.checked_shapes(self.shapes))
         object.__setattr__(self, "constants", model_options.checked_constants(self.constants))
-        self.check_interface(self.constants)
+        self.check_interface(self.shapes, self.constants)
         checked_metrics((), self.reference, bool(self.sample))
 
     def resolve(self, session: Session) -> Resolved:
-        survey = cached_survey(self.source, self.shapes, self.constants, True, session, self.interface(self.shapes))
+        survey = self._survey(session)
         interpreter = find_interpreter(self.python, session)
         facts = {
             **interpreter.facts("numpy", "onnx", "onnxruntime"),
@@ -55,17 +56,23 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         return Resolved(facts, sources | self.camera_sources())
 
     def compile(self, resolved: Resolved, work: Workspace) -> Json:
-        return self._run(work, jobs.RecordExpected)
+        first, *_ = self._run(work, jobs.RecordExpected)
+        return first
 
     def verify(self, resolved: Resolved, work: Workspace, details: Json) -> Sequence[Check]:
         self._run(work, lambda spec: jobs.AskOracle(spec, {}, {}))
         return [Check("calls", "passed", f"{details['calls']} of {details['oracle']} read back as they were recorded")]
 
-    def _run(self, work: Workspace, task: Callable[[jobs.ModelSpec], Task[Result]]) -> Result:
-        interface = self.interface(self.shapes)
-        survey = self.with_frames(
-            cached_survey(self.source, self.shapes, self.constants, True, work.session, interface)
+    def _survey(self, session: Session) -> Json:
+        surveys = (
+            cached_survey(self.source, shapes, self.constants, True, session, self.interface(shapes))
+            for shapes in self.each_shapes(self.shapes)
         )
+        return self.with_frames(max(surveys, key=lambda survey: survey["input_bytes"]))
+
+    def _run(self, work: Workspace, task: Callable[[jobs.ModelSpec], Task[Result]]) -> list[Result]:
+        """Run a task for each variant."""
+        survey, interface = self._survey(work.session), self.interface(self.each_shapes(self.shapes)[0])
         python = find_interpreter(self.python, work.session)
         runtime = Runtime(python.executable, python.environment, preload=jobs.WarmUp("onnxruntime"))
         spec = jobs.ModelSpec(
@@ -78,8 +85,9 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
             reference=self.reference,
             interface=interface,
             preprocess=self.preprocess,
+            variants=variant_shapes(self.shapes, self.variants),
         )
         memory = footprint.memory_needed(
             survey["weight_bytes"], survey["input_bytes"], footprint.held_bytes(survey, sample_bytes(self.sample))
         )
-        return work.run(Job(runtime, task(spec), memory))
+        return [work.run(Job(runtime, task(each), memory)) for each in spec.each_variant()]

@@ -22,7 +22,10 @@ def measure(artifact: Path, receipt: Receipt, target: Target, timed: bool, work:
     task = jobs.Measure(artifact, receipt.details.get("captures"), SECONDS if timed else 0, None, by_kernel=False)
     device = target.device if timed or target.device != "CPU" else None
     report = work.run(Job(host.runtime, task, memory_to_run(receipt.artifact.size), device, is_timing=timed))
-    latency = sum(capture["median_ms"] for capture in report["captures"].values())
+    # A call runs only one of a model's variants.
+    latency = (max if "variants" in receipt.details else sum)(
+        [each["median_ms"] for each in report["captures"].values()]
+    )
     # A script's pickle was counted only if it was checked.
     counted = {} if "counts" in receipt.details else {n: report["counts"][n] for n in COUNTS if n in report["counts"]}
     return {**counted, "memory": report["memory"]["device_bytes"], **({"latency": latency} if timed else {})}

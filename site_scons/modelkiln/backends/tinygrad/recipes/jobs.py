@@ -59,6 +59,30 @@ class ModelSpec:
     exposed: Sequence[str] = ()
     twin: Twin | None = None
     preprocess: Mapping[str, Preprocess] = field(default_factory=dict)
+    # The shapes of each variant by its name, and the name of the one that `shapes` belongs to.
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    variant: str = ""
+
+    def each_variant(self) -> list["ModelSpec"]:
+        """A spec for each variant, or with no variants this one."""
+        return [
+            replace(
+                self,
+                variant=name,
+                shapes=own,
+                interface=replace(self.interface, reshaped=self.interface.reshaped and own),
+            )
+            for name, own in self.variants.items()
+        ] or [self]
+
+    @property
+    def variant_number(self) -> int:
+        return list(self.variants).index(self.variant) if self.variants else 0
+
+    @property
+    def expectation_file(self) -> str:
+        """The name under which the oracle's job leaves its answers in the scratch folder."""
+        return f"expectation {self.variant_number}.pickle"
 
     @property
     def is_calibrated(self) -> bool:

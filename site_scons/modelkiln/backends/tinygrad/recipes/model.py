@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.tinygrad.constants import EXPECTATION, HAS_SAMPLES
+from modelkiln.backends.tinygrad.constants import HAS_SAMPLES
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE
 from modelkiln.backends.tinygrad.recipes import footprint, jobs, model_options
 from modelkiln.backends.tinygrad.recipes.bare import first_output_only, metadata_path
 from modelkiln.backends.tinygrad.recipes.common import TinygradResolved
 from modelkiln.backends.tinygrad.recipes.tree_scripts import ScriptableRecipe
 from modelkiln.backends.tinygrad.recipes.tuning import Tuning, checked_budget, checked_precision
+from modelkiln.backends.tinygrad.recipes.variants import merged_checks, variant_shapes
 from modelkiln.base import chunks
 from modelkiln.base.errors import CheckFailed, KilnError, about
 from modelkiln.base.files import sha256_bytes, sha256_file
@@ -72,7 +73,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         super().__post_init__()
         object.__setattr__(self, "shapes", model_options.checked_shapes(self.shapes))
         object.__setattr__(self, "constants", model_options.checked_constants(self.constants))
-        self.check_interface(self.constants)
+        self.check_interface(self.shapes, self.constants)
         has_calls = bool(self.sample or self.expected)
         object.__setattr__(self, "metric", checked_metrics(self.metric, self.reference, has_calls))
         if self.reference and self.expected:
@@ -92,6 +93,9 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         self._refuse_with_scripts({**ours, "precision": self.precision != "fp32"})
         if self.precision == "int8":
             self._check_int8()
+        if self.variants and (self.tuning or self.abi == "jit"):
+            other = "tuning" if self.tuning else 'abi="jit"'
+            raise KilnError(f"variants cannot go with {other}", "Build one file for each shape, or leave that out.")
 
     def _check_int8(self) -> None:
         if self.expected:
@@ -154,7 +158,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
 
     def spec(self, session: Session) -> jobs.ModelSpec:
         is_exact = self.target.all_settings.get("FLOAT16", "0") == "0" and self.precision in ("fp32", "int8")
-        interface = self.interface(self.shapes)
+        interface = self.interface(self.each_shapes(self.shapes)[0])
         return jobs.ModelSpec(
             self.source,
             display_path(self.source),
@@ -172,7 +176,8 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
             preprocess=self.preprocess,
             memory_ceiling=footprint.memory_ceiling(session.variables),
             interface=first_output_only(interface, self.source, session) if self.abi == "jit" else interface,
-        )
+            variants=variant_shapes(self.shapes, self.variants),
+        ).each_variant()[0]
 
     def memory(self, session: Session) -> int:
         survey = self._survey(session)
@@ -255,18 +260,32 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         can_quantize = "library onnx" in resolved.facts and any("library onnxruntime" in f for f in resolved.facts)
         if self.precision == "int8" and not can_quantize:
             return [Check("outputs", "not run", "quantizing it again needs onnx and onnxruntime", gap=NO_ORACLE)]
+        resolved, twin, checks = self._quantized(resolved, work), None, dict[str, Sequence[Check]]()
+        for spec in _spec_of(resolved).each_variant():
+            own, holdable = replace(resolved, spec=spec), self._prepare_oracle(resolved, spec, work, details)
+            if holdable and self._can_have_twin(own):
+                # Only the first variant's kernels are listed, and so can be compared with the twin's.
+                twin = (
+                    replace(twin, runs_the_same_kernels=False)
+                    if twin
+                    else self.compile_twin(own, work, details, holdable)
+                )
+                own = _with_spec(own, twin=twin)
+            checks[spec.variant] = super().verify(own, work, details)
+        return merged_checks(checks) if self.variants else checks[""]
+
+    def _prepare_oracle(
+        self, resolved: TinygradResolved, spec: jobs.ModelSpec, work: Workspace, details: Json
+    ) -> Sequence[str]:
+        """Leave the expected outputs for the check. Returns the names of the integers that must be exact."""
         if self.expected:
             self._take_expected(resolved, work)
             details |= {RECORDED_SAMPLES: True} if (work.scratch / HAS_SAMPLES).exists() else {}
-        else:
-            resolved = self._quantized(resolved, work)
-            # The oracle has a process of its own, so that the weights are never in memory twice.
-            asked = self._ask_oracle(resolved, work, details, onnxruntime_only=True)
-            if not asked.has_outputs:
-                asked = self._ask_oracle(resolved, work, details, onnxruntime_only=False)
-            if asked.holdable and self._can_have_twin(resolved):
-                resolved = _with_spec(resolved, twin=self.compile_twin(resolved, work, details, asked.holdable))
-        return super().verify(resolved, work, details)
+            return ()
+        # The oracle has a process of its own, so that the weights are never in memory twice.
+        own, ports = replace(resolved, spec=spec), details["variants"][spec.variant] if self.variants else details
+        asked = self._ask_oracle(own, work, ports, onnxruntime_only=True)
+        return (asked if asked.has_outputs else self._ask_oracle(own, work, ports, onnxruntime_only=False)).holdable
 
     def _can_have_twin(self, resolved: TinygradResolved) -> bool:
         """Only our compiler returns values from inside a graph, and a search by timing would run all over again."""
@@ -305,8 +324,9 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         return [Check("outputs", "not run", "this machine quantizes the model differently from the one that built it")]
 
     def _take_expected(self, resolved: TinygradResolved, work: Workspace) -> None:
-        if not (work.scratch / EXPECTATION).exists():
-            work.run(Job(resolved.host.runtime, jobs.AskOracle(self.spec(work.session), {}, {})))
+        for spec in self.spec(work.session).each_variant():
+            if not (work.scratch / spec.expectation_file).exists():
+                work.run(Job(resolved.host.runtime, jobs.AskOracle(spec, {}, {})))
 
     def _ask_oracle(
         self, resolved: TinygradResolved, work: Workspace, details: Json, onnxruntime_only: bool
@@ -322,9 +342,12 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         return jobs.WarmUp("tinygrad and onnx" if needs_onnx else "tinygrad")
 
     def _survey(self, session: Session) -> Json:
-        interface, is_ours = self.interface(self.shapes), not self.target.runs_scripts
-        survey = cached_survey(self.source, self.shapes, self.constants, is_ours, session, interface, self.frontend)
-        return self.with_frames(survey)
+        is_ours = not self.target.runs_scripts
+        surveys = (
+            cached_survey(self.source, shapes, self.constants, is_ours, session, self.interface(shapes), self.frontend)
+            for shapes in self.each_shapes(self.shapes)
+        )
+        return self.with_frames(max(surveys, key=lambda survey: survey["input_bytes"]))
 
 
 def _spec_of(resolved: TinygradResolved) -> jobs.ModelSpec:

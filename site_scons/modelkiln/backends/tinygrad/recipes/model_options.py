@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelkiln.backends.tinygrad.recipes.variants import MOST_VARIANTS, variant_shapes
 from modelkiln.base.errors import KilnError
 from modelkiln.cameras.camera_info import require_small
 from modelkiln.cameras.options import Preprocess, with_camera_files
@@ -23,8 +24,11 @@ class InterfaceOptions:
     reshape: bool = False
     random_inputs: bool = False
     preprocess: Mapping[str, Preprocess] = field(default_factory=dict)
+    variants: Mapping[str, Sequence[Shape]] = field(default_factory=dict)
 
-    def check_interface(self, constants: Mapping[str, Any]) -> None:
+    def check_interface(self, shapes: Mapping[str, Shape], constants: Mapping[str, Any]) -> None:
+        object.__setattr__(self, "variants", checked_variants(self.variants))
+        variant_shapes(shapes, self.variants)
         object.__setattr__(self, "outputs", checked_outputs(self.outputs))
         object.__setattr__(self, "state", checked_state(self.state))
         object.__setattr__(self, "preprocess", with_camera_files(Path, self.preprocess or {}))
@@ -38,10 +42,15 @@ class InterfaceOptions:
     def interface(self, shapes: Mapping[str, Shape]) -> Interface:
         return Interface(self.outputs, self.state, shapes if self.reshape else {}, self.random_inputs)
 
+    def each_shapes(self, shapes: Mapping[str, Shape]) -> list[Mapping[str, Shape]]:
+        """The shapes of each variant, or with no variants just these."""
+        return [*variant_shapes(shapes, self.variants).values()] or [shapes]
+
     def interface_options(self) -> dict[str, Any]:
         """Those that are set, for the key."""
         options = {name: getattr(self, name) for name in ("outputs", "state", "reshape", "random_inputs")}
         options["preprocess"] = {name: steps.settings() for name, steps in self.preprocess.items()}
+        options["variants"] = list(variant_shapes({}, self.variants))
         return {name: value for name, value in options.items() if value}
 
     def camera_sources(self) -> dict[str, Path]:
@@ -81,6 +90,18 @@ def checked_shapes(shapes: Any) -> dict[str, Shape]:
                 f'the shape of "{name}" is {shape!r}', "Give whole numbers, none negative, such as (1, 128)."
             )
         checked[name] = tuple(sizes) if isinstance(plain, tuple) else sizes[0]
+    return checked
+
+
+def checked_variants(variants: Any) -> dict[str, tuple[Shape, ...]]:
+    checked = {}
+    for name, given in _named(variants, 'variants={"batch": (1, 2, 4)}').items():
+        listed = _plain(list(given) if isinstance(given, range) and len(given) <= MOST_VARIANTS else given)
+        values = tuple(checked_shapes({name: each})[name] for each in (listed if isinstance(listed, tuple) else ()))
+        if len(set(map(type, values))) != 1:
+            fix = f"Give up to {MOST_VARIANTS} sizes, as in (1, 2, 4), or whole shapes, as in [(1, 64), (1, 128)]."
+            raise KilnError(f'the variants of "{name}" are {given!r:.60}', fix)
+        checked[name] = values
     return checked
 
 

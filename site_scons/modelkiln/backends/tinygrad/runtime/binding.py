@@ -39,9 +39,14 @@ from modelkiln.native.cuda_graph import Copy, Launch
 
 class Binding:
     def __init__(
-        self, path: Path, artifact: Mapping[Any, Any], details: Mapping[str, Any], carries_state: bool
+        self,
+        path: Path,
+        artifact: Mapping[Any, Any],
+        details: Mapping[str, Any],
+        carries_state: bool,
+        turns: Turns | None = None,
     ) -> None:
-        self._turns = Turns(artifact)
+        self._turns = turns or Turns(artifact)
         with self._turns.allocating():
             self._allocate(artifact, state_pairs(artifact, details) if carries_state else {})
         self._path, self._function = path, artifact["run"]
@@ -49,7 +54,7 @@ class Binding:
         self._refusals, self._frames_wanted = refusals_of(artifact), frames_wanted(details)
         self._takes_unaligned = details.get("takes_unaligned", False)
         self._output_names = list(artifact.get("output_specs", ["output"]))
-        self._required = self.inputs.keys() - self._state.keys()
+        self._required = self.inputs.keys() - self.state.keys()
         # Set after the first call. `_is_private` says that a call then touches nothing that another artifact uses.
         self._repeat: Callable[[], Any] | None = None
         # If set, this replaces `_repeat`. It adds helper threads, the watchdog, or both.
@@ -65,15 +70,15 @@ class Binding:
         self._graph_call: Callable[[list[tuple[Port, Any]], bool], dict[Any, Any]] | None = None
 
     def _allocate(self, artifact: Mapping[Any, Any], state: Mapping[str, str]) -> None:
-        self._state = state
+        self.state = state
         self.inputs = {
             name: Port(to_tensor(np.zeros(shape, numpy_dtype(dtype)), device), numpy_dtype(dtype))
             for name, (shape, dtype, device) in artifact["input_specs"].items()
         }
         # On a tree that cannot give two tensors one buffer, state is copied back after each call.
-        shares = {name for name in self._state if (own := self.inputs[name].tensor).numel() and can_alias(own.device)}
-        self._shared = {name: output for name, output in self._state.items() if name in shares}
-        self._copied = [(self.inputs[name], output) for name, output in self._state.items() if name not in shares]
+        shares = {name for name in self.state if (own := self.inputs[name].tensor).numel() and can_alias(own.device)}
+        self._shared = {name: output for name, output in self.state.items() if name in shares}
+        self._copied = [(self.inputs[name], output) for name, output in self.state.items() if name not in shares]
         self._returns_output = "output_specs" not in artifact
         self._outputs = {
             name: Port(allocate(shape, dtype, device), numpy_dtype(dtype))
@@ -98,22 +103,22 @@ class Binding:
         except KilnError as error:
             raise error.about(self._path) from None
 
-    def read_state(self) -> dict[str, Array]:
+    def read_state(self, names: Sequence[str] = ()) -> dict[str, Array]:
         self._turns.refuse_if_lost()
         with self._turns.lock, TINYGRAD:
-            return {name: self.inputs[name].read() for name in self._state}
+            return {name: self.inputs[name].read() for name in names or self.state}
 
     def reset(self) -> None:
         self._turns.refuse_if_lost()
         with self._turns.lock, TINYGRAD:
-            for port in map(self.inputs.__getitem__, self._state):
+            for port in map(self.inputs.__getitem__, self.state):
                 port.write(np.zeros(port.shape, port.dtype))
                 Device[port.tensor.device].synchronize()
 
     def _conformed(self, arrays: Mapping[str, Any]) -> list[tuple[Port, Any]]:
         """Every input is examined before any is written, so that a refused call leaves the state as it was."""
         if arrays.keys() != self._required:
-            require_names("input", self.inputs, {**arrays, **self._state})
+            require_names("input", self.inputs, {**arrays, **self.state})
         given = []
         for name, array in arrays.items():
             port = self.inputs[name]

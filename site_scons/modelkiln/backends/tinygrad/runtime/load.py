@@ -15,6 +15,7 @@ from modelkiln.backends.tinygrad.internals.unpickle import loader_errors, tree_i
 from modelkiln.backends.tinygrad.loader import buffer_of, watch
 from modelkiln.backends.tinygrad.runtime.forking import TINYGRAD, watch_forks
 from modelkiln.backends.tinygrad.runtime.intact import Stamps, read_intact
+from modelkiln.backends.tinygrad.runtime.ports import details_of_variant
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Json
@@ -40,7 +41,10 @@ def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, veri
     if is_callable_by_name(artifact):
         from modelkiln.backends.tinygrad.runtime.guard import Guarded
 
-        artifact["run"] = Guarded(artifact, details, display_path(Path(path)))
+        variants, name = artifact["variants"] if has_variants(artifact) else {}, display_path(Path(path))
+        for variant, own in variants.items():
+            own["run"] = Guarded(own, details_of_variant(details, variant), name)
+        artifact["run"] = next(iter(variants.values()))["run"] if variants else Guarded(artifact, details, name)
     return artifact
 
 
@@ -55,6 +59,12 @@ def alias(tensor: Any) -> Any:
 def is_callable_by_name(artifact: Any) -> bool:
     """Whether the artifact is a model, a warp or a lone capture."""
     return isinstance(artifact, dict) and callable(artifact.get("run")) and "input_specs" in artifact
+
+
+def has_variants(artifact: dict[Any, Any]) -> bool:
+    """A script's own pickle may use that key for something else."""
+    variants = artifact.get("variants")
+    return isinstance(variants, dict) and bool(variants) and all(map(is_callable_by_name, variants.values()))
 
 
 def load_unguarded(path: Path, deadline: float | None, verify: bool) -> Loaded:

@@ -69,3 +69,14 @@ def trimmed(outputs: dict[str, Any], counts_of: Mapping[str, Mapping[str, Any]])
         outputs[name] = first(count, axis) if first else outputs[name][(slice(None),) * axis + (slice(count),)]
     counts = {padding["count"] for padding in counts_of.values()}
     return {name: array for name, array in outputs.items() if name not in counts}
+
+
+def variant_of(artifact: Mapping[Any, Any], name: str) -> Mapping[Any, Any]:
+    """A model's dict for one variant. A model with none has the empty name."""
+    own: Mapping[Any, Any] = artifact["variants"][name] if name else artifact
+    return own
+
+
+def details_of_variant(details: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A receipt's details, with one variant's ports in place of the first's."""
+    return {**details, "state": None, "counts_of": None, **details.get("variants", {}).get(name, {})}

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln.backends.tinygrad.runtime.forking import LOADING, TINYGRAD
 from modelkiln.backends.tinygrad.runtime.intact import Stamps
-from modelkiln.backends.tinygrad.runtime.load import is_callable_by_name, load_unguarded
+from modelkiln.backends.tinygrad.runtime.load import has_variants, is_callable_by_name, load_unguarded
 from modelkiln.backends.tinygrad.runtime.threads import checked_threads
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import stamp
 
 if TYPE_CHECKING:
     from modelkiln.backends.tinygrad.runtime.binding import Binding
+    from modelkiln.backends.tinygrad.runtime.variants import Variants
 
 MOST_LOADED = 8
 
-_loaded: dict[tuple[str, bool], tuple["Binding", Stamps]] = {}
+_loaded: dict[tuple[str, bool], tuple["Binding | Variants", Stamps]] = {}
 
 
 class Session:
@@ -46,8 +47,13 @@ class Session:
 
     @property
     def inputs(self) -> dict[str, tuple[tuple[int, ...], Any]]:
-        """The shape and numpy dtype of each input, state included."""
-        return {name: (port.shape, port.dtype) for name, port in self._binding.inputs.items()}
+        """The shape and numpy dtype of each input, state included. With variants, those of the last call."""
+        return _specs(self._binding)
+
+    @property
+    def variants(self) -> dict[str, dict[str, tuple[tuple[int, ...], Any]]]:
+        """The `inputs` of each variant, by a name such as "batch=2". Empty for a model with none."""
+        return {name: _specs(binding) for name, binding in getattr(self._binding, "bindings", {}).items()}
 
     @property
     def state(self) -> dict[str, Any]:
@@ -75,7 +81,11 @@ def run(path: str | os.PathLike[str], /, **arrays: Any) -> dict[str, Any]:
     return binding.call(arrays, threads)
 
 
-def _current(path: str, verify: bool) -> "Binding":
+def _specs(binding: "Binding | Variants") -> dict[str, tuple[tuple[int, ...], Any]]:
+    return {name: (port.shape, port.dtype) for name, port in binding.inputs.items()}
+
+
+def _current(path: str, verify: bool) -> "Binding | Variants":
     """The loaded artifact. Stamps hold the inode, so a relative path in another folder is another file."""
     if binding := _unchanged((path, verify)):
         return binding
@@ -89,7 +99,7 @@ def _current(path: str, verify: bool) -> "Binding":
         return found[0]
 
 
-def _unchanged(name: tuple[str, bool]) -> "Binding | None":
+def _unchanged(name: tuple[str, bool]) -> "Binding | Variants | None":
     if (found := _loaded.get(name)) is None:
         return None
     for file, then in found[1].items():
@@ -98,13 +108,14 @@ def _unchanged(name: tuple[str, bool]) -> "Binding | None":
     return found[0]
 
 
-def _bind(path: Path, deadline: float | None, verify: bool, carries_state: bool) -> tuple["Binding", Stamps]:
+def _bind(path: Path, deadline: float | None, verify: bool, carries_state: bool) -> tuple["Binding | Variants", Stamps]:
     artifact, details, stamps = load_unguarded(path, deadline, verify)
     if not is_callable_by_name(artifact):
         raise KilnError(
             "this is neither a model nor a warp", "Use modelkiln.load, and call its captures yourself.", path
         )
     from modelkiln.backends.tinygrad.runtime.binding import Binding
+    from modelkiln.backends.tinygrad.runtime.variants import Variants
 
     with TINYGRAD:
-        return Binding(path, artifact, details, carries_state), stamps
+        return (Variants if has_variants(artifact) else Binding)(path, artifact, details, carries_state), stamps

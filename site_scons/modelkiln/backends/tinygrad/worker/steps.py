@@ -12,6 +12,7 @@ from modelkiln.backends.tinygrad.internals.unpickle import layout_of, prepared, 
 from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.tuning_file import Section
+from modelkiln.backends.tinygrad.runtime.ports import variant_of
 from modelkiln.backends.tinygrad.worker.approximations import approximations_on
 from modelkiln.base.errors import KilnError
 from modelkiln.core.code_digest import code_digest
@@ -79,6 +80,8 @@ def compile_artifact(task: jobs.Compile, write: Callable[[Any, Json], None] | No
         _write_pickle(artifact, task)
     generated, reused = (cache.generated, cache.reused) if cache else (details["counts"].get("kernels", 0), 0)
     generated, reused = generated + launch.newly_compiled, reused + len(launch.binaries) - launch.newly_compiled
+    for name, own in details.get("variants", {}).items():
+        own |= describe(artifact["variants"][name], None)
     return jobs.Compiled({**describe(artifact, None if write else task.container), **details}, generated, reused)
 
 
@@ -102,13 +105,19 @@ def finish_captures(artifact: Any, links: bool) -> None:
     """Link the kernels of captures that keep no state, and drop what running them has left."""
     from modelkiln.backends.tinygrad.internals import portable
 
-    for capture in captures_in(artifact).values() if contract.uses(contract.LINKING) else ():
-        if links:
-            from modelkiln.backends.tinygrad.internals.linking import link_kernels
+    captures = list(captures_in(artifact).values()) if contract.uses(contract.LINKING) else []
+    if links and captures:
+        from modelkiln.backends.tinygrad.internals.linking import link_kernels
 
-            link_kernels(capture)
-        if not contract.uses(contract.CAPTURE):
-            portable.drop_scratch(capture)
+        link_kernels(captures)
+    for capture in () if contract.uses(contract.CAPTURE) else captures:
+        portable.drop_scratch(capture)
+    if links and captures[1:]:  # each variant has got its own copy of the pool of small weights
+        from modelkiln.backends.tinygrad.internals.shared_weights import SharedWeights
+
+        weights = SharedWeights()
+        for capture in captures:
+            weights.share(capture)
 
 
 def write_artifact(artifact: Any, path: Path, container: str) -> None:
@@ -146,7 +155,8 @@ def _check(loaded: dict[Any, Any], task: jobs.Verify) -> list[Check]:
     if isinstance(task.spec, jobs.ModelSpec):
         from modelkiln.backends.tinygrad.worker.checks import model
 
-        return model.check(model.Pickled(loaded), task.spec, task.artifact if task.stand_in or task.cross_cpu else None)
+        subject = model.Pickled(variant_of(loaded, task.spec.variant))
+        return model.check(subject, task.spec, task.artifact if task.stand_in or task.cross_cpu else None)
     if isinstance(task.spec, jobs.ScriptSpec):
         from modelkiln.backends.tinygrad.internals import exact
         from modelkiln.backends.tinygrad.worker.capture import script
@@ -161,7 +171,9 @@ def _check(loaded: dict[Any, Any], task: jobs.Verify) -> list[Check]:
 def _make(spec: jobs.Spec) -> tuple[dict[Any, Any], Json]:
     """The dict to pickle, and the receipt's details. Only this kind's code is imported, and so goes in the key."""
     make: Callable[[Any], tuple[dict[Any, Any], Json]]
-    if isinstance(spec, jobs.ModelSpec):
+    if isinstance(spec, jobs.ModelSpec) and spec.variants:
+        from modelkiln.backends.tinygrad.worker.model.variants import make
+    elif isinstance(spec, jobs.ModelSpec):
         from modelkiln.backends.tinygrad.worker.model.compile import make
     elif isinstance(spec, jobs.ScriptSpec):
         from modelkiln.backends.tinygrad.worker.capture.script import make

@@ -75,6 +75,7 @@ def load_timed(artifact: Path) -> tuple[dict[Any, Any], float]:
 def callable_entries(loaded: Mapping[Any, Any], captures: Json | None) -> tuple[dict[str, Entry], list[str]]:
     """Each capture by name, and words for each that cannot be called. `captures` has the specs of a fused file's."""
     entries: dict[str, Entry] = {"run": loaded} if "run" in loaded and "input_specs" in loaded else {}
+    entries = loaded["variants"] if entries and "variants" in loaded else entries
     if captures:
         named = {key if isinstance(key, str) else repr(key): entry for key, entry in loaded.items()}
         entries = {name: {**specs, "run": named[name]} for name, specs in captures.items()}

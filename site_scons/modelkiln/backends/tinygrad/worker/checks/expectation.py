@@ -4,9 +4,10 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from modelkiln.backends.tinygrad.constants import EXPECTATION, HAS_SAMPLES
+from modelkiln.backends.tinygrad.constants import HAS_SAMPLES
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.worker.samples import samples_for
 from modelkiln.base.errors import KilnError, about
 from modelkiln.onnx.arrays import Array
 from modelkiln.onnx.interface import Interface
@@ -16,7 +17,7 @@ from modelkiln.oracles.expected import expect, with_given_outputs, with_referenc
 from modelkiln.oracles.inputs import constant_inputs
 from modelkiln.oracles.quantizers import decided_by, live_quantizers
 from modelkiln.oracles.runtimes import RUNTIMES, Runtime
-from modelkiln.oracles.samples import Sample, read_samples
+from modelkiln.oracles.samples import Sample
 from modelkiln.oracles.tolerance import Tolerance, tolerance_for
 from modelkiln.workers.process import context
 
@@ -45,7 +46,7 @@ def ask_oracle(task: jobs.AskOracle) -> jobs.Asked:
         if not (task.onnxruntime_only and task.model.sample):
             raise
         return jobs.Asked(False)
-    with (context.scratch / EXPECTATION).open("wb") as file:
+    with (context.scratch / task.model.expectation_file).open("wb") as file:
         pickle.dump(found, file, protocol=5)
     if any(call.origin == "sample" for call in found.expected.calls):
         (context.scratch / HAS_SAMPLES).touch()
@@ -71,7 +72,7 @@ def expectation(
         return Expectation(expected, tolerance, {}, found.roundings.get(tolerance.arithmetic))
     with about(spec.display_name):
         constants = constant_inputs(model, spec.constants, spec.shapes)
-        samples = [*read_samples(spec.sample, model, inputs), *observed]
+        samples = [*samples_for(spec, model, inputs), *observed]
         expected = expect(
             model, path, inputs, constants, samples, outputs, runtimes, precision=spec.precision, with_edges=True
         )

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from tinygrad import Device
 
-from modelkiln.backends.tinygrad.constants import EXPECTATION
 from modelkiln.backends.tinygrad.internals.unpickle import unpickle
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.runtime.ports import variant_of
 from modelkiln.backends.tinygrad.runtime.runner import call, call_in_sequence
 from modelkiln.backends.tinygrad.worker.checks.edges import judge_edges
 from modelkiln.backends.tinygrad.worker.checks.expectation import Expectation, expectation
@@ -56,7 +56,7 @@ class Pickled:
 
 def check(subject: Subject, spec: ModelSpec, for_device: Path | None) -> list[Check]:
     """Check a model. What a device needs to do the same is stored beside the artifact `for_device`, if any."""
-    with (context.scratch / EXPECTATION).open("rb") as file:
+    with (context.scratch / spec.expectation_file).open("rb") as file:
         return _checks(subject, pickle.load(file), spec, "outputs", for_device)
 
 
@@ -89,7 +89,7 @@ def _checks(
             raise CheckFailed(f"the artifact returns {quoted(actual[0])}, not {quoted(sorted(wanted))}")
         run = subject.call
         passed: Check | str = ""
-        if spec.twin and (twin := _load_twin(spec.twin)):
+        if spec.twin and (twin := _load_twin(spec.twin, spec.variant)):
             passed = check_held(twin, run, actual, expectation, spec, spec.twin.runs_the_same_kernels)
         if isinstance(passed, str):
             plain = with_edges(_judged(actual, expectation, spec, name, rounding), run, expectation, spec, rounding)
@@ -101,18 +101,19 @@ def _checks(
         checks = [passed, *_accuracy(expected, actual, spec)]
     if for_device:
         measured = measured_outputs(expected, actual[0], spec.metric)
-        keep_for_the_device(StoredCalls(expected, expectation.tolerance, rounding(False), measured), for_device)
+        stored = StoredCalls(expected, expectation.tolerance, rounding(False), measured)
+        keep_for_the_device(stored, for_device, spec.variant_number)
     return checks
 
 
-def _load_twin(twin: jobs.Twin) -> "Twin | None":
+def _load_twin(twin: jobs.Twin, variant: str) -> "Twin | None":
     from modelkiln.backends.tinygrad.worker.checks.held import twin_of
 
     if twin.is_cross_built:
         from modelkiln.backends.tinygrad.internals.cross_cpu import use_host_kernels
 
         use_host_kernels(twin.file.parent)
-    return twin_of(loaded) if "exposed" in (loaded := unpickle(twin.file, None)) else None
+    return twin_of(loaded) if "exposed" in (loaded := dict(variant_of(unpickle(twin.file, None), variant))) else None
 
 
 def check_held(

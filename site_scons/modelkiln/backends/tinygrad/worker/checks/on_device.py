@@ -7,6 +7,7 @@ from tinygrad import Device
 from modelkiln.backends.tinygrad.constants import MACHINE_CODE
 from modelkiln.backends.tinygrad.internals.unpickle import unpickle
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.recipes.variants import merged_checks
 from modelkiln.backends.tinygrad.worker.checks import stored_calls
 from modelkiln.backends.tinygrad.worker.checks.model import Pickled, Subject, outputs_of
 from modelkiln.base.errors import CheckFailed
@@ -24,13 +25,16 @@ def find_adreno(task: jobs.FindAdreno) -> bool:
 
 def check_stored_calls(task: jobs.CheckStoredCalls) -> Check:
     target = "qcom" if task.device == "QCOM" else "cpu"
-    return judge_stored_calls(
-        Pickled(unpickle(task.artifact, None)), task.artifact, f"on the {task.device} device", target
-    )
+    loaded, where = unpickle(task.artifact, None), f"on the {task.device} device"
+    checks = {
+        name: [judge_stored_calls(Pickled(own), task.artifact, where, target, number)]
+        for number, (name, own) in enumerate(loaded.get("variants", {"": loaded}).items())
+    }
+    return merged_checks(checks)[0]
 
 
-def judge_stored_calls(subject: Subject, artifact: Path, where: str, target: str) -> Check:
-    stored = stored_calls.read(artifact)
+def judge_stored_calls(subject: Subject, artifact: Path, where: str, target: str, variant: int = 0) -> Check:
+    stored = stored_calls.read(artifact, variant)
     expected, actual = stored.expected, outputs_of(subject, stored.expected)
     verdict = judge(expected, actual, stored.tolerance, lambda _: stored.rounding, stored.measured)
     if failure := verdict.failure:

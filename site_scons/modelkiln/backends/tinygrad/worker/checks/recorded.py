@@ -9,6 +9,7 @@ from pathlib import Path
 
 from modelkiln.backends.tinygrad.recipes import jobs
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.worker.samples import samples_for
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError, about
 from modelkiln.base.files import sha256_bytes
@@ -24,7 +25,7 @@ from modelkiln.oracles.expected import expect, with_given_outputs, with_referenc
 from modelkiln.oracles.inputs import PortableGenerator, constant_inputs
 from modelkiln.oracles.recording import RECORD_AGAIN, Recording, Subject
 from modelkiln.oracles.rounding import measure
-from modelkiln.oracles.samples import Sample, read_samples
+from modelkiln.oracles.samples import Sample
 from modelkiln.oracles.tolerance import tolerance_for
 
 # The arithmetic that a target can have. One file serves both.
@@ -57,7 +58,7 @@ def record(task: jobs.RecordExpected) -> Json:
         measures = {kind: EdgeNoise(expected, model, path, constants, kind) for kind in kinds if expected.edges}
         expected = replace(expected, edges=[_with_noise(edge, measures) for edge in expected.edges])
         subject = _subject(model, path, shapes, constants)
-        recording.write(spec.expected, Recording(subject, expected, roundings), generator.draws)
+        recording.write(spec.expected, Recording(subject, expected, roundings), generator.draws, spec.variant_number)
     return {"oracle": expected.oracle, "calls": len(expected.calls), "state": expected.state}
 
 
@@ -72,7 +73,7 @@ def recording_for(model: Model, spec: ModelSpec) -> Recording:
     assert file is not None
     with about(spec.display_name):
         shapes, constants, samples = _options(model, spec)
-        found = recording.read(file)
+        found = recording.read(file, shapes)
         if cause := _mismatch(found, _subject(model, spec.source, shapes, constants), samples):
             raise KilnError(f"{display_path(file)} was recorded {cause}", RECORD_AGAIN)
         expected, names = found.expected, {port.name for port in model.graph.outputs}
@@ -88,7 +89,7 @@ def _options(model: Model, spec: ModelSpec) -> tuple[dict[str, tuple[int, ...]],
     """The normalized shapes, constants and sample."""
     shapes = model.passed_shapes(bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants)))
     constants = constant_inputs(model, spec.constants, spec.shapes)
-    return shapes, constants, read_samples(spec.sample, model, shapes)
+    return shapes, constants, samples_for(spec, model, shapes)
 
 
 def _subject(model: Model, path: Path, shapes: Mapping[str, tuple[int, ...]], constants: Arrays) -> Subject:

@@ -1,6 +1,7 @@
 """`<artifact>.calls.npz`: the oracle's calls and its rounding, so that a device can check a model with numpy alone."""
 
 import json
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +36,8 @@ class StoredCalls:
         return [call.outputs for call in self.expected.calls]
 
 
-def keep_for_the_device(stored: StoredCalls, artifact: Path) -> None:
+def keep_for_the_device(stored: StoredCalls, artifact: Path, variant: int = 0) -> None:
+    """A later variant is added to the file, in a folder of its own."""
     arrays, numbers = list[Array](), dict[int, int]()
 
     def listed(named: Arrays) -> Json:
@@ -48,12 +50,20 @@ def keep_for_the_device(stored: StoredCalls, artifact: Path) -> None:
     tolerance = {name: value for name, value in vars(stored.tolerance).items() if name != "may_flush"}
     index = {"version": VERSION, "tolerance": tolerance, **to_index(stored.expected, roundings, listed)}
     index |= {"measured": stored.measured} if stored.measured else {}
-    np.savez(f"{artifact}{STORED_CALLS}", *arrays, index=np.array(json.dumps(index)))
+    members = {"index": np.array(json.dumps(index)), **{f"arr_{n}": array for n, array in enumerate(arrays)}}
+    with zipfile.ZipFile(f"{artifact}{STORED_CALLS}", "a" if variant else "w") as archive:
+        for name, array in members.items():
+            with archive.open(f"{_folder(variant)}{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
-def read(artifact: Path) -> StoredCalls:
+def _folder(variant: int) -> str:
+    return f"{variant}/" if variant else ""
+
+
+def read(artifact: Path, variant: int = 0) -> StoredCalls:
     with np.load(f"{artifact}{STORED_CALLS}") as stored:
-        index, loaded = json.loads(str(stored["index"])), dict[int, Array]()
+        index, loaded = json.loads(str(stored[f"{_folder(variant)}index"])), dict[int, Array]()
         if index["version"] not in (1, VERSION):
             raise KilnError(
                 f"its {STORED_CALLS} file has version {index['version']}, not {VERSION}", "Upgrade modelkiln."
@@ -61,7 +71,11 @@ def read(artifact: Path) -> StoredCalls:
 
         def arrays(listed: Json) -> Arrays:
             loaded.update(
-                {n: stored[f"arr_{n}"].view(numpy_dtype(kind)) for n, kind in listed.values() if n not in loaded}
+                {
+                    n: stored[f"{_folder(variant)}arr_{n}"].view(numpy_dtype(kind))
+                    for n, kind in listed.values()
+                    if n not in loaded
+                }
             )
             return {name: loaded[n] for name, (n, _) in listed.items()}
 

@@ -5,13 +5,14 @@ import sys
 from dataclasses import replace
 
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.worker.samples import samples_for
 from modelkiln.base.errors import KilnError, about
 from modelkiln.base.files import sha256_file
 from modelkiln.core.job import Json
 from modelkiln.onnx.shapes import bind_shapes
 from modelkiln.oracles.camera import preprocessed
 from modelkiln.oracles.inputs import constant_inputs
-from modelkiln.oracles.samples import read_samples
+from modelkiln.oracles.samples import Sample
 from modelkiln.oracles.to_int8 import quantize
 
 
@@ -23,11 +24,14 @@ def calibrate(task: jobs.Quantize) -> Json:
                 "quantizing it to int8 needs onnx and onnxruntime",
                 f"Install them for {sys.executable}, or give a model that is already quantized",
             )
-        shapes = bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants))
-        constants = constant_inputs(model, spec.constants, spec.shapes)
-        samples = [
-            replace(each, inputs=preprocessed(model.cameras, each.inputs) | constants)
-            for each in read_samples(spec.sample, model, model.passed_shapes(shapes))
-        ]
+        samples = [sample for variant in spec.each_variant() for sample in _samples(variant)]
         nodes = quantize(model, spec.source, samples, task.destination)
     return {"quantized": nodes, "quantized_sha256": sha256_file(task.destination)}
+
+
+def _samples(spec: jobs.ModelSpec) -> list[Sample]:
+    model = spec.scan()
+    shapes = model.passed_shapes(bind_shapes(model.graph.inputs, spec.shapes, set(spec.constants)))
+    constants = constant_inputs(model, spec.constants, spec.shapes)
+    found = samples_for(spec, model, shapes)
+    return [replace(each, inputs=preprocessed(model.cameras, each.inputs) | constants) for each in found]

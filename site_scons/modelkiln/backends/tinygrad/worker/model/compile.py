@@ -9,6 +9,7 @@ from tinygrad import Device, Tensor, dtypes
 from modelkiln.backends.tinygrad.internals.buffers import to_tensor
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, uses
 from modelkiln.backends.tinygrad.internals.graphs import reads_any
+from modelkiln.backends.tinygrad.internals.launch import write_in_place
 from modelkiln.backends.tinygrad.internals.portable import capture, known_settings, runs_twice, wrapped
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.backends.tinygrad.worker.model.blame import naming_the_node
@@ -33,8 +34,12 @@ class _Stage(NamedTuple):
     temporaries: list[Tensor]
 
 
-def make(spec: ModelSpec) -> tuple[Json, Json]:
-    artifact, details = capture_model(program := Program(spec), spec.arithmetic)
+def make(spec: ModelSpec, layouts: dict[Any, Any] | None = None) -> tuple[Json, Json]:
+    """`layouts` is shared by a model's variants."""
+    program = Program(spec)
+    if compiler := getattr(program.frontend, "compiler", None):
+        compiler.layouts = layouts
+    artifact, details = capture_model(program, spec.arithmetic)
     details |= {"weight_bytes": program.model.weight_bytes, "precision": spec.arithmetic, **program.camera_details}
     ports = {"state": program.state, "counts_of": program.counts_of, "noise": dict(program.model.noise)}
     return artifact, details | {name: value for name, value in ports.items() if value}
@@ -53,7 +58,12 @@ def capture_model(program: Program, arithmetic: str = "fp32") -> tuple[Json, Jso
 
     def run(output_buffers: Mapping[str, Tensor], **_: Tensor) -> Tensor | None:
         for results, temporaries in stages or trace(program, inputs, program.successors):
-            written = [_stored(output_buffers[name], result) for name, result in results.items() if result.numel()]
+            in_place = _written_in_place(program, results, output_buffers, temporaries)
+            written = [
+                result if name in in_place else _stored(output_buffers[name], result)
+                for name, result in results.items()
+                if result.numel()
+            ]
             if written or temporaries:
                 Tensor.realize(*written, *temporaries)
         if not uses(CAPTURE) and not any(output.numel() for output in output_buffers.values()):
@@ -76,13 +86,24 @@ def capture_model(program: Program, arithmetic: str = "fp32") -> tuple[Json, Jso
     return artifact, report.details()
 
 
+def _written_in_place(
+    program: Program, results: Mapping[str, Tensor], outputs: Mapping[str, Tensor], temporaries: list[Tensor]
+) -> set[str]:
+    if not (emitted := program.last_call.emitted) or not uses(CAPTURE) or Device.DEFAULT != "CPU":
+        return set()
+    values = [traced.tensor for traced in emitted.values.values() if traced.has_tensor]
+    return write_in_place(results, outputs, [*temporaries, *values])
+
+
 def _stored(output: Tensor, result: Tensor) -> Tensor:
-    """8-bit floats are stored as bytes, which spares tinygrad's conversion there and back.
+    """8-bit floats, and a CPU's float16, are stored as integers, which spares tinygrad's conversion there and back.
 
     The portable path cannot do that: a TinyJit does not replay a write to a bitcast argument.
     """
-    if result.dtype.itemsize == 1 and result.is_floating_point() and uses(CAPTURE):
-        output, result = output.bitcast(dtypes.uint8), result.bitcast(dtypes.uint8)
+    is_half = result.dtype == dtypes.float16 and Device.DEFAULT == "CPU"
+    if (is_half or result.dtype.itemsize == 1) and result.is_floating_point() and uses(CAPTURE):
+        bits = dtypes.uint16 if is_half else dtypes.uint8
+        output, result = output.bitcast(bits), result.bitcast(bits)
     return output.assign(result)
 
 

@@ -1,0 +1,73 @@
+"""A loaded model with variants. Each call goes to the variant that has its inputs' shapes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln.backends.tinygrad.internals.buffers import Array
+from modelkiln.backends.tinygrad.internals.calls import Port
+from modelkiln.backends.tinygrad.runtime.binding import Binding
+from modelkiln.backends.tinygrad.runtime.forking import Turns
+from modelkiln.backends.tinygrad.runtime.ports import details_of_variant
+from modelkiln.base.errors import KilnError
+
+
+class Variants:
+    """Has the methods of a `Binding`. Variants share each state that has the same shape in them."""
+
+    def __init__(
+        self, path: Path, artifact: Mapping[Any, Any], details: Mapping[str, Any], carries_state: bool
+    ) -> None:
+        self._path, self._turns = path, Turns(artifact)
+        self.bindings = {
+            name: Binding(path, own, details_of_variant(details, name), carries_state, self._turns)
+            for name, own in artifact["variants"].items()
+        }
+        self._last = first = next(iter(self.bindings.values()))
+        self._varying = [n for n in first.inputs if len({each.inputs[n].shape for each in self.bindings.values()}) > 1]
+        # By a state's name and shape, the variant that holds its newest value.
+        self._holders: dict[tuple[str, tuple[int, ...]], Binding] = {}
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        return self._last.inputs
+
+    def call(self, arrays: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
+        with self._turns.lock:
+            chosen = self._choose(arrays)
+            keys = [(name, chosen.inputs[name].shape) for name in chosen.state]
+            others = {key[0]: holder for key in keys if (holder := self._holders.get(key, chosen)) is not chosen}
+            carried = {name: holder.read_state([name])[name] for name, holder in others.items() if name not in arrays}
+            outputs = chosen.call({**carried, **arrays}, threads)
+            self._holders.update(dict.fromkeys(keys, chosen))
+            self._last = chosen
+            return outputs
+
+    def read_state(self) -> dict[str, Array]:
+        with self._turns.lock:
+            return self._last.read_state()
+
+    def reset(self) -> None:
+        with self._turns.lock:
+            for binding in self.bindings.values():
+                binding.reset()
+
+    def _choose(self, arrays: Mapping[str, Any]) -> Binding:
+        """If only the state's shape tells some variants apart, the one of the last call goes on."""
+        given = {name: _shape_of(arrays[name]) for name in self._varying if name in arrays}
+        for binding in (self._last, *self.bindings.values()):
+            if all(binding.inputs[name].shape == shape for name, shape in given.items()):
+                return binding
+        known = (_described({name: each.inputs[name].shape for name in given}) for each in self.bindings.values())
+        fix = f"Its variants take: {'; '.join(dict.fromkeys(known))}."
+        raise KilnError(f"no variant takes {_described(given)}", fix, self._path)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape if hasattr(value, "shape") else np.asarray(value, object).shape)
+
+
+def _described(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return " with ".join(f'"{name}" {shape}' for name, shape in shapes.items())

@@ -1,0 +1,35 @@
+"""Capture a model once for each of its variants, on one set of weights."""
+
+from typing import Any
+
+from modelkiln.backends.tinygrad.internals import contract, portable
+from modelkiln.backends.tinygrad.internals.shared_weights import SharedWeights
+from modelkiln.backends.tinygrad.loader import captures_in
+from modelkiln.backends.tinygrad.recipes.admission import input_bytes
+from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.worker.model import compile
+from modelkiln.base.errors import KilnError
+from modelkiln.core.job import Json
+
+
+def make(spec: ModelSpec) -> tuple[Json, Json]:
+    """The first variant's dict and details, with those of all under "variants"."""
+    if not contract.uses(contract.LINKING):
+        fix = "Build one file for each shape, or use a tree of 2026."
+        raise KilnError("variants need internals that this tinygrad tree lacks", fix)
+    weights, layouts, made = SharedWeights(), dict[Any, Any](), dict[str, tuple[Json, Json]]()
+    # The largest variant chooses how each weight is laid out.
+    for variant in sorted(spec.each_variant(), key=lambda each: -input_bytes(each.scan(), each.shapes, each.constants)):
+        made[variant.variant] = compile.make(variant, layouts)
+        for capture in captures_in(made[variant.variant][0]).values():
+            if not contract.uses(contract.CAPTURE):
+                portable.drop_scratch(capture)
+            weights.share(capture)
+    if len({repr(artifact["input_specs"]) for artifact, _ in made.values()}) < len(made):
+        raise KilnError("two of its variants have inputs of the same shapes", "Vary only the sizes of live inputs.")
+    artifact, details = made[spec.variant]
+    listed = {
+        name: {key: made[name][1][key] for key in ("state", "counts_of") if key in made[name][1]}
+        for name in spec.variants
+    }
+    return {**artifact, "variants": {name: made[name][0] for name in spec.variants}}, {**details, "variants": listed}
