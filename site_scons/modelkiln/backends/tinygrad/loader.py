@@ -544,9 +544,12 @@ def watch(artifact: dict[Any, Any], deadline: float) -> None:
             Device[device].synchronize()
 
     def visit(value: Any) -> Any:
-        if callable(value) and captures_in(value):
+        if isinstance(value, functools.partial) and any(isinstance(each, Mapping) for each in value.args[:1]):
+            visit(value.args[0])  # it only chooses among a model's variants
+            return value
+        if callable(value) and captures_in(value) and not isinstance(value, Watched):
             return Watched(value, deadline, finish)
-        if not captures_in(value):
+        if callable(value) or not captures_in(value):
             return value
         if isinstance(value, MutableMapping):
             value.update({key: visit(item) for key, item in value.items()})

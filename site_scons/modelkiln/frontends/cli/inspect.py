@@ -60,6 +60,8 @@ def _rows(receipt: Receipt) -> Iterator[tuple[str, str]]:
         for port in ports if isinstance(ports, list) else ():
             yield side, " ".join(str(value) for value in port.values()) if isinstance(port, dict) else str(port)
     with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # details may hold anything
+        for name, own in details.get("variants", {}).items():
+            yield "variant", f"{name}: " + ", ".join(f"{port['name']} {port['shape']}" for port in own["inputs"])
         yield from (("frame", _describe_frame(name, each)) for name, each in details["preprocess"].items())
     for tag in ("option", "setting", "hardware", "toolchain", "library"):
         if facts := receipt.key.tagged(tag):

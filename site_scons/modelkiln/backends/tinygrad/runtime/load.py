@@ -1,10 +1,12 @@
 """`modelkiln.load`. It imports tinygrad into the caller's process."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,11 +42,14 @@ def load(path: str | os.PathLike[str], /, *, deadline: float | None = None, veri
     artifact, details, _ = load_unguarded(Path(path), deadline, verify)
     if is_callable_by_name(artifact):
         from modelkiln.backends.tinygrad.runtime.guard import Guarded
+        from modelkiln.backends.tinygrad.runtime.variants import run_variant
 
         variants, name = artifact["variants"] if has_variants(artifact) else {}, display_path(Path(path))
         for variant, own in variants.items():
             own["run"] = Guarded(own, details_of_variant(details, variant), name)
-        artifact["run"] = next(iter(variants.values()))["run"] if variants else Guarded(artifact, details, name)
+        artifact["run"] = (
+            functools.partial(run_variant, Path(path), variants) if variants else Guarded(artifact, details, name)
+        )
     return artifact
 
 
@@ -61,7 +66,7 @@ def is_callable_by_name(artifact: Any) -> bool:
     return isinstance(artifact, dict) and callable(artifact.get("run")) and "input_specs" in artifact
 
 
-def has_variants(artifact: dict[Any, Any]) -> bool:
+def has_variants(artifact: Mapping[Any, Any]) -> bool:
     """A script's own pickle may use that key for something else."""
     variants = artifact.get("variants")
     return isinstance(variants, dict) and bool(variants) and all(map(is_callable_by_name, variants.values()))

@@ -1,6 +1,6 @@
 """A loaded model with variants. Each call goes to the variant that has its inputs' shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from modelkiln.backends.tinygrad.runtime.binding import Binding
 from modelkiln.backends.tinygrad.runtime.forking import Turns
 from modelkiln.backends.tinygrad.runtime.ports import details_of_variant
 from modelkiln.base.errors import KilnError
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Variants:
@@ -56,18 +58,32 @@ class Variants:
 
     def _choose(self, arrays: Mapping[str, Any]) -> Binding:
         """If only the state's shape tells some variants apart, the one of the last call goes on."""
-        given = {name: _shape_of(arrays[name]) for name in self._varying if name in arrays}
-        for binding in (self._last, *self.bindings.values()):
-            if all(binding.inputs[name].shape == shape for name, shape in given.items()):
-                return binding
-        known = (_described({name: each.inputs[name].shape for name in given}) for each in self.bindings.values())
-        fix = f"Its variants take: {'; '.join(dict.fromkeys(known))}."
-        raise KilnError(f"no variant takes {_described(given)}", fix, self._path)
+        bindings = [self._last, *self.bindings.values()]
+        taken = [{name: each.inputs[name].shape for name in self._varying} for each in bindings]
+        return bindings[_chosen(arrays, taken, self._path)]
+
+
+def run_variant(path: Path, variants: Mapping[str, Any], /, **tensors: Any) -> Any:
+    """The `run` of a loaded model with variants."""
+    listed = list(variants.values())
+    taken = [{name: tuple(spec[0]) for name, spec in own["input_specs"].items()} for own in listed]
+    return listed[_chosen(tensors, taken, path)]["run"](**tensors)
+
+
+def _chosen(inputs: Mapping[str, Any], taken: Sequence[Shapes], path: Path) -> int:
+    """The place in `taken` of the first shapes that the inputs have."""
+    given = {name: _shape_of(inputs[name]) for name in taken[0] if name in inputs}
+    for place, shapes in enumerate(taken):
+        if given.items() <= shapes.items():
+            return place
+    known = sorted({tuple(shapes[name] for name in given) for shapes in taken})
+    listed = "; ".join(_described(dict(zip(given, each, strict=True))) for each in known)
+    raise KilnError(f"no variant takes {_described(given)}", f"Its variants take: {listed}.", path)
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape if hasattr(value, "shape") else np.asarray(value, object).shape)
 
 
-def _described(shapes: Mapping[str, tuple[int, ...]]) -> str:
+def _described(shapes: Shapes) -> str:
     return " with ".join(f'"{name}" {shape}' for name, shape in shapes.items())

@@ -18,6 +18,7 @@ from modelkiln.backends.tinygrad.internals.signatures import Replay, every_captu
 from modelkiln.backends.tinygrad.internals.unpickle import as_artifact, contents_of
 from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes import jobs
+from modelkiln.backends.tinygrad.runtime.load import has_variants
 from modelkiln.backends.tinygrad.runtime.ports import frames_wanted
 from modelkiln.backends.tinygrad.runtime.runner import conform, input_tensors
 from modelkiln.backends.tinygrad.runtime.threads import Team
@@ -75,7 +76,7 @@ def load_timed(artifact: Path) -> tuple[dict[Any, Any], float]:
 def callable_entries(loaded: Mapping[Any, Any], captures: Json | None) -> tuple[dict[str, Entry], list[str]]:
     """Each capture by name, and words for each that cannot be called. `captures` has the specs of a fused file's."""
     entries: dict[str, Entry] = {"run": loaded} if "run" in loaded and "input_specs" in loaded else {}
-    entries = loaded["variants"] if entries and "variants" in loaded else entries
+    entries = loaded["variants"] if entries and has_variants(loaded) else entries
     if captures:
         named = {key if isinstance(key, str) else repr(key): entry for key, entry in loaded.items()}
         entries = {name: {**specs, "run": named[name]} for name, specs in captures.items()}

@@ -221,6 +221,8 @@ def _judged(
 
 
 def _accuracy(expected: Expected, actual: list[Arrays], spec: ModelSpec) -> list[Check]:
+    if spec.variants and spec.sample and all(call.origin != "sample" for call in expected.calls):
+        return []  # the samples have other variants' shapes
     checks = accuracy(expected, actual, spec.metric)
     if checks and checks[0].status == "failed":
         raise CheckFailed(

@@ -11,9 +11,17 @@ from modelkiln.backends.tinygrad.worker.model import compile
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 
+# The pickle's own `run`, which needs no module of ours. An expression can raise only through a generator.
+_CHOOSE = """lambda variants, /, **given: next(
+    (own["run"] for own in variants.values()
+     if all(tuple(given[name].shape) == tuple(spec[0]) for name, spec in own["input_specs"].items() if name in given)),
+    lambda **_: (_ for _ in ()).throw(ValueError("no variant takes these shapes. Its variants take: " + "; ".join(
+        str({name: spec[0] for name, spec in own["input_specs"].items()}) for own in variants.values()))),
+)(**given)"""
+
 
 def make(spec: ModelSpec) -> tuple[Json, Json]:
-    """The first variant's dict and details, with those of all under "variants"."""
+    """The first variant's dict and details, with those of all under "variants", and a `run` that chooses."""
     if not contract.uses(contract.LINKING):
         fix = "Build one file for each shape, or use a tree of 2026."
         raise KilnError("variants need internals that this tinygrad tree lacks", fix)
@@ -32,4 +40,6 @@ def make(spec: ModelSpec) -> tuple[Json, Json]:
         name: {key: made[name][1][key] for key in ("state", "counts_of") if key in made[name][1]}
         for name in spec.variants
     }
-    return {**artifact, "variants": {name: made[name][0] for name in spec.variants}}, {**details, "variants": listed}
+    variants = {name: made[name][0] for name in spec.variants}
+    whole = {**artifact, "run": portable.wrapped(_CHOOSE, variants), "variants": variants}
+    return whole, {**details, "variants": listed}
