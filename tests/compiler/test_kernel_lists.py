@@ -17,11 +17,11 @@ LISTS = {
     ("resnet18", "cuda"): "20 conv, 1 matmul, 1 max_pool, 1 mean",
     ("minilm", "avx2"): "13 layer_norm, 48 matmul, 6 softmax",
     ("minilm", "cuda"): "6 attention, 13 layer_norm, 24 matmul",
-    ("driving", "avx2"): "4 conv, 2 depthwise, 1 layer_norm, 7 matmul, 1 mean, 1 softmax",
+    ("driving", "avx2"): "4 conv, 12 convert, 2 depthwise, 1 layer_norm, 7 matmul, 1 mean, 1 softmax",
     ("driving", "cuda"): "1 attention, 4 conv, 2 depthwise, 1 layer_norm, 5 matmul, 1 mean",
-    ("monitoring", "avx2"): "2 conv, 1 depthwise, 1 layer_norm, 3 matmul, 1 mean",
+    ("monitoring", "avx2"): "2 conv, 12 convert, 1 depthwise, 1 layer_norm, 3 matmul, 1 mean",
     ("monitoring", "cuda"): "2 conv, 1 depthwise, 1 fold, 1 layer_norm, 3 matmul, 2 mean",
-    ("vision", "avx2"): "5 conv, 3 depthwise, 5 matmul, 2 mean",
+    ("vision", "avx2"): "5 conv, 17 convert, 3 depthwise, 5 matmul, 2 mean, 1 tanhgelu",
     ("vision", "cuda"): "5 conv, 3 depthwise, 1 elementwise, 5 matmul, 2 mean",
 }
 

@@ -97,6 +97,7 @@ def fields_of(kind, folder):
             "outputs": one_of((), ("y",), ("z", "y")),
             "state": one_of({}, {"h": "y"}, {"x": "y"}),
             "reshape": st.booleans(),
+            "variants": one_of({}, {"n": (1, 2)}, {"n": (1, 3)}),
             "random_inputs": st.booleans(),
             "preprocess": st.dictionaries(st.just("x"), cameras),
         },

@@ -103,7 +103,12 @@ BAD = {
     "named_dim": (relu("batch"), ['input "x"', 'dimension 0 ("batch")', 'shapes={"x": (1, 3)}', "--shape x=1x3"]),
     "minus_one_dim": (relu(-1), ['input "x"', "dimension 0", "shapes=", "--shape"]),
     "slice_of_unknown_length": (
-        model("(float[8] x, int64[1] start) => (float[n] y) { y = Slice(x, start, end) }", end=[8]),
+        model(
+            "(float[8] x, int64[1] start) => (float[n] y) { y = Slice(x, start, end, axis, two) }",
+            end=[8],
+            axis=[0],
+            two=[2],
+        ),
         ['input "start"', 'constants={"start"', "--constant start="],
     ),
     "slices_other_global": (linear(properties=pickled_slices({"plan": range(12)})), ["builtins.range", "only slice"]),

@@ -26,7 +26,7 @@ def test_small_weights_share_one_aligned_buffer():
     (pooled,) = link.pool_weights(Schedule([step(out, weight(b"abc"), large, weight(b"de"))])).steps
     first, a, second, b = pooled.arguments
     assert (first.buffer, second.buffer, a.buffer, b.offset) == (out, large, b.buffer, 64)
-    assert bytes(a.buffer.contents()) == b"abc".ljust(64, b"\0") + b"de".ljust(64, b"\0")
+    assert b"".join(a.buffer.pieces()) == b"abc".ljust(64, b"\0") + b"de".ljust(64, b"\0")
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -77,9 +77,9 @@ def test_noise_of_a_varying_size_is_refused(cli):
 
 
 def test_an_operator_that_would_read_the_padding_is_refused(cli):
-    text = "(float[8] x) => (float[a,b] y) { nz = NonZero(x) f = Cast<to=1>(nz) y = LpNormalization(f) }"
+    text = "(float[8] x) => (float[a,b] y) { nz = NonZero(x) f = Cast<to=1>(nz) y = Trilu(f) }"
     save("m.onnx", text)
-    assert "(LpNormalization) reads a value whose size" in cli("model", "m.onnx", "m.pkl", fails=True).err
+    assert "(Trilu) reads a value whose size" in cli("model", "m.onnx", "m.pkl", fails=True).err
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param([TENSOR_FORMS], marks=pytest.mark.slow)])

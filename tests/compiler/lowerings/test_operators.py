@@ -1,9 +1,11 @@
 """Forms of operators that exporters write and ONNX's conformance suite lacks, each against onnxruntime."""
 
+import platform
 import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import modelkiln
@@ -13,7 +15,8 @@ from modelkiln.compiler.lowerings import LOWERINGS
 from modelkiln.onnx import operators
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.runtimes import OnnxRuntime
-from tests.onnx_models import assert_same, floats, model
+from tests.onnx_models import assert_same, floats, model, oracle, save
+from tests.support import need
 
 EDGES = np.float32([0, -0.0, 0.49999997, 0.5, 1.5, 2.5, -2.5, 1e-6, -20, 100, -100, 8388609, 1e30, -1e30])
 LENGTHS = np.int32([4, 2])
@@ -21,7 +24,7 @@ LENGTHS = np.int32([4, 2])
 
 def case(body, opset=17, tolerance=1e-4, weights=None, **inputs):
     """The outputs are the names that start with y."""
-    return body.replace("ms.", "com.microsoft."), opset, tolerance, weights or {}, inputs
+    return body.replace("ms.", "com.microsoft.").replace("ml.", "ai.onnx.ml."), opset, tolerance, weights or {}, inputs
 
 
 def recurrent(gates, directions=2):
@@ -171,6 +174,36 @@ CASES = {
         "y = ms.MatMulNBits<K=32, N=3, block_size=16, bits=4>(x, w, s)",
         weights={"w": steps(3, 2, 8), "s": floats(6)}, x=floats(2, 32),
     ),
+    "a 4-bit embedding": case(
+        "e = ms.GatherBlockQuantized<bits=4, block_size=16>(w, n, s, z) y = Add(e, x)",
+        weights={"w": steps(7, 16), "s": floats(7, 2), "z": steps(7, 1)}, n=np.array([[6, 0, -1]]), x=floats(32),
+    ),
+    "skl2onnx's features": case(
+        """y = ml.Imputer<imputed_value_floats=[1.0, 2.0], replaced_value_float=0.0>(x)
+        h = ml.OneHotEncoder<cats_int64s=[1, 4, 7]>(n) y1 = MatMul(x, h)
+        y2 = ml.FeatureVectorizer<inputdimensions=[2, 2]>(x, y)
+        y3 = ml.SVMRegressor<kernel_type="RBF", kernel_params=[0.5, 0.0, 3.0], n_supports=2, rho=[0.1],
+            support_vectors=[0.1, 0.2, -1.0, 0.4], coefficients=[1.0, -2.0]>(x)
+        y4 = ml.TreeEnsembleRegressor<n_targets=1, nodes_treeids=[0, 0, 0, 0, 0], nodes_nodeids=[0, 1, 2, 3, 4],
+            nodes_modes=["BRANCH_LEQ", "LEAF", "BRANCH_GT", "LEAF", "LEAF"], nodes_featureids=[0, 0, 1, 0, 0],
+            nodes_values=[0.0, 0.0, 0.5, 0.0, 0.0], nodes_truenodeids=[1, 0, 3, 0, 0],
+            nodes_falsenodeids=[2, 0, 4, 0, 0], target_treeids=[0, 0, 0], target_nodeids=[1, 3, 4],
+            target_ids=[0, 0, 0], target_weights=[1.0, 2.0, 3.0]>(x)""",
+        x=np.float32([[0, 1], [1, 0.5], [2, 3], [-1, 0]]), n=np.array([4, 2]),
+    ),
+    "large rows and planes, which have kernels of their own": case(
+        """y = CumSum<reverse=1, exclusive=1>(x, two) y1 = LogSoftmax(x) y2 = ReduceMax<axes=[2,3]>(x)
+        y3 = InstanceNormalization(x, s, s) y4 = Pad<mode="reflect">(x, pads) y5 = Resize(x, "", scales)
+        y6, y7 = TopK(x, all) y8 = MaxPool<kernel_shape=[3,3], strides=[2,2]>(x)""",
+        weights={"two": 2, "all": [40], "s": floats(4), "pads": [0, 0, 1, 2, 0, 0, 3, 0],
+                 "scales": np.float32([1, 1, 2, 1.5])},
+        x=floats(1, 4, 33, 40),
+    ),
+    "a large DeformConv and Col2Im": case(
+        "y = DeformConv<pads=[1,1,1,1]>(x, w, offsets) y1 = Col2Im<pads=[1,1,1,1]>(columns, size, block)",
+        opset=19, weights={"w": floats(5, 8, 3, 3), "size": [24, 23], "block": [3, 3]},
+        x=floats(1, 8, 24, 23), offsets=floats(1, 18, 24, 23) * 3, columns=floats(1, 9, 24 * 23),
+    ),
     "a quantized LSTM": case(
         'y = ms.DynamicQuantizeLSTM<hidden_size=3>(x, w, r, "", "", "", "", "", s, z, s, z)',
         tolerance=2e-2,
@@ -200,3 +233,21 @@ def test_the_preflight_knows_every_operator_that_the_trace_does():
     have_code = {*LOWERINGS, *structure.HANDLERS, *control.HANDLERS, *padded, "CastLike"}
     listed = {kind for kind, operator in operators.OPERATORS.items() if operator.support == "lowered"}
     assert {kind for kind in have_code if not kind.startswith("modelkiln.")} == listed
+
+
+def test_a_zip_map_becomes_its_tensor(cli):
+    text = """(float[2,3] x) => (seq(map(int64, float)) y) {
+        p = Softmax(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[5, 6, 7]>(p)
+    }"""
+    assert ", verified" in cli("model", save("m.onnx", text), "m.pkl").out
+    rows = oracle("m.onnx", {"x": floats(2, 3)})["y"]
+    assert_same(modelkiln.run("m.pkl", x=floats(2, 3)), {"y": np.float32([[*row.values()] for row in rows])})
+
+
+def test_a_file_optimized_for_one_processor_is_refused_with_the_setting(cli):
+    need(platform.machine() == "x86_64", "onnxruntime changes the layout only on x86")
+    save("plain.onnx", "(float[1,16,8,8] x) => (float[1,16,6,6] y) { y = Conv(x, w) }", w=floats(16, 16, 3, 3))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "m.onnx", 3
+    onnxruntime.InferenceSession("plain.onnx", options)
+    assert "ORT_ENABLE_BASIC" in cli("model", "m.onnx", "m.pkl", fails=True).err

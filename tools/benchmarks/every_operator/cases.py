@@ -53,6 +53,13 @@ class Case:
 
 
 CASES: dict[str, Case] = {}
+# These are resolved during the build, or only run other nodes.
+UNTIMED = {
+    "BlackmanWindow", "ConcatFromSequence", "ConstantOfShape", "EyeLike", "HammingWindow", "HannWindow", "If", "Loop",
+    "MelWeightMatrix", "Optional", "OptionalGetElement", "OptionalHasElement", "Range", "Scan", "SequenceAt",
+    "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "Shape", "Size",
+    "SplitToSequence",
+}  # fmt: skip
 
 
 def case(names: str, *operands: Any, outputs: int = 1, opset: int = 22, form: str = "", **attributes: Any) -> None:
@@ -102,6 +109,7 @@ def _elementwise() -> None:
     case("Clip", x, np.float32(0), np.float32(6))
     case("Cast", x, to=onnx.TensorProto.FLOAT16)
     case("Cast", x, to=onnx.TensorProto.INT32, form="int32")
+    case("BitCast", x, to=onnx.TensorProto.INT32, opset=26)
     case("CastLike", integers(256, *IMAGES, dtype="uint8"), np.float32(0))
     case("Where", flags(*IMAGES), x, floats(*IMAGES))
     case("And Or Xor", flags(*IMAGES), flags(*IMAGES))
@@ -317,6 +325,31 @@ def _classical() -> None:
     case("ml.TreeEnsembleRegressor", x, n_targets=1, **nodes, **targets)
     votes = {f"class_{name}": each for name, each in (leaves | {"ids": (tree % 3).tolist()}).items()}
     case("ml.TreeEnsembleClassifier", x, classlabels_int64s=[0, 1, 2], outputs=2, **nodes, **votes)
+    case("ml.TreeEnsemble", x, n_targets=1, **_in_tensors(100, 8, 64))
+    grams: dict[str, Any] = {"ngram_counts": [0, 100], "ngram_indexes": list(range(500))}
+    grams["pool_int64s"] = [*range(100), *(word for pair in range(400) for word in divmod(pair, 20))]
+    lengths: dict[str, Any] = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 0}
+    case("TfIdfVectorizer", integers(100, 16, 128), mode="TF", **grams, **lengths)
+
+
+def _in_tensors(trees: int, depth: int, features: int) -> dict[str, Any]:
+    """Full trees as `TreeEnsemble` lists them, with the leaves apart from the branches."""
+    branches = 2**depth - 1
+    tree, node = np.divmod(np.arange(trees * branches), branches)
+    attributes = {
+        "tree_roots": list(range(0, len(node), branches)),
+        "nodes_featureids": between(0, features, len(node), dtype="int64").tolist(),
+        "nodes_modes": numpy_helper.from_array(np.zeros(len(node), np.uint8)),
+        "nodes_splits": numpy_helper.from_array(weights(len(node), gain=1)),
+        "leaf_targetids": [0] * (trees << depth),
+        "leaf_weights": numpy_helper.from_array(weights(trees << depth)),
+    }
+    for side, child in (("true", 2 * node + 1), ("false", 2 * node + 2)):
+        is_leaf = child >= branches
+        attributes[f"nodes_{side}leafs"] = is_leaf.astype(int).tolist()
+        places = np.where(is_leaf, (tree << depth) + child - branches, tree * branches + child)
+        attributes[f"nodes_{side}nodeids"] = places.tolist()
+    return attributes
 
 
 for _add_cases in (_elementwise, _reductions, _movement, _sampling, _layers, _quantized, _classical):

@@ -34,8 +34,9 @@ class CpuBuilder(KernelBuilder):
 
     def convert(self, x: Value, dtype: str) -> Value:
         """Our kernel converts a large tensor in the order in which it lies."""
-        is_large = x.is_live and x.size >= LARGE
-        if {x.dtype, dtype} != {"float16", "float32"} or not is_large or not self._machine.has_float16:
+        # tinygrad would fuse a widening with what computes its input.
+        pays = x.is_live and x.size >= LARGE and (dtype == "float16" or view_of(x).is_base_in_memory)
+        if {x.dtype, dtype} != {"float16", "float32"} or not pays or not self._machine.has_float16:
             return super().convert(x, dtype)
         base, moves = (view := view_of(x)).base, view.moves
         result = self.kernel(functions.convert(base.shape, base.size, base.dtype, dtype), base)

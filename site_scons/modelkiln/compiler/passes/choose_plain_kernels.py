@@ -59,7 +59,7 @@ def _cast(node: Node) -> list[Node] | None:
 
 def _in_float32(node: Node) -> list[Node] | None:
     """tinygrad converts float16 with integer arithmetic. Rounding a float32 result again gives the same bits."""
-    if node.output.dtype != "float16":
+    if node.output.dtype != "float16" or not all(_has_a_buffer(x) for x in node.inputs if x.is_live):
         return None
     builder = Builder(node)
 
@@ -72,6 +72,12 @@ def _in_float32(node: Node) -> list[Node] | None:
     result = builder.add(node.kind, [*map(widened, node.inputs)], node.output.shape)
     result.is_channels_last = node.output.is_channels_last
     return [*builder.nodes, *_elementwise(replace(node, kind="Cast", inputs=[result]), "cast")]
+
+
+def _has_a_buffer(x: Value) -> bool:
+    """If it has none, tinygrad fuses a cheap reader with what computes it."""
+    source = view_of(x).base.producer
+    return not source or bool(source.implementation)
 
 
 def _is_in_rows(x: Value, width: int = _SHORTEST_ROW) -> bool:
@@ -127,9 +133,7 @@ def _resize(node: Node) -> list[Node] | None:
 
 
 def _picking(node: Node, tables: list[Array], fill: Value | None) -> list[Node] | None:
-    """Only for an input that has a buffer in any case. tinygrad would fuse the picking with what computes it."""
-    source = view_of(x := node.inputs[0]).base.producer
-    if not _is_in_rows(x, len(tables[1])) or (source and not source.implementation):
+    if not _is_in_rows(x := node.inputs[0], len(tables[1])) or not _has_a_buffer(x):
         return None
     indices = [Value.of_array(table.astype(np.int32)) for table in tables]
     return _chosen(node, "pick", [x, *indices, fill or Value.of_array(np.zeros(1, np.float32))])

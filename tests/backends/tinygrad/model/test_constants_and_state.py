@@ -34,8 +34,8 @@ def test_a_constant_chooses_a_branch(rate, cli, tmp_path):
         ("float[2] n", 'y = Resize(x, "", n)', [1, 2]),
         (
             "int64 n",
-            'y = Loop(n, "", x) <body = b (int64 i, bool c, float[2,3] s) => (bool d, float[2,3] t) '
-            "{ d = Identity(c) t = Add(s, x) }>",
+            'y = Loop(n, "", x) <body = b (int64 i, bool c, float[a,3] s) => (bool d, float[b,3] t) '
+            "{ d = Identity(c) t = Concat<axis=0>(s, x) }>",
             3,
         ),
     ],

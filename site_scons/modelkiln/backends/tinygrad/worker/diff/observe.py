@@ -17,6 +17,7 @@ from modelkiln.backends.tinygrad.internals.signatures import Replay
 from modelkiln.backends.tinygrad.loader import captures_in
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
 from modelkiln.backends.tinygrad.runtime import runner
+from modelkiln.backends.tinygrad.runtime.load import has_variants
 from modelkiln.backends.tinygrad.runtime.ports import successors
 from modelkiln.backends.tinygrad.worker import timing
 from modelkiln.backends.tinygrad.worker.diff import data
@@ -177,8 +178,10 @@ def _median_ms(calls: list[tuple[Any, dict[str, Any]]], seconds: float) -> float
 def _contents(loaded: Mapping[Any, Any], entries: Mapping[str, Any], uncallable: list[str]) -> Observed:
     """What is known of a file before it runs."""
     rest = {key: value for key, value in loaded.items() if all(value is not e["run"] for e in entries.values())}
+    is_model = entries.get("run") is loaded or has_variants(loaded)
+    rest = {key: value for key, value in rest.items() if not is_model or key not in ("run", "variants")}
     metadata, values = _metadata(loaded) | data.slices_property(loaded), dict(data.flattened(rest) if rest else ())
-    if entries.get("run") is loaded:  # a model or a warp, whose ports are compared as it runs
+    if is_model:  # a model or a warp, whose ports are compared as it runs
         values = {name: value for name, value in values.items() if not name.startswith(_PORT_DESCRIPTIONS)}
     if has_capture := bool(captures_in(loaded)):  # leave out what `metadata` already reports
         reported = ("metadata.metadata", *(["metadata.output_slices."] if "output_slices" in metadata else []))

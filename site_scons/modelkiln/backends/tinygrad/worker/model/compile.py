@@ -96,14 +96,12 @@ def _written_in_place(
 
 
 def _stored(output: Tensor, result: Tensor) -> Tensor:
-    """8-bit floats, and a CPU's float16, are stored as integers, which spares tinygrad's conversion there and back.
+    """8-bit floats are stored as bytes, which spares tinygrad's conversion there and back.
 
     The portable path cannot do that: a TinyJit does not replay a write to a bitcast argument.
     """
-    is_half = result.dtype == dtypes.float16 and Device.DEFAULT == "CPU"
-    if (is_half or result.dtype.itemsize == 1) and result.is_floating_point() and uses(CAPTURE):
-        bits = dtypes.uint16 if is_half else dtypes.uint8
-        output, result = output.bitcast(bits), result.bitcast(bits)
+    if result.dtype.itemsize == 1 and result.is_floating_point() and uses(CAPTURE):
+        output, result = output.bitcast(dtypes.uint8), result.bitcast(dtypes.uint8)
     return output.assign(result)
 
 
