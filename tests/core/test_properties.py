@@ -115,6 +115,8 @@ def test_any_changed_field_changes_the_key(kind, files, session):
     def key(fields):
         if fields.get("reference") or fields.get("metric"):  # these come together, with a data set
             fields = {"reference": files / "a.onnx", "metric": ("top1>=0.5",), "sample": files / "a.npz", **fields}
+        if fields.get("variants"):  # they give the same dimension
+            fields = {**fields, "shapes": {}}
         try:
             recipe = kind(output=files / "out.pkl", **fields)
             return base_key(recipe, recipe.resolve(session), session)
@@ -130,6 +132,7 @@ def test_any_changed_field_changes_the_key(kind, files, session):
             first, second = data.draw(st.lists(values, min_size=2, max_size=2, unique_by=repr), label=name)
             if (
                 first != second
+                and not (name == "shapes" and fields.get("variants"))
                 and (before := key({**fields, name: first}))
                 and (after := key({**fields, name: second}))
             ):

@@ -56,10 +56,10 @@ def gather_block_quantized(
 @lowers("DequantizePacked")
 def dequantize_packed(x: Tensor, *, format: str, shape: Ints, output_dtype: int = 1) -> Tensor:
     """A block has a scale, in some formats an offset and fifth bits, and then its codes."""
-    if (name := format.removeprefix("gguf:")) not in _BLOCK_BYTES:
-        raise NotImplementedError(f"its format is not one of GGUF's {', '.join(_BLOCK_BYTES)}")
     if not x.numel():
         return tensors.filled(shape, 0, dtype_name(output_dtype))
+    if (name := format.removeprefix("gguf:")) not in _BLOCK_BYTES:
+        raise NotImplementedError(f"its format is not one of GGUF's {', '.join(_BLOCK_BYTES)}")
     blocks = x.reshape(-1, _BLOCK_BYTES[name])
 
     def half(at: int) -> Tensor:

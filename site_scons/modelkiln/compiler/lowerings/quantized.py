@@ -52,6 +52,8 @@ def quantize(
     dtype = dtype_name(output_dtype) if output_dtype else "uint8" if zero is None else site.dtypes[2] or ""
     steps = quotient(x.float(), _spread(scale.float(), x, axis, block_size))
     steps = convert(steps, dtype_name(precision) if precision else tensors.dtype_of(scale)).float()
+    if dtype == "float4_e2m1fn" and zero is not None:  # an 8-bit float's zero point is ignored
+        steps = steps + _spread(zero, x, axis, block_size)
     if is_float(dtype):
         return convert(steps, dtype, bool(saturate))
     return saturated(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
