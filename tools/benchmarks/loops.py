@@ -27,8 +27,13 @@ def inputs_for(artifact: Path) -> dict[str, Any]:
     """A sequence has small token numbers and its full length."""
     ports, random = modelkiln.Session(artifact).inputs, np.random.default_rng(0)
     steps = max(shape[-1] for shape, _ in ports.values())
-    draws = {1: lambda shape: np.full(shape, steps), 2: lambda shape: random.integers(1, 10, shape)}
-    return {name: draws.get(len(shape), random.standard_normal)(shape).astype(t) for name, (shape, t) in ports.items()}
+
+    def drawn(shape: tuple[int, ...]) -> Any:
+        if len(shape) == 1:
+            return np.full(shape, steps)
+        return random.integers(1, 10, shape) if len(shape) == 2 else random.standard_normal(shape)
+
+    return {name: drawn(shape).astype(dtype) for name, (shape, dtype) in ports.items()}
 
 
 def row(subject: Subject, folder: Path) -> str:

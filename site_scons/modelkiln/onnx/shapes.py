@@ -36,7 +36,9 @@ def bind_shapes(inputs: Sequence[Port], shapes: Shapes, frozen: Collection[str] 
             raise KilnError(f'dimension "{name}" takes one size, not {shape}')
         else:
             named = f"; the named dimensions are: {quoted(dimensions)}" if dimensions else ""
-            raise KilnError(f'shapes names "{name}", which is not an input', f"The inputs are: {quoted(ports)}{named}")
+            raise KilnError(
+                f'a size is given for "{name}", which is not an input', f"The inputs are: {quoted(ports)}{named}"
+            )
     # Exporters reuse a name for dimensions that may differ, so a name passes on a size only when it has just one.
     seen: dict[str, set[int]] = {}
     for name, shape in by_input.items():

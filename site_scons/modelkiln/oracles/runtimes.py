@@ -298,9 +298,9 @@ def _relocated(graph: bytes, model: Model, path: Path, scratch: Path) -> bytes:
 
 def _threads(model: Model) -> int:
     """onnxruntime's number of threads. It changes the last digits of sums, so it must not depend on `-j`."""
-    # Each thread of a quantized LSTM would round its own rows.
-    has_quantized_lstm = any(node.op == "DynamicQuantizeLSTM" for node in model.walk())
-    return 1 if has_quantized_lstm else min(os.cpu_count() or 1, _MOST_THREADS)
+    # Each thread of a quantized LSTM would round its own rows, and the order of a forest's sum decides its tied votes.
+    needs_one = any(node.op in ("DynamicQuantizeLSTM", "TreeEnsembleClassifier") for node in model.walk())
+    return 1 if needs_one else min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def _whole(path: Path, spare: Path) -> Path:

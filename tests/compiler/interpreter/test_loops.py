@@ -49,6 +49,19 @@ LIVE = """(float[4] x, int64 count) => (float[n,4] rows, float[4] walked) {
     }>(count, yes, x)
 }"""
 
+# `while k < 9 and more`, as TorchScript writes it, and a live count with a cap and no first condition.
+CAPPED = """(float[4] x, int64 count) => (float[n,4] rows, float[m,4] others) {
+    last, k, rows = Loop<body = b (int64 i, bool c, float[4] h, int64 j) => (bool d, float[4] g, int64 l, float[4] r) {
+        g = Mul(h, half) r = Abs(g) most = ReduceMax<keepdims=0>(r) l = Add(j, step) is_early = Less(l, nine)
+        d = If(is_early) <then_branch = t () => (bool e) { e = Greater(most, half) },
+                          else_branch = f () => (bool o) { o = Not(yes) }>
+    }>("", yes, x, step)
+    capped = Min(count, nine)
+    final, others = Loop<body = b (int64 i, bool c, float[4] h) => (bool d, float[4] g, float[4] r) {
+        g = Mul(h, half) r = Abs(g) most = ReduceMax<keepdims=0>(r) d = Greater(most, half)
+    }>(capped, "", x)
+}"""
+
 CALLER = """#include <stdio.h>
 #include "net.h"
 int main(void) {
@@ -95,3 +108,9 @@ def test_loops_that_end_by_their_inputs(cli):
         assert_right("m.pkl", "m.onnx", {"x": floats(4) * np.float32(scale), "count": np.array(count)})
     with pytest.raises(modelkiln.KilnError, match="Gather"):
         modelkiln.run("m.pkl", x=floats(4), count=np.array(7))
+
+
+def test_limits_as_exporters_write_them(cli):
+    assert ", verified" in cli("model", save("m.onnx", CAPPED, nine=9, **NUMBERS), "m.pkl").out
+    for scale, count in ((0.1, 5), (1e6, 3), (1e6, 50)):
+        assert_right("m.pkl", "m.onnx", {"x": floats(4) * np.float32(scale), "count": np.array(count)})

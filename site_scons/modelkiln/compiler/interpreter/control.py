@@ -54,7 +54,8 @@ def _loop(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
             number = scope.apply("Reshape", node, number, Traced.of_array(np.array(shapes[0], np.int64)))
         return [number, Traced.of_array(np.full(shapes[1], True)), *carried]
 
-    return _results(Loop(scope, node, first, limit, going, arguments))
+    # With no first condition the standard ignores the body's too, but onnxruntime obeys it.
+    return _results(Loop(scope, node, first, limit, going or Traced.of_array(np.array(True)), arguments))
 
 
 def _scan(scope: Scope, node: Node, inputs: list[Any]) -> list[Item]:
@@ -120,13 +121,17 @@ def _unrolled(loop: Loop, bound: Bound, reason: str) -> list[Item]:
     scope, node, carried, interpreter = loop.scope, loop.node, loop.first, loop.scope.interpreter
     going, before = loop.going or Traced.of_array(np.array(True)), interpreter.nodes_run
     has_rows, rows = len(loop.body.outputs) > (node.op == "Loop") + len(carried), list[list[Any]]()
-    if loop.limit:
-        known(node, loop.limit)
+
+    def not_static(live: Traced) -> NodeError:
+        return NodeError(f"{frozen_message(node, live.sources)}.\nThe loop is unrolled because {reason}")
+
+    if loop.limit and loop.limit.sources:
+        raise not_static(loop.limit)
     for step in itertools.count():
         if (bound.most is not None and step >= bound.most) or (not going.sources and not known(node, going)):
             break
         if going.sources and (bound.most is None or has_rows):
-            raise NodeError(f"{frozen_message(node, going.sources)}.\nThe loop is unrolled because {reason}")
+            raise not_static(going)
         # The steps so far show what all would take, so a loop that is too long is refused at once.
         steps = bound.most if bound.most is not None and (bound.is_exact or going.sources) else step + 1
         nodes = before + (interpreter.nodes_run - before) * steps // max(step, 1)
@@ -136,7 +141,10 @@ def _unrolled(loop: Loop, bound: Bound, reason: str) -> list[Item]:
         with interpreter.refusals.only_if(going) if going.sources else contextlib.nullcontext():
             again, updated, row = loop.run(step_number(step, is_weight=True), carried)
         if again and going.sources:
-            updated = [_select(scope, node, going, *pair) for pair in zip(updated, carried, strict=True)]
+            try:
+                updated = [_select(scope, node, going, *pair) for pair in zip(updated, carried, strict=True)]
+            except NodeError:
+                raise not_static(going) from None
             again = scope.internal("AllTrue", node, going, again)
         carried, going = _stored(scope, node, updated), again or going
         rows.append(_stored(scope, node, row))

@@ -13,8 +13,10 @@ from modelkiln.compiler.interpreter.scope import NodeError, Scope, known
 from modelkiln.compiler.sizes import high
 from modelkiln.compiler.traced import Traced
 from modelkiln.kernels.kernel import Shape
-from modelkiln.onnx.graph import Graph, Node, Port
+from modelkiln.onnx.graph import ELEMENT_NUMBERS, Graph, Node, Port
 from modelkiln.onnx.operators import MAX_LOOP_STEPS
+
+_BOOL = ELEMENT_NUMBERS["bool"]
 
 
 class Step(NamedTuple):
@@ -51,7 +53,7 @@ class Loop:
     node: Node
     first: list[Any]
     limit: Traced | None
-    # The condition for the first step. With none, the body's condition is ignored too.
+    # The condition for the first step. A Scan has none.
     going: Traced | None
     # The body's inputs, from the step's number and the carried values.
     arguments: Callable[[Traced, list[Any]], list[Any]]
@@ -109,27 +111,41 @@ class Loop:
         most, limit = MAX_LOOP_STEPS + 1, self.limit
         if limit and (not limit.sources or limit.sizes is not None):
             most = min(most, high(limit.sizes.item()) if limit.sizes is not None else known(self.node, limit))
+        elif limit:
+            most = min([most, *self._caps_on(limit)])
         if most <= 0 or (self.going and not self.going.sources and not known(self.node, self.going)):
             return Bound(0, True)
-        tests = [functools.partial(self._holds, part, changes) for part in self._condition_parts()]
-        static = [test for test in tests if test(0) is not None]
-        for test in static:
+        parts = self._condition_parts()
+        tests = {name: functools.partial(self._holds, part, changes) for name, part in parts.items()}
+        static = [test for test in tests.values() if test(0) is not None]
+        # TorchScript writes `a and b` as an If, which is known only in the steps where `a` is false.
+        chosen = {name for node in self.body.nodes if node.kind == "If" for name in node.outputs}
+        for test in dict.fromkeys([*static, *(test for name, test in tests.items() if name in chosen)]):
             most = min(_first(lambda step, test=test: test(step) is False, most) + 1, most)  # type: ignore[misc]
         is_exact = len(static) == len(tests) and not any(each and each.sources for each in (limit, self.going))
         is_exact = is_exact and (most < 2 or all(test(most - 2, is_range=True) for test in static))
         return Bound(most, is_exact) if most <= MAX_LOOP_STEPS or is_exact else Bound(None, False)
 
-    def _condition_parts(self) -> list[Graph]:
+    def _caps_on(self, limit: Traced) -> list[int]:
+        """The constants with which a Min or a Clip caps a live number of steps."""
+        recorder = self.scope.interpreter.recorder
+        node = recorder.producers.get(recorder.value(limit))
+        while node and node.kind in ("Cast", "Identity", "Reshape", "Squeeze") and node.output.dtype == "int64":
+            node = recorder.producers.get(node.inputs[0]) if "int" in node.inputs[0].dtype else None
+        caps = {"Min": node.inputs, "Clip": node.inputs[2:]}.get(node.kind, ()) if node else ()
+        return [int(cap.array.item()) for cap in caps if cap and cap.is_host_constant]
+
+    def _condition_parts(self) -> dict[str, Graph]:
         """The body, cut down to each of the terms that its condition joins with And."""
         producers = {name: node for node in self.body.nodes for name in node.outputs}
         waiting, names = [self.body.outputs[0].name] if self.going else [], []
         while waiting:
             node = producers.get(name := waiting.pop())
-            if node and node.kind in ("And", "Identity"):
+            if node and (node.kind in ("And", "Identity") or (node.kind == "Cast" and node.attributes["to"] == _BOOL)):
                 waiting += node.inputs
             else:
                 names.append(name)
-        return [replace(self.body, outputs=(Port(name, "bool", None),)) for name in dict.fromkeys(names)]
+        return {name: replace(self.body, outputs=(Port(name, "bool", None),)) for name in names}
 
     def _holds(self, part: Graph, changes: Sequence[Change], step: int, is_range: bool = False) -> bool | None:
         """A term's value in one step, or in all steps up to that one. None if that is not known."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.base.errors import KilnError
 from modelkiln.onnx.graph import Model
 from modelkiln.onnx.shapes import bind_shapes
 from modelkiln.oracles.samples import Sample, fitted, load_samples
@@ -19,4 +20,9 @@ def samples_for(spec: ModelSpec, model: Model, shapes: Shapes) -> list[Sample]:
         return all(array.shape == wanted.get(name, array.shape) for name, array in sample.inputs.items())
 
     loaded = load_samples(spec.sample, model)
-    return fitted([each for each in loaded if fits(each, shapes) or not any(fits(each, o) for o in others)], shapes)
+    for sample in loaded if others else ():
+        if not any(fits(sample, each) for each in (shapes, *others)):
+            given = ", ".join(f'"{name}" {array.shape}' for name, array in sample.inputs.items())
+            cause = f"sample {sample.name} has {given}, which no variant takes"
+            raise KilnError(cause, f"The variants are: {'; '.join(spec.variants)}")
+    return fitted([each for each in loaded if fits(each, shapes) or not others], shapes)
