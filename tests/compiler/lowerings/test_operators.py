@@ -191,17 +191,25 @@ CASES = {
             target_ids=[0, 0, 0], target_weights=[1.0, 2.0, 3.0]>(x)""",
         x=np.float32([[0, 1], [1, 0.5], [2, 3], [-1, 0]]), n=np.array([4, 2]),
     ),
+    "counts of n-grams": case(
+        """c = TfIdfVectorizer<mode="TF", min_gram_length=1, max_gram_length=2, max_skip_count=1, ngram_counts=[0,2],
+            ngram_indexes=[3,0,1,2], pool_int64s=[-2,5, 5,-2, 1,1]>(n) y = Add(c, x)""",
+        n=np.array([[5, 1, -2, 1, 1], [5, -2, 5, 9, -2]]), x=floats(4),
+    ),
     "large rows and planes, which have kernels of their own": case(
         """y = CumSum<reverse=1, exclusive=1>(x, two) y1 = LogSoftmax(x) y2 = ReduceMax<axes=[2,3]>(x)
         y3 = InstanceNormalization(x, s, s) y4 = Pad<mode="reflect">(x, pads) y5 = Resize(x, "", scales)
-        y6, y7 = TopK(x, all) y8 = MaxPool<kernel_shape=[3,3], strides=[2,2]>(x)""",
+        y6, y7 = TopK(x, all)
+        y8 = MaxPool<kernel_shape=[3,4], strides=[2,3], pads=[1,2,0,1], dilations=[2,1], ceil_mode=1>(x)""",
         weights={"two": 2, "all": [40], "s": floats(4), "pads": [0, 0, 1, 2, 0, 0, 3, 0],
                  "scales": np.float32([1, 1, 2, 1.5])},
         x=floats(1, 4, 33, 40),
     ),
-    "a large DeformConv and Col2Im": case(
-        "y = DeformConv<pads=[1,1,1,1]>(x, w, offsets) y1 = Col2Im<pads=[1,1,1,1]>(columns, size, block)",
-        opset=19, weights={"w": floats(5, 8, 3, 3), "size": [24, 23], "block": [3, 3]},
+    "a large DeformConv, Col2Im and RoiAlign": case(
+        """y = DeformConv<pads=[1,1,1,1]>(x, w, offsets) y1 = Col2Im<pads=[1,1,1,1]>(columns, size, block)
+        y2 = RoiAlign<output_height=3, output_width=2, sampling_ratio=2>(x, boxes, images)""",
+        opset=19, weights={"w": floats(5, 8, 3, 3), "size": [24, 23], "block": [3, 3], "images": [0, 0, 0]},
+        boxes=np.float32([[1, 2, 9.5, 7], [-6, -3, 4, 5], [15, 17, 24.5, 30]]),
         x=floats(1, 8, 24, 23), offsets=floats(1, 18, 24, 23) * 3, columns=floats(1, 9, 24 * 23),
     ),
     "a quantized LSTM": case(

@@ -12,6 +12,7 @@ from modelkiln.compiler.lowerings.floats import quotient
 from modelkiln.compiler.lowerings.registry import Ints, Site, lowers
 from modelkiln.compiler.lowerings.scatter import scatter_rows
 from modelkiln.compiler.shapes import split_padding, window_over
+from modelkiln.kernels.cpu import planes
 from modelkiln.kernels.window import Window
 
 
@@ -90,6 +91,8 @@ def conv_transpose(
 def max_pool(x: Tensor, *, storage_order: int = 0, site: Site, **placement: Any) -> list[Tensor]:
     window = window_over(x.shape[2:], slack=None, **placement)
     if not any(site.outputs[1:]):
+        if own_kernels.suits(x) and planes.can_pool(x.shape, window):
+            return [own_kernels.max_pool(x, window)]
         return [totals.largest(patches(window, x, tensors.least(x.dtype)), window.axes).flatten(x.ndim - 1)]
     cells, sizes = patches(window, x.contiguous(), tensors.least(x.dtype)), x.shape[2:]
     largest = totals.largest(cells, window.axes)
@@ -141,7 +144,7 @@ def max_unpool(x: Tensor, indices: Tensor, shape: Ints | None = None, **placemen
     spans = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
     shape = shape or [*x.shape[:2], *((size - 1) * stride + kernel - sum(pads) for size, stride, kernel, pads in spans)]
     if own_kernels.suits(x):
-        return own_kernels.scatter(indices.int(), x.reshape(-1, 1), math.prod(shape), "onto_zeros").reshape(shape)
+        return own_kernels.scatter(indices, x.reshape(-1, 1), math.prod(shape), "onto_zeros").reshape(shape)
     zeros = tensors.filled((math.prod(shape), 1), 0, tensors.dtype_of(x))
     return scatter_rows(zeros, indices.flatten().int(), x.reshape(-1, 1)).reshape(shape)
 

@@ -7,6 +7,8 @@ import numpy as np
 from tinygrad import Tensor
 
 from modelkiln.compiler import tensors
+from modelkiln.compiler.lowerings import own_kernels
+from modelkiln.compiler.lowerings.floats import clip
 from modelkiln.compiler.lowerings.indexing import gather, take
 from modelkiln.compiler.lowerings.movement import concat
 from modelkiln.compiler.lowerings.registry import Ints, lowers
@@ -70,7 +72,9 @@ def join_features(*xs: Tensor, inputdimensions: Ints) -> Tensor:
 @lowers("ai.onnx.ml.OneHotEncoder")
 def encode_one_hot(x: Tensor, *, cats_int64s: Ints, zeros: int = 1) -> Tensor:
     """Without `zeros`, a call with an unknown category is refused."""
-    codes = x.contiguous().cast("int64")
+    codes, low, high = x.contiguous().cast("int64"), min(cats_int64s) - 1, max(cats_int64s) + 1
+    if max(-low, high) < 2**31:  # twice as many fit a vector
+        codes = clip(codes, low, high).int().contiguous()
     return (codes.unsqueeze(-1) == _like(cats_int64s, codes)).float()
 
 
@@ -97,6 +101,12 @@ def encode_labels(
     return gather(tensors.buffer(table), _is(x.unsqueeze(-1), keys).where(Tensor.arange(1, len(table)), 0).max(-1))
 
 
+def _matches(runs: Tensor, grams: Array) -> Tensor:
+    if own_kernels.are_available() and runs.numel():
+        return own_kernels.count_matches(runs, grams)
+    return (runs[:, :, None] == _like(grams, runs)).all(-1).sum(1).int()
+
+
 @lowers("TfIdfVectorizer", reduces=True)
 def count_ngrams(
     x: Tensor,
@@ -110,16 +120,15 @@ def count_ngrams(
     pool_int64s: Ints,
     weights: Floats = (),
 ) -> Tensor:
-    """Each n-gram of the pool is compared with each run of tokens."""
     rows, counts = x.cast("int64").reshape(-1, x.shape[-1]), []
     for length, pool in enumerate(np.split(np.array(pool_int64s), ngram_counts[1:]), 1):
-        grams = _like(pool.reshape(-1, length), rows)
-        total = tensors.filled((rows.shape[0], grams.shape[0]), 0, "int32")
+        grams = pool.reshape(-1, length)
+        total = tensors.filled((rows.shape[0], len(grams)), 0, "int32")
         for gap in range(1, max_skip_count + 2 if length > 1 else 2):
-            starts = np.arange(rows.shape[1] - (length - 1) * gap)
-            if min_gram_length <= length <= max_gram_length and starts.size * pool.size:
-                runs = take(rows, starts[:, None] + gap * np.arange(length), 1)
-                total = total + (runs[:, :, None] == grams).all(-1).sum(1).int()
+            starts = rows.shape[1] - (length - 1) * gap
+            if min_gram_length <= length <= max_gram_length and starts > 0 and pool.size:
+                runs = Tensor.stack(*(rows[:, gap * at :][:, :starts] for at in range(length)), dim=-1)
+                total = total + _matches(runs, grams)
         counts.append(total)
     # An index that no n-gram has takes a column of zeros.
     origins = np.full(max(ngram_indexes) + 1, len(ngram_indexes))

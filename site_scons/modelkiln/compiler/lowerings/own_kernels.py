@@ -1,5 +1,6 @@
 """Our CPU kernels as functions of tensors, for lowerings that use one as a step. Each step has a generic form too."""
 
+import numpy as np
 from tinygrad import Tensor, dtypes
 
 from modelkiln.compiler import backend, tensors
@@ -9,6 +10,7 @@ from modelkiln.kernels.epilogue import Epilogue
 from modelkiln.kernels.kernel import LARGE, Kernel
 from modelkiln.kernels.packing import PANEL
 from modelkiln.kernels.window import Window
+from modelkiln.onnx.arrays import Array
 
 
 def are_available() -> bool:
@@ -66,6 +68,21 @@ def deform(images: Tensor, offsets: Tensor, mask: Tensor, groups: int, window: W
     return _launch(planes.deform(images.shape, groups, window), images, offsets, mask)
 
 
+def average_bins(images: Tensor, rows: Tensor, columns: Tensor, chosen: Tensor, samples: int) -> Tensor:
+    return _launch(planes.average_bins(images.shape, rows.shape, samples), images, rows, columns, chosen)
+
+
+def max_pool(x: Tensor, window: Window) -> Tensor:
+    return _launch(planes.max_pool(x.shape, window), x)
+
+
+def count_matches(runs: Tensor, grams: Array) -> Tensor:
+    """For each row of runs of int64 tokens, how many equal each row of `grams`."""
+    table = selection.hash_table(grams.tolist())
+    kernel = selection.count_matches(runs.shape, len(grams), len(table))
+    return _launch(kernel, runs, tensors.buffer(grams), tensors.buffer(np.array(table, np.int32)))
+
+
 def fold(columns: Tensor, size: tuple[int, ...], window: Window) -> Tensor:
     """`columns` has an axis for the planes, one for the taps and one for the windows."""
     return _launch(planes.fold(columns.shape[0], size, window), columns)
@@ -101,7 +118,7 @@ def last_points(targets: Tensor, cells: int) -> Tensor:
 def scatter(targets: Tensor, updates: Tensor, cells: int, reduction: str) -> Tensor:
     """Combine the rows of float32 updates that target each cell."""
     points, width = updates.shape
-    return _launch(selection.scatter(points, width, cells, reduction), targets, updates)
+    return _launch(selection.scatter(points, width, cells, reduction, tensors.dtype_of(targets)), targets, updates)
 
 
 def recur(

@@ -14,6 +14,7 @@ from modelkiln.compiler.lowerings.indexing import gather
 from modelkiln.compiler.lowerings.registry import Ints, Site, along, lowers
 from modelkiln.compiler.resampling import cubic
 from modelkiln.compiler.shapes import window_over
+from modelkiln.kernels.kernel import LARGE
 
 
 @lowers("AffineGrid", widen=True, reduces=True)
@@ -109,6 +110,9 @@ def roi_align(
         at = (start + shares * (end - start if centred else (end - start).maximum(1))).expand(grid).flatten(1)
         inside = inside & (at >= -1) & (at <= size)
         coordinates.append(at.clip(0, size - 1).contiguous())
+    if mode == "avg" and own_kernels.suits(x) and shape[0] and x.shape[1] <= LARGE:
+        rows, columns = (inside.where(each, -1).reshape(grid) for each in coordinates)
+        return own_kernels.average_bins(x.permute(0, 2, 3, 1), rows, columns, images.int(), sampling_ratio)
     # As in onnxruntime, "max" takes the greatest weighted corner, and not the greatest sample.
     combine = Tensor.sum if mode == "avg" else Tensor.max
     samples = inside.unsqueeze(-1).where(_sample(x, coordinates, "linear", "border", 0, images.int(), combine), 0)

@@ -34,11 +34,7 @@ def choose_image_kernels(graph: Graph, machine: Machine) -> Graph:
     def choose(node: Node) -> list[Node] | None:
         require(machine.runs_c or node.kind not in _ONLY_ON_CPU, "our kernel for it runs only on a CPU")
         candidates = node.inputs if node.kind == "Concat" else node.inputs[:1]
-        # tinygrad's maximum is so slow that it pays to transpose the images there and back.
-        x = node.inputs[0]
-        is_worth_it = node.kind == "MaxPool" and machine.runs_c and x.dtype == "float32"
-        is_worth_it = is_worth_it and images.transposing_pays(x.shape[0], x.shape[1], math.prod(x.shape[2:]))
-        require(is_worth_it or any(value.is_channels_last for value in candidates), "its input is not channels-last")
+        require(any(value.is_channels_last for value in candidates), "its input is not channels-last")
         chosen = _concat(node, machine) if node.kind == "Concat" else _CHOOSERS[node.kind](node)
         return [_reading_bytes(replace(chosen, outputs=node.outputs[:1], channel_axis=1))]
 

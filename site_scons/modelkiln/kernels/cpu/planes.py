@@ -1,4 +1,4 @@
-"""Kernels for images whose rows lie together, as a model's input and its output do."""
+"""Kernels that pick, pool, fold or sample the pixels of images, outside the runs of channels-last convolutions."""
 
 import math
 from collections.abc import Sequence
@@ -64,6 +64,52 @@ _DEFORM = """
       to[i] = share * ((1 - down) * ((1 - right) * a[i] + right * b[i]) + down * ((1 - right) * c[i] + right * d[i]));
   }
 """
+# The greatest of each column goes into a padded line, and then the line is pooled. NaN is the greatest.
+_MAX_POOL = """
+  #define GREATER(a, b) ((a < b) | (b != b) ? b : a)
+  EACH_TASK(plane, PLANES) {
+    float line[LINE];
+    for (long c = 0; c < LINE; c++) line[c] = -__builtin_inff();
+    for (long r = 0; r < OUT_H; r++) {
+      for (long c = 0; c < IN_W; c++) {
+        float most = -__builtin_inff();
+        #pragma unroll
+        for (long tap = 0; tap < KERNEL_H; tap++) {
+          const unsigned long row = r * STRIDE_H - PAD_H + tap * DILATION_H;
+          const float value = row < IN_H ? x[(plane * IN_H + row) * IN_W + c] : most;
+          most = GREATER(most, value);
+        }
+        line[PAD_W + c] = most;
+      }
+      for (long c = 0; c < OUT_W; c++) {
+        float most = line[c * STRIDE_W];
+        #pragma unroll
+        for (long tap = 1; tap < KERNEL_W; tap++) most = GREATER(most, line[c * STRIDE_W + tap * DILATION_W]);
+        out[(plane * OUT_H + r) * OUT_W + c] = most;
+      }
+    }
+  }
+"""
+# A sample lies within the image, or has a row of -1 and adds nothing.
+_AVERAGE_BINS = """
+  EACH_TASK(box, BOXES)
+  for (long bin = 0; bin < OUT_H * OUT_W; bin++) {
+    const float *image = x + ((unsigned)chosen[box] < IMAGES ? chosen[box] : 0) * IN_H * IN_W * DEPTH;
+    float sums[DEPTH] = {0};
+    for (long i = 0; i < SAMPLES * SAMPLES; i++) {
+      const long line = (box * OUT_H + bin / OUT_W) * SAMPLES + i / SAMPLES;
+      const long at = (line * OUT_W + bin % OUT_W) * SAMPLES + i % SAMPLES;
+      if (rows[at] < 0) continue;
+      const long top = rows[at], left = columns[at];
+      const float down = rows[at] - top, right = columns[at] - left, *a = image + (top * IN_W + left) * DEPTH;
+      const long across = left + 1 < IN_W ? DEPTH : 0, below = top + 1 < IN_H ? IN_W * DEPTH : 0;
+      const float *b = a + across, *c = a + below, *d = c + across;
+      for (long k = 0; k < DEPTH; k++)
+        sums[k] += (1 - down) * ((1 - right) * a[k] + right * b[k]) + down * ((1 - right) * c[k] + right * d[k]);
+    }
+    for (long k = 0; k < DEPTH; k++) out[(box * DEPTH + k) * OUT_H * OUT_W + bin] = sums[k] / (SAMPLES * SAMPLES);
+  }
+"""
 _MOST_COPIES = 8
 
 
@@ -84,6 +130,38 @@ def pick(x: Shape, rows: int, columns: Sequence[int]) -> Kernel:
         sizes | run,
         tasks=sizes["PLANES"] * rows,
     )
+
+
+def average_bins(x: Shape, grid: Shape, samples: int) -> Kernel:
+    """RoiAlign of channels-last images. `grid` counts the boxes, and each box's samples down and across."""
+    shape = (grid[0], x[3], grid[1] // samples, grid[2] // samples)
+    names = ("IMAGES", "IN_H", "IN_W", "BOXES", "DEPTH", "OUT_H", "OUT_W", "SAMPLES")
+    return Kernel(
+        name_of("average_bins", *shape),
+        _AVERAGE_BINS,
+        shape,
+        "float32",
+        {"x": "float32", "rows": "float32", "columns": "float32", "chosen": "int32"},
+        dict(zip(names, (*x[:3], *shape, samples), strict=True)),
+        preamble=FULL_WIDTH,
+        operations=10 * math.prod(grid) * x[3],
+        tasks=grid[0],
+    )
+
+
+def can_pool(x: Shape, window: Window) -> bool:
+    """`max_pool` unrolls its window, and keeps a line on the stack."""
+    if len(x) != 4 or min(map(min, window.pads)) < 0 or min(window.output_size(x[2:])) < 1:
+        return False
+    return max(*window.kernel, *window.dilations, *window.strides) <= 16 and x[3] + sum(window.pads[1]) <= 8192
+
+
+def max_pool(x: Shape, window: Window) -> Kernel:
+    shape, constants = (*x[:2], *window.output_size(x[2:])), window.constants(1, *x[2:])
+    reach = shape[3] * window.strides[1] + window.kernel[1] * window.dilations[1]
+    constants |= {"PLANES": x[0] * x[1], "LINE": max(reach, constants["PAD_W"] + x[3])}
+    name = name_of("max_pool_planes", *shape[1:])
+    return Kernel(name, _MAX_POOL, shape, "float32", {"x": "float32"}, constants, tasks=x[0] * x[1])
 
 
 def fold(planes: int, size: Shape, window: Window) -> Kernel:

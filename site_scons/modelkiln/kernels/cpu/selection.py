@@ -1,6 +1,9 @@
-"""Sorting, suppression and scattering: work that a CPU does best one element after another."""
+"""Sorting, suppression, scattering and counting: work that a CPU does best one element after another."""
 
-from modelkiln.kernels.kernel import Kernel, name_of
+import functools
+from collections.abc import Sequence
+
+from modelkiln.kernels.kernel import Kernel, Shape, name_of
 
 # A min-heap in the kernel's scratch. An entry is a key followed by a position, so the earlier of two equal keys wins.
 _HEAP = """
@@ -86,11 +89,25 @@ _LAST = """
 _SCATTER = """
   if (FILLS) for (long i = 0; i < CELLS * WIDTH; i++) out[i] = NEUTRAL;
   for (long i = 0; i < POINTS; i++) {
-    if ((unsigned)targets[i] >= CELLS) continue;
+    if ((unsigned long)targets[i] >= CELLS) continue;
     float *cell = out + targets[i] * WIDTH;
     for (long c = 0; c < WIDTH; c++) { float a = cell[c], b = updates[i * WIDTH + c]; cell[c] = COMBINED; }
   }
 """
+_COUNT_MATCHES = """
+  for (long i = 0; i < ROWS * GRAMS; i++) out[i] = 0;
+  for (long row = 0; row < ROWS; row++)
+  for (const long *run = runs + row * RUNS * LENGTH, *end = run + RUNS * LENGTH; run < end; run += LENGTH) {
+    unsigned long mixed = 0;
+    for (long i = 0; i < LENGTH; i++) mixed = (mixed + run[i]) * MIXER;
+    for (unsigned long slot = mixed >> 32, gram; (gram = table[slot % SLOTS]) < GRAMS; slot++) {
+      int is_equal = 1;
+      for (long i = 0; i < LENGTH; i++) is_equal &= run[i] == grams[gram * LENGTH + i];
+      out[row * GRAMS + gram] += is_equal;
+    }
+  }
+"""
+_MIXER = 0x1E3779B97F4A7C15
 # By reduction: the initial value of a cell, and how the cell `a` is combined with an update `b`.
 _REDUCTIONS = {
     "none": ("0", "b"),
@@ -151,7 +168,7 @@ def last_points(points: int, cells: int) -> Kernel:
     return Kernel(name, _LAST, (cells,), "int32", {"targets": "int32"}, constants, operations=cells + points)
 
 
-def scatter(points: int, width: int, cells: int, reduction: str) -> Kernel:
+def scatter(points: int, width: int, cells: int, reduction: str, index_type: str) -> Kernel:
     """Combine the rows of updates that target each cell. With no reduction, an untargeted cell is left unwritten."""
     neutral, combined = _REDUCTIONS[reduction]
     return Kernel(
@@ -159,8 +176,26 @@ def scatter(points: int, width: int, cells: int, reduction: str) -> Kernel:
         _SCATTER,
         (cells, width),
         "float32",
-        {"targets": "int32", "updates": "float32"},
+        {"targets": index_type, "updates": "float32"},
         {"CELLS": cells, "POINTS": points, "WIDTH": width, "FILLS": reduction != "none"},
         preamble=f"#define NEUTRAL {neutral}\n#define COMBINED {combined}",
         operations=points * width,
     )
+
+
+def hash_table(grams: Sequence[Sequence[int]]) -> list[int]:
+    """Each n-gram's number, in the first free slot from its hash on. A free slot holds -1."""
+    table = [-1] * (16 << len(grams).bit_length())
+    for number, gram in enumerate(grams):
+        slot = functools.reduce(lambda mixed, token: (mixed + token) * _MIXER % 2**64, gram, 0) >> 32
+        while table[slot % len(table)] >= 0:
+            slot += 1
+        table[slot % len(table)] = number
+    return table
+
+
+def count_matches(runs: Shape, grams: int, slots: int) -> Kernel:
+    """`runs` has axes for the rows, their runs and the tokens."""
+    sizes = dict(zip(("ROWS", "RUNS", "LENGTH"), runs, strict=True)) | {"GRAMS": grams, "SLOTS": slots, "MIXER": _MIXER}
+    inputs = {"runs": "int64", "grams": "int64", "table": "int32"}
+    return Kernel(name_of("count_matches", *runs), _COUNT_MATCHES, (runs[0], grams), "int32", inputs, sizes)
