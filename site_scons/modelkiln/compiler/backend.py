@@ -31,6 +31,8 @@ class Backend:
     windows: Callable[..., Tensor]
     # Whether a tensor is a cast from the given type.
     is_cast_from: Callable[[Tensor, Any], bool]
+    # Whether a tensor is a whole buffer, so that a kernel reads it with no copy.
+    is_in_memory: Callable[[Tensor], bool]
     # Whether the device's generated code has an operation, such as "FDIV", as one instruction or call.
     renders: Callable[[str], bool]
     # Runs a body while the first tensor of its state is true. The second is the step's number, which must stay below

@@ -196,6 +196,10 @@ CASES = {
             ngram_indexes=[3,0,1,2], pool_int64s=[-2,5, 5,-2, 1,1]>(n) y = Add(c, x)""",
         n=np.array([[5, 1, -2, 1, 1], [5, -2, 5, 9, -2]]), x=floats(4),
     ),
+    "an embedding with long rows": case(
+        "e = Gather(table, n) y = Add(e, x)",
+        weights={"table": floats(9, 3, 401)}, n=np.array([[8, -9], [2, -1]]), x=floats(401),
+    ),
     "large rows and planes, which have kernels of their own": case(
         """y = CumSum<reverse=1, exclusive=1>(x, two) y1 = LogSoftmax(x) y2 = ReduceMax<axes=[2,3]>(x)
         y3 = InstanceNormalization(x, s, s) y4 = Pad<mode="reflect">(x, pads) y5 = Resize(x, "", scales)

@@ -7,6 +7,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from modelkiln.compiler import tensors
+from modelkiln.compiler.lowerings import own_kernels
 from modelkiln.compiler.lowerings.registry import along, lowers, single
 from modelkiln.onnx.arrays import Array
 
@@ -61,7 +62,10 @@ def _positions(indices: Tensor, size: int) -> Tensor:
 def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
         return take(x, indices, axis)
-    return lookup(x, _positions(indices, x.shape[axis]).contiguous(), axis % x.ndim)
+    positions = _positions(indices, x.shape[axis]).contiguous()
+    if not axis % x.ndim and own_kernels.can_copy_rows(x, int(indices.numel())):
+        return own_kernels.copy_rows(x, positions)
+    return lookup(x, positions, axis % x.ndim)
 
 
 def element_offsets(shape: tuple[int, ...], indices: Tensor, axis: int) -> Tensor:

@@ -1,5 +1,7 @@
 """Our CPU kernels as functions of tensors, for lowerings that use one as a step. Each step has a generic form too."""
 
+import math
+
 import numpy as np
 from tinygrad import Tensor, dtypes
 
@@ -66,6 +68,16 @@ def running(x: Tensor, axis: int, is_product: bool, exclusive: int, reverse: int
 
 def deform(images: Tensor, offsets: Tensor, mask: Tensor, groups: int, window: Window) -> Tensor:
     return _launch(planes.deform(images.shape, groups, window), images, offsets, mask)
+
+
+def can_copy_rows(table: Tensor, count: int) -> bool:
+    """tinygrad is as fast for short rows, and computes only the wanted rows of a table that is not stored."""
+    width = math.prod(table.shape[1:])
+    return suits(table) and width >= 32 and width * count >= LARGE and backend.current().is_in_memory(table)
+
+
+def copy_rows(table: Tensor, positions: Tensor) -> Tensor:
+    return _launch(selection.copy_rows(table.shape, positions.shape), table, positions)
 
 
 def average_bins(images: Tensor, rows: Tensor, columns: Tensor, chosen: Tensor, samples: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Sorting, suppression, scattering and counting: work that a CPU does best one element after another."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from modelkiln.kernels.kernel import Kernel, Shape, name_of
@@ -94,6 +95,13 @@ _SCATTER = """
     for (long c = 0; c < WIDTH; c++) { float a = cell[c], b = updates[i * WIDTH + c]; cell[c] = COMBINED; }
   }
 """
+_COPY_ROWS = """
+  EACH_TASK(row, COUNT) {
+    const int is_within = (unsigned)positions[row] < ROWS;
+    const float *from = table + (is_within ? positions[row] : 0) * WIDTH;
+    for (long c = 0; c < WIDTH; c++) out[row * WIDTH + c] = is_within ? from[c] : 0;
+  }
+"""
 _COUNT_MATCHES = """
   for (long i = 0; i < ROWS * GRAMS; i++) out[i] = 0;
   for (long row = 0; row < ROWS; row++)
@@ -181,6 +189,14 @@ def scatter(points: int, width: int, cells: int, reduction: str, index_type: str
         preamble=f"#define NEUTRAL {neutral}\n#define COMBINED {combined}",
         operations=points * width,
     )
+
+
+def copy_rows(table: Shape, positions: Shape) -> Kernel:
+    """The rows of a table at some positions. A position outside the table gives zeros."""
+    count, width = math.prod(positions), math.prod(table[1:])
+    inputs, sizes = {"table": "float32", "positions": "int32"}, {"COUNT": count, "ROWS": table[0], "WIDTH": width}
+    shape = (*positions, *table[1:])
+    return Kernel(name_of("copy_rows", count, width), _COPY_ROWS, shape, "float32", inputs, sizes, tasks=count)
 
 
 def hash_table(grams: Sequence[Sequence[int]]) -> list[int]:

@@ -25,7 +25,8 @@ from modelkiln.onnx.graph import Model, Port
 def tinygrad_backend() -> Backend:
     machine = launch.machine()
     repeat = _repeat if machine.runs_c and uses(LINKING) else None
-    return Backend(machine, launch.launch, buffers.upload, graphs.windows, graphs.is_cast_from, exact.renders, repeat)
+    questions = graphs.is_cast_from, graphs.is_in_memory, exact.renders
+    return Backend(machine, launch.launch, buffers.upload, graphs.windows, *questions, repeat)
 
 
 def _repeat(*arguments: Any) -> tuple[list[Tensor], list[Tensor]]:
