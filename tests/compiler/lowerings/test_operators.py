@@ -203,7 +203,7 @@ CASES = {
     "large rows and planes, which have kernels of their own": case(
         """y = CumSum<reverse=1, exclusive=1>(x, two) y1 = LogSoftmax(x) y2 = ReduceMax<axes=[2,3]>(x)
         y3 = InstanceNormalization(x, s, s) y4 = Pad<mode="reflect">(x, pads) y5 = Resize(x, "", scales)
-        y6, y7 = TopK(x, all)
+        y6, y7 = TopK(x, all) y9 = ArgMin<axis=-1>(x)
         y8 = MaxPool<kernel_shape=[3,4], strides=[2,3], pads=[1,2,0,1], dilations=[2,1], ceil_mode=1>(x)""",
         weights={"two": 2, "all": [40], "s": floats(4), "pads": [0, 0, 1, 2, 0, 0, 3, 0],
                  "scales": np.float32([1, 1, 2, 1.5])},

@@ -3,7 +3,7 @@
 from tinygrad import Tensor
 
 from modelkiln.compiler import backend
-from modelkiln.compiler.lowerings import totals
+from modelkiln.compiler.lowerings import own_kernels, totals
 from modelkiln.compiler.lowerings.floats import absolute, quotient, square_root
 from modelkiln.compiler.lowerings.registry import Ints, Site, along, lowers
 
@@ -84,6 +84,8 @@ def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
 @lowers("LpNormalization", widen=True, reduces=True)
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     norm = totals.total(absolute(x), [axis]) if p == 1 else square_root(totals.total(x.square(), [axis]))
+    # Stored, as the root would otherwise be taken for each element.
+    norm = norm.contiguous() if own_kernels.suits(x) else norm
     return (norm == 0).where(0, quotient(x, norm))
 
 

@@ -57,6 +57,16 @@ def times_live(a: Tensor, b: Tensor, is_transposed: bool = False) -> Tensor:
     return _launch(few_rows.multiply(a.shape[-2], b.shape, is_transposed), a, b)
 
 
+def has_long_rows(x: Tensor) -> bool:
+    return suits(x) and x.shape[-1] >= 32
+
+
+def largest(x: Tensor) -> Tensor:
+    """Along the last axis, which stays."""
+    flat = x.reshape(-1, x.shape[-1])
+    return _launch(rows.reduce(backend.current().machine, _like(flat), "Max"), flat).reshape(*x.shape[:-1], 1)
+
+
 def softmax(x: Tensor, least: int = LARGE) -> Tensor:
     """Along the last axis."""
     return _launch(rows.softmax(backend.current().machine, _like(x)), x) if suits(x, least) else x.softmax(-1)

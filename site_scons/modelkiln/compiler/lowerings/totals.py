@@ -5,7 +5,7 @@ import math
 from tinygrad import Tensor, dtypes, getenv
 
 from modelkiln.compiler import tensors
-from modelkiln.compiler.lowerings import images
+from modelkiln.compiler.lowerings import images, own_kernels
 from modelkiln.compiler.lowerings.floats import format_of, quotient
 from modelkiln.compiler.lowerings.registry import Ints
 
@@ -50,6 +50,8 @@ def largest(x: Tensor, axes: Ints) -> Tensor:
         return _empty(x, axes, tensors.least(x.dtype))
     if not x.is_floating_point():
         return x.max(axes, keepdim=True)
+    if [axis % x.ndim for axis in axes] == [x.ndim - 1] and own_kernels.has_long_rows(x):
+        return own_kernels.largest(x)
     wide, whole = x if x.dtype == dtypes.float64 else x.float(), format_of(x).integer
 
     def reordered(bits: Tensor) -> Tensor:
