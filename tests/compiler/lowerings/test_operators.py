@@ -116,11 +116,11 @@ CASES = {
     ),
     "a long transform": case("y = DFT<axis=1>(x)", tolerance=1e-3, x=floats(1, 2048, 2) / 8),
     "scikit-learn's linear models": case(
-        """s = ai.onnx.ml.Scaler<offset=[1.0, 2.0], scale=[0.5, 3.0]>(x)
-        y = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 2.0, 3.0, 4.0], intercepts=[0.5, 1.0], targets=2>(s)
-        y1, p = ai.onnx.ml.LinearClassifier<coefficients=[-1.0, 0.1, 1.0, -0.1], intercepts=[0.1, -0.1],
+        """s = ml.Scaler<offset=[1.0, 2.0], scale=[0.5, 3.0]>(x)
+        y = ml.LinearRegressor<coefficients=[1.0, 2.0, 3.0, 4.0], intercepts=[0.5, 1.0], targets=2>(s)
+        y1, p = ml.LinearClassifier<coefficients=[-1.0, 0.1, 1.0, -0.1], intercepts=[0.1, -0.1],
             classlabels_ints=[3, 7], post_transform="LOGISTIC">(s)
-        y2 = ai.onnx.ml.Normalizer<norm="L1">(p)""",
+        y2 = ml.Normalizer<norm="L1">(p)""",
         x=floats(5, 2),
     ),
     "GroupQueryAttention": case(
