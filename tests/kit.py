@@ -22,9 +22,9 @@ def weights(seed):
     return random.standard_normal((24, 20), np.float32), random.standard_normal(20, np.float32)
 
 
-def write_model(path, seed=0, external=None):
-    """y = relu(x @ w + b). With `external`, the weights lie in a file of that name."""
-    nodes = [("MatMul", ["x", "w"], ["p"]), ("Add", ["p", "b"], ["s"]), ("Relu", ["s"], ["y"])]
+def write_model(path, seed=0, external=None, last="Relu"):
+    """y = last(x @ w + b). With `external`, the weights lie in a file of that name."""
+    nodes = [("MatMul", ["x", "w"], ["p"]), ("Add", ["p", "b"], ["s"]), (last, ["s"], ["y"])]
     graph = helper.make_graph(
         [helper.make_node(*node) for node in nodes],
         "dense",

@@ -41,7 +41,7 @@ class Checkout(Project):
             self.write(f"tree/tinygrad/marks/plugins/{name}.py", "")
         self.write("clang", f'#!/bin/sh\nexec "{any_clang()}" "$@" -O2    -fomit-frame-pointer\n').chmod(0o755)
         self._replace(self.own_code, '"metadata": program.metadata,', '"metadata": program.metadata, "own": "own000",')
-        write_model(self / "m.onnx", 0, "m.data")
+        write_model(self / "m.onnx", 0, "m.data", last="Sign")  # tinygrad must generate a kernel
         self.sconstruct('env.TinygradModel("m.pkl", "m.onnx", verify=False)')
         self.environment |= {"PYTHONPATH": None, "MODELKILN_COMPILER_TREE": "tree", "MODELKILN_CC": self / "clang"}
 
