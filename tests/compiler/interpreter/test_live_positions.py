@@ -45,3 +45,12 @@ def test_axes_that_the_declared_shape_decides(cli):
     assert_right("m.pkl", "m.onnx", {"x": floats(2, 3, 4), "axes": np.array([-2])})
     with pytest.raises(modelkiln.KilnError, match="ReduceSum"):
         modelkiln.run("m.pkl", x=floats(2, 3, 4), axes=np.array([0]))
+
+
+def test_limits_that_are_compared_with_constants_need_no_sample(cli):
+    text = """(float[3,16] x, float low, float high) => (float[3] pitch) {
+        above = GreaterOrEqual(bins, low) below = LessOrEqual(bins, high) within = And(above, below)
+        scores = Where(within, x, never) shares = Softmax(scores) pitch = MatMul(shares, bins)
+    }"""
+    save("m.onnx", text, bins=np.geomspace(50, 2000, 16, dtype=np.float32), never=np.float32("-inf"))
+    assert ", verified" in cli("model", "m.onnx", "m.pkl").out
