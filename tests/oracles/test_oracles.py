@@ -5,7 +5,7 @@ from modelkiln import KilnError
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.expected import expect
 from modelkiln.oracles.judge import judge_arrays
-from modelkiln.oracles.samples import read_samples
+from modelkiln.oracles.samples import fitted, load_samples
 from modelkiln.oracles.tolerance import TOLERANCES, tolerance_for
 from tests.onnx_models import floats, linear, save
 
@@ -109,4 +109,4 @@ def test_large_integers_are_compared_exactly():
 def test_a_wrong_sample_is_explained(arrays, message, tmp_path):
     np.savez(tmp_path / "s.npz", **arrays)
     with pytest.raises(KilnError, match=message):
-        read_samples(tmp_path / "s.npz", scan(save(tmp_path / "m.onnx", linear())), {"x": (1, 16)})
+        fitted(load_samples(tmp_path / "s.npz", scan(save(tmp_path / "m.onnx", linear()))), {"x": (1, 16)})

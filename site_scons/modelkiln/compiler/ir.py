@@ -136,7 +136,7 @@ class Graph:
     uses_float16: bool = False
     # Whether each quantizer's bytes must be stored, so that a check can compare them. On a CPU they always are.
     stores_all_bytes: bool = False
-    # For a model with variants, how the first of them has laid out its weights. The others must do the same.
+    # For a model with variants, how the largest of them has laid out its weights. The others must do the same.
     layouts: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:

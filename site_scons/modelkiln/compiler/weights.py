@@ -68,7 +68,7 @@ class WeightLimits:
         return value in self._extra_padding
 
     def once(self, weights: Value, question: Hashable, answer: Answer) -> Answer:
-        """A choice of layout that depends on the activations' size. All variants get the first one's answer."""
+        """A choice of layout that depends on the activations' size. All variants get the largest one's answer."""
         if self._graph.layouts is None or weights.is_live:
             return answer
         first: Answer = self._graph.layouts.setdefault((weights.name, weights.shape, question), answer)

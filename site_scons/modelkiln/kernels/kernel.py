@@ -24,6 +24,8 @@ BYTE_SIZES = {"float32": 4, "float16": 2, "uint8": 1, "int8": 1, "int16": 2, "in
 BYTES = ("uint8", "int8")
 # With fewer elements, fusing a step with its neighbours gains more than a kernel of its own.
 LARGE = 4096
+# A shorter row hardly fills a vector.
+SHORTEST_ROW = 32
 # Put before a function, this stops clang from splitting 512-bit vectors in two.
 FULL_WIDTH = "__attribute__((min_vector_width(512)))"
 # A kernel with tasks also takes `(NULL, &part)` in place of its arguments, and then does only that part of its tasks.

@@ -28,10 +28,13 @@ def can_link(step: Step) -> bool:
     return step.code is not None and len(step.arguments) <= MOST_ARGUMENTS
 
 
-def pool_weights(schedule: Schedule, only_large: bool = False) -> Schedule:
-    """Put the small weights of linkable steps into one buffer. Each buffer of a launch costs microseconds."""
+def pool_weights(schedule: Schedule, of_any_size: bool = False) -> Schedule:
+    """Put the small weights of linkable steps into one buffer. Each buffer of a launch costs microseconds.
+
+    With `of_any_size`, it takes all the weights that are in no pool yet.
+    """
     weights = [each for each in Schedule([*filter(can_link, schedule.steps)]).buffers if each.contents]
-    if only_large:
+    if of_any_size:
         chosen = weights
     else:
         small = [each for each in weights if each.size <= _SMALL_BYTES]
@@ -134,7 +137,7 @@ def link(run: Schedule, driver: bytes, architecture: str, parameters: Sequence[B
 
 
 def parts_of(step: Step) -> int:
-    """As a driver's table has it. The pool holds only so many arguments."""
+    """A step's number of parts in a driver's table: 0 for a jump, and 1 if the pool cannot hold its arguments."""
     if step.jump or len(step.arguments) > MOST_ARGUMENTS:
         return int(not step.jump)
     return WHOLE_POOL if step.load.is_program else step.load.parts

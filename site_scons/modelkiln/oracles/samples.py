@@ -54,10 +54,6 @@ def fitted(samples: Sequence[Sample], shapes: Mapping[str, tuple[int, ...]]) -> 
     return found
 
 
-def read_samples(samples: Samples, model: Model, shapes: Mapping[str, tuple[int, ...]]) -> list[Sample]:
-    return fitted(load_samples(samples, model), shapes)
-
-
 def _as_frame(array: Array, frame: Frame, giving: str) -> Array:
     if array.dtype != np.uint8 or array.size != frame.size:
         raise KilnError(

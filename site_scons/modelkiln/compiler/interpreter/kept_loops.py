@@ -152,7 +152,9 @@ def _record(
     if not all(isinstance(row, Traced) and not row.extent for row in rows):
         raise MustUnroll("the rows that it returns differ in shape")
     if bound.most is None and (rows or any(any(change.growth) for change in changes)):
-        raise MustUnroll("its results grow, and no constant bounds its steps. Min(count, 100) as its trip count would")
+        raise MustUnroll(
+            "its results grow, and its steps have no constant limit, such as a trip count of Min(count, 100)"
+        )
     results = [step.again, *carried, *rows]
     own_inputs, own_outputs = ([*map(recorder.value, items)] for items in (inputs, results))
     body, fixed = _split(nodes, own_inputs, own_outputs, recorder)

@@ -22,7 +22,7 @@ _BOOL = ELEMENT_NUMBERS["bool"]
 class Step(NamedTuple):
     """The results of one step."""
 
-    # Whether to go on, or None if the body has no say.
+    # Whether to go on, or None in a Scan.
     again: Traced | None
     carried: list[Any]
     rows: list[Any]
@@ -71,7 +71,7 @@ class Loop:
     def run(self, number: Traced, carried: list[Any]) -> Step:
         results = self.scope.run(self.body, self.arguments(number, carried))
         again = results.pop(0) if self.node.op == "Loop" else None
-        return Step(again if self.going else None, results[: len(carried)], results[len(carried) :])
+        return Step(again, results[: len(carried)], results[len(carried) :])
 
     def placeholder(self, shape: Shape, dtype: str, sources: frozenset[str] = frozenset()) -> Traced:
         return Traced(shape, dtype, lambda: tensors.upload(shape, dtype, []), sources=sources | self.step_sources)

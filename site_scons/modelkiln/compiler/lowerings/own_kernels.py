@@ -9,7 +9,7 @@ from modelkiln.compiler import backend, tensors
 from modelkiln.compiler.ir import Value
 from modelkiln.kernels.cpu import few_rows, planes, product, recurrent, rows, selection, trees
 from modelkiln.kernels.epilogue import Epilogue
-from modelkiln.kernels.kernel import LARGE, Kernel
+from modelkiln.kernels.kernel import LARGE, SHORTEST_ROW, Kernel
 from modelkiln.kernels.packing import PANEL
 from modelkiln.kernels.window import Window
 from modelkiln.onnx.arrays import Array
@@ -58,7 +58,7 @@ def times_live(a: Tensor, b: Tensor, is_transposed: bool = False) -> Tensor:
 
 
 def has_long_rows(x: Tensor) -> bool:
-    return suits(x) and x.shape[-1] >= 32
+    return suits(x) and x.shape[-1] >= SHORTEST_ROW
 
 
 def largest(x: Tensor) -> Tensor:
@@ -81,9 +81,9 @@ def deform(images: Tensor, offsets: Tensor, mask: Tensor, groups: int, window: W
 
 
 def can_copy_rows(table: Tensor, count: int) -> bool:
-    """tinygrad is as fast for short rows, and computes only the wanted rows of a table that is not stored."""
+    """Whether `copy_rows` pays. Of a table that is not stored, tinygrad computes only the wanted rows."""
     width = math.prod(table.shape[1:])
-    return suits(table) and width >= 32 and width * count >= LARGE and backend.current().is_in_memory(table)
+    return suits(table) and width >= SHORTEST_ROW and width * count >= LARGE and backend.current().is_in_memory(table)
 
 
 def copy_rows(table: Tensor, positions: Tensor) -> Tensor:

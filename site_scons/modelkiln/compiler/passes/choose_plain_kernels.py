@@ -13,12 +13,10 @@ from modelkiln.compiler.ir import Graph, Node, Value
 from modelkiln.compiler.resampling import samplings
 from modelkiln.compiler.views import view_of
 from modelkiln.kernels.cpu import functions, rows
-from modelkiln.kernels.kernel import LARGE
+from modelkiln.kernels.kernel import LARGE, SHORTEST_ROW
 from modelkiln.kernels.machine import Machine
 from modelkiln.onnx.arrays import Array
 
-# A shorter row hardly fills a vector.
-_SHORTEST_ROW = 32
 _HALF_AND_SINGLE = {"float16", "float32"}
 
 
@@ -58,7 +56,7 @@ def _cast(node: Node) -> list[Node] | None:
 
 
 def _in_float32(node: Node) -> list[Node] | None:
-    """tinygrad converts float16 with integer arithmetic. Rounding a float32 result again gives the same bits."""
+    """Float16 arithmetic as float32 between our conversions, which are faster than tinygrad's. The bits are equal."""
     if node.output.dtype != "float16" or not all(_has_a_buffer(x) for x in node.inputs if x.is_live):
         return None
     builder = Builder(node)
@@ -75,14 +73,14 @@ def _in_float32(node: Node) -> list[Node] | None:
 
 
 def _has_a_buffer(x: Value) -> bool:
-    """If it has none, tinygrad fuses a cheap reader with what computes it."""
+    """Whether a value is stored anyway. Otherwise tinygrad would fuse a cheap reader with the value's producer."""
     source = view_of(x).base.producer
     return not source or bool(source.implementation)
 
 
-def _is_in_rows(x: Value, width: int = _SHORTEST_ROW) -> bool:
+def _is_in_rows(x: Value, width: int = SHORTEST_ROW) -> bool:
     is_reordered = x.is_channels_last and 1 not in (x.shape[1], math.prod(x.shape[2:]))
-    return not is_reordered and width >= _SHORTEST_ROW and view_of(x).is_dense
+    return not is_reordered and width >= SHORTEST_ROW and view_of(x).is_dense
 
 
 def _reduction(node: Node) -> list[Node] | None:

@@ -150,7 +150,7 @@ def average_bins(x: Shape, grid: Shape, samples: int) -> Kernel:
 
 
 def can_pool(x: Shape, window: Window) -> bool:
-    """`max_pool` unrolls its window, and keeps a line on the stack."""
+    """Whether `max_pool` takes these sizes. It unrolls its window, and keeps a line on the stack."""
     if len(x) != 4 or min(map(min, window.pads)) < 0 or min(window.output_size(x[2:])) < 1:
         return False
     return max(*window.kernel, *window.dilations, *window.strides) <= 16 and x[3] + sum(window.pads[1]) <= 8192

@@ -65,7 +65,7 @@ def test_each_call_goes_to_the_variant_with_its_shapes(cli):
     )
 
 
-def test_a_fault_in_a_later_variant_fails_the_build(cli):
+def test_a_missed_metric_in_a_later_variant_fails_the_build(cli):
     right = np.zeros((1, 3, 256), np.float32)
     np.savez("sample.npz", x=floats(1, 3, 256), h=right[0, :1], y=right)
     flags = ["--variant", "length=1,3", "--sample", "sample.npz", "--metric", "cosine>=0.99"]

@@ -84,12 +84,15 @@ def walks_every_path() -> bool:
     return any(hasattr(sys.modules.get(f"tinygrad.{name}"), "group_realizes") for name in _OLD_SCHEDULERS)
 
 
+def under_reshapes(uop: Any) -> Any:
+    while uop.op.name == "RESHAPE":
+        uop = uop.src[0]
+    return uop
+
+
 def is_in_memory(x: Tensor) -> bool:
     """Whether a tensor is a whole buffer. It is True only where that is certain."""
-    source = x.uop if _graph_is_readable() else None
-    while source is not None and source.op.name == "RESHAPE":
-        source = source.src[0]
-    return source is not None and source.op.name in ("AFTER", "BUFFER")
+    return _graph_is_readable() and under_reshapes(x.uop).op.name in ("AFTER", "BUFFER")
 
 
 def is_cast_from(x: Tensor, dtype: Any) -> bool:

@@ -18,6 +18,7 @@ from modelkiln.backends.tinygrad.constants import uses_hcq2
 from modelkiln.backends.tinygrad.internals import generation, patches
 from modelkiln.backends.tinygrad.internals.buffers import tinygrad_dtype
 from modelkiln.backends.tinygrad.internals.contract import CAPTURE, KERNELS, uses
+from modelkiln.backends.tinygrad.internals.graphs import under_reshapes
 from modelkiln.kernels.kernel import Grid, Kernel, Load
 from modelkiln.kernels.machine import Machine
 from modelkiln.native import compilers, cuda_driver
@@ -139,7 +140,7 @@ def write_in_place(results: Mapping[str, Tensor], outputs: Mapping[str, Tensor],
 
     moved = {}
     for name, result in results.items():
-        source = _under_reshapes(result.uop)
+        source = under_reshapes(result.uop)
         if source.op.name == "AFTER" and source.src[0] in _memories:
             moved[source.src[0]] = name
     if moved:
@@ -150,14 +151,8 @@ def write_in_place(results: Mapping[str, Tensor], outputs: Mapping[str, Tensor],
     return set(moved.values())
 
 
-def _under_reshapes(uop: Any) -> Any:
-    while uop.op.name == "RESHAPE":
-        uop = uop.src[0]
-    return uop
-
-
 def _in_a_buffer(x: Tensor) -> Tensor:
-    source = _under_reshapes(x.uop)
+    source = under_reshapes(x.uop)
     # Until March 2026 `contiguous` would copy a kernel's output, and a reshape that others read too would fail.
     if source.op.name in ("AFTER", "BUFFER"):
         return Tensor(source, device=x.device)

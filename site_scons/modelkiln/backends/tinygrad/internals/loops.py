@@ -37,7 +37,7 @@ def repeat(
         _require_linkable(step, ports, len(inputs))
         schedule, memory = layout.schedule(step, ports, linking.machine_code(COPY, architecture))
         # Large weights stay apart from small ones, which differ between a model's variants.
-        schedule = link.pool_weights(link.pool_weights(schedule), only_large=True)
+        schedule = link.pool_weights(link.pool_weights(schedule), of_any_size=True)
         weights = [each for each in schedule.buffers if each.role == "weight"]
         used = [each for each in inputs if each in schedule.buffers]
         code[architecture] = linking.program_code(schedule, architecture, [memory, *used, *weights])
@@ -96,7 +96,7 @@ def _outside_any_capture() -> Iterator[None]:
 
 
 def _require_linkable(step: Schedule, ports: Mapping[Buffer, int], inputs: int) -> None:
-    """After this error the model is compiled again, with its loops unrolled."""
+    """Refuse a step that cannot be linked. The user sees this error only if unrolling the loop fails too."""
     is_plain = all(each in ports or each.role in ("weight", "scratch") for each in step.buffers)
     if not is_plain or not all(link.can_link(each) or each.copied for each in step.steps):
         raise KilnError("a loop's step has a kernel that cannot be linked, and the loop cannot be unrolled either")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.tinygrad.recipes import footprint, jobs, model_options
-from modelkiln.backends.tinygrad.recipes.model import cached_survey, constants_fact
+from modelkiln.backends.tinygrad.recipes.model import constants_fact, largest_survey
 from modelkiln.backends.tinygrad.recipes.variants import variant_shapes
 from modelkiln.base.paths import display_path
 from modelkiln.core.job import Job, Json, Result, Runtime, Task
@@ -64,11 +64,7 @@ class ExpectedRecipe(Recipe[Resolved], model_options.InterfaceOptions):
         return [Check("calls", "passed", f"{details['calls']} of {details['oracle']} read back as they were recorded")]
 
     def _survey(self, session: Session) -> Json:
-        surveys = (
-            cached_survey(self.source, shapes, self.constants, True, session, self.interface(shapes))
-            for shapes in self.each_shapes(self.shapes)
-        )
-        return self.with_frames(max(surveys, key=lambda survey: survey["input_bytes"]))
+        return largest_survey(self, self.source, self.shapes, self.constants, True, session)
 
     def _run(self, work: Workspace, task: Callable[[jobs.ModelSpec], Task[Result]]) -> list[Result]:
         """Run a task for each variant."""

@@ -277,7 +277,7 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
     def _prepare_oracle(
         self, resolved: TinygradResolved, spec: jobs.ModelSpec, work: Workspace, details: Json
     ) -> Sequence[str]:
-        """Leave the expected outputs for the check. Returns the names of the integers that must be exact."""
+        """Leave the expected outputs for the check. Returns the quantizers that a twin can expose."""
         if self.expected:
             self._take_expected(resolved, work)
             details |= {RECORDED_SAMPLES: True} if (work.scratch / HAS_SAMPLES).exists() else {}
@@ -342,12 +342,26 @@ class ModelRecipe(ScriptableRecipe, model_options.InterfaceOptions):
         return jobs.WarmUp("tinygrad and onnx" if needs_onnx else "tinygrad")
 
     def _survey(self, session: Session) -> Json:
-        is_ours = not self.target.runs_scripts
-        surveys = (
-            cached_survey(self.source, shapes, self.constants, is_ours, session, self.interface(shapes), self.frontend)
-            for shapes in self.each_shapes(self.shapes)
+        return largest_survey(
+            self, self.source, self.shapes, self.constants, not self.target.runs_scripts, session, self.frontend
         )
-        return self.with_frames(max(surveys, key=lambda survey: survey["input_bytes"]))
+
+
+def largest_survey(
+    options: model_options.InterfaceOptions,
+    source: Path,
+    shapes: Mapping[str, Any],
+    constants: Mapping[str, Any],
+    is_ours: bool,
+    session: Session,
+    frontend: str = "builtin",
+) -> Json:
+    """Survey each variant, and return the survey with the largest inputs."""
+    surveys = (
+        cached_survey(source, own, constants, is_ours, session, options.interface(own), frontend)
+        for own in options.each_shapes(shapes)
+    )
+    return options.with_frames(max(surveys, key=lambda survey: survey["input_bytes"]))
 
 
 def _spec_of(resolved: TinygradResolved) -> jobs.ModelSpec:

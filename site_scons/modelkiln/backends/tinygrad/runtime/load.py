@@ -67,7 +67,7 @@ def is_callable_by_name(artifact: Any) -> bool:
 
 
 def has_variants(artifact: Mapping[Any, Any]) -> bool:
-    """A script's own pickle may use that key for something else."""
+    """Whether the artifact is a model with variants. A script's own pickle may use that key for something else."""
     variants = artifact.get("variants")
     return isinstance(variants, dict) and bool(variants) and all(map(is_callable_by_name, variants.values()))
 

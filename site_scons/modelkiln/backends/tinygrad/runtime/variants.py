@@ -57,7 +57,7 @@ class Variants:
                 binding.reset()
 
     def _choose(self, arrays: Mapping[str, Any]) -> Binding:
-        """If only the state's shape tells some variants apart, the one of the last call goes on."""
+        """The variant that takes these arrays. If several do, as only their state differs, the last call's is kept."""
         bindings = [self._last, *self.bindings.values()]
         taken = [{name: each.inputs[name].shape for name in self._varying} for each in bindings]
         return bindings[_chosen(arrays, taken, self._path)]

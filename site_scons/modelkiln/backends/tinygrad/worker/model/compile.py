@@ -35,7 +35,7 @@ class _Stage(NamedTuple):
 
 
 def make(spec: ModelSpec, layouts: dict[Any, Any] | None = None) -> tuple[Json, Json]:
-    """`layouts` is shared by a model's variants."""
+    """A model's dict and its receipt's details. A model's variants all pass the same `layouts`."""
     program = Program(spec)
     if compiler := getattr(program.frontend, "compiler", None):
         compiler.layouts = layouts
