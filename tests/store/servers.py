@@ -63,6 +63,14 @@ def nginx_with_tls(folder: Path):
         yield f"https://127.0.0.1:{port}", folder / "tls.pem"
 
 
+def respond(handler, status, body=b"", **headers):
+    handler.send_response(status)
+    for name, value in {"Content-Length": len(body), **headers}.items():
+        handler.send_header(name, value)
+    handler.end_headers()
+    handler.wfile.write(body)
+
+
 @contextlib.contextmanager
 def scripted(answer, reads_body=True):
     """`answer(handler)` writes each response. Yields the URL and the (path, Authorization) of each request."""

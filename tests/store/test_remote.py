@@ -2,6 +2,8 @@ import base64
 import dataclasses
 import itertools
 import os
+import socket
+import struct
 
 import pytest
 
@@ -12,7 +14,7 @@ from modelkiln.core.key import Key
 from modelkiln.core.receipt import Blob, Check, Receipt
 from modelkiln.store.remote import MOST_ENTRIES, RemoteStore
 from modelkiln.store.remote_settings import read_settings
-from tests.store.servers import PASSWORD, USER, nginx, nginx_with_tls, scripted
+from tests.store.servers import PASSWORD, USER, nginx, nginx_with_tls, respond, scripted
 from tests.support import TINY_WARP, Project, need
 from tools.loopback import NGINX, free_port
 
@@ -51,14 +53,6 @@ def client(tmp_path):
             return found
 
     return Client
-
-
-def respond(handler, status, body=b"", **headers):
-    handler.send_response(status)
-    for name, value in {"Content-Length": len(body), **headers}.items():
-        handler.send_header(name, value)
-    handler.end_headers()
-    handler.wfile.write(body)
 
 
 def test_a_fresh_checkout_compiles_nothing(project, server, tmp_path, new_cache):
@@ -104,9 +98,12 @@ def test_the_index_is_an_action_result_and_keeps_the_newest_entries(server, clie
     stored = {path.name.encode(): path.read_bytes() for path in server.stored("cas")}
     assert all(sha256_bytes(data).encode() == name for name, data in stored.items())
     (index,) = server.stored("ac")
-    for number, output_file in fields(index.read_bytes()):
-        digest = dict(fields(dict(fields(output_file))[2]))
-        assert number == 2 and len(stored[digest[1]]) == digest[2]
+    # It lists no output file, as bazel-remote would hide the whole index once one of those is evicted.
+    ((number, text),) = fields(index.read_bytes())
+    listed = [line.split() for line in text.splitlines()[1:]]
+    assert number == 5 and [len(stored[name]) for name, _ in listed] == [int(size) for _, size in listed]
+    (index.parent.with_name("cas") / listed[0][0].decode()).unlink()
+    assert [receipt.cost["number"] for receipt in client(server.url()).store.candidates(BASE)] == found[1:]
 
 
 def test_read_only_mode_uploads_nothing(server, client):
@@ -223,6 +220,27 @@ def test_a_busy_server_is_asked_again_and_gets_the_custom_headers(client, status
         build = client(url, MODELKILN_REMOTE_CACHE_HEADERS="x-api-key=a2V5==, X-Team: a,b\r\n")
         assert build.put().hits() and not build.warnings
     assert keys == {("a2V5==", "a,b")}
+
+
+def test_a_reset_connection_is_tried_again_and_see_other_ends_an_upload(client):
+    stored, broken, answers = {}, set(), []
+
+    def answer(handler):
+        if (request := (handler.command, handler.path)) not in broken:
+            broken.add(request)
+            handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return handler.connection.close()
+        if handler.path == "/done":
+            answers.append((handler.command, handler.body))
+            return respond(handler, 200)
+        if handler.command == "PUT":
+            stored[handler.path] = handler.body
+            return respond(handler, 303, Location="/done")
+        respond(handler, 200 if handler.path in stored else 404, stored.get(handler.path, b""))
+
+    with scripted(answer) as (url, _):
+        assert (build := client(url)).put().hits() and not build.warnings
+    assert answers == [("GET", b"")] * 3
 
 
 def test_a_retry_that_would_come_too_late_is_not_made(client):

@@ -20,7 +20,7 @@ from modelkiln.core.receipt import Receipt
 from modelkiln.core.samples import private_files
 from modelkiln.core.trust import UNSIGNED_VARIABLE
 from modelkiln.store.remote_entry import EntryCodec
-from modelkiln.store.remote_protocol import Digest, Unavailable, WrongContent, decode_outputs, encode_outputs
+from modelkiln.store.remote_protocol import Digest, Unavailable, WrongContent, decode_index, encode_index
 from modelkiln.store.remote_settings import read_settings
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class RemoteStore:
             older: list[Digest] = []
             with contextlib.suppress(WrongContent):
                 older = self._index(exchange, base_key)
-            index = encode_outputs(list(dict.fromkeys([digest, *older]))[:MOST_ENTRIES])
+            index = encode_index(list(dict.fromkeys([digest, *older]))[:MOST_ENTRIES])
             exchange.put(index_path(base_key), io.BytesIO(index), len(index))
         except (Unavailable, OSError) as error:
             self._writable = False
@@ -114,7 +114,7 @@ class RemoteStore:
         message = bytearray()
         exchange.get(index_path(base_key), LARGEST_INDEX, message.extend)
         try:
-            return decode_outputs(bytes(message))[:MOST_ENTRIES]
+            return decode_index(bytes(message))[:MOST_ENTRIES]
         except ValueError:
             raise WrongContent(f"{index_path(base_key)} is no ActionResult") from None
 

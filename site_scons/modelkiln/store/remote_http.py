@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import random
+import re
+import ssl
 import threading
 import time
 import urllib.request
@@ -14,11 +16,13 @@ from modelkiln.store.remote_protocol import Unavailable, WrongContent
 from modelkiln.store.remote_settings import RemoteSettings
 
 BLOCK = 1 << 18
-SLOWEST_RATE = 256 << 10  # Bytes a second. Each byte moved earns time at this rate.
 MOST_REDIRECTS = 5
 RETRIED = (429, 500, 502, 503, 504)
 MOST_RETRIES = 5
 FIRST_PAUSE = 0.1  # Seconds. It doubles with each retry.
+# A connection that is refused is no such break: that server is down.
+_BREAKS = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError, ssl.SSLEOFError, http.client.IncompleteRead)
+Headers = dict[str, str]
 T = TypeVar("T")
 
 
@@ -30,31 +34,41 @@ class Exchange:
         self._progress = time.monotonic()
         self._deadline = self._progress + settings.timeout
         self._abandoned = False
+        # The connections that have broken since one last brought new bytes.
+        self._breaks = 0
         self._lock = threading.Lock()
 
-    def get(self, path: str, limit: int, write: Callable[[bytes], object]) -> bool:
-        """Passes the body to `write`, at most `limit` bytes of it. False if the server does not have it."""
+    def get(self, path: str, limit: int, write: Callable[[bytes], object], start: int = 0) -> bool:
+        """Pass the body from byte `start` on to `write`. False if the server does not have it.
+
+        The whole body may have `limit` bytes. After a broken connection, only the rest is asked for.
+        """
 
         def download() -> bool:
-            with self._open("GET", path, None, 0) as response:
+            nonlocal start
+            with self._open("GET", path, {"Range": f"bytes={start}-"} if start else {}, None) as response:
                 if response.status in (204, 404):
                     return False
                 _expect_success(response)
-                received = 0
+                position = _first_byte(response, start)
                 while block := response.read1(BLOCK):
-                    received += len(block)
-                    if received > limit:
+                    if (position := position + len(block)) > limit:
                         raise WrongContent(f"{path} is longer than it should be")
                     with self._lock:  # Once the caller has given up, its file is not touched again.
                         self._moved(len(block))
-                        write(block)
+                        if position > start:
+                            write(block[start - position :])
+                            start, self._breaks = position, 0
+                if response.length:
+                    raise http.client.IncompleteRead(b"")
                 return True
 
         return self._bounded(download)
 
     def put(self, path: str, body: BinaryIO, size: int) -> None:
         def upload() -> None:
-            with self._open("PUT", path, body, size) as response:
+            headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
+            with self._open("PUT", path, headers, body) as response:
                 _expect_success(response)
 
         self._bounded(upload)
@@ -74,7 +88,7 @@ class Exchange:
 
         def attempt() -> None:
             try:
-                results.append(request())
+                results.append(self._despite_breaks(request))
             except (OSError, http.client.HTTPException, ValueError) as error:
                 errors.append(Unavailable(_cause(error)))
             except Exception as error:
@@ -92,11 +106,30 @@ class Exchange:
             raise errors[0]
         return results[0]
 
+    def _despite_breaks(self, request: Callable[[], T]) -> T:
+        while True:
+            try:
+                return request()
+            except (OSError, http.client.HTTPException) as error:
+                is_break = isinstance(getattr(error, "reason", error), _BREAKS)
+                if not (is_break and self._breaks < MOST_RETRIES and self._pause(self._breaks)):
+                    raise
+                self._breaks += 1
+
+    def _pause(self, retry: int, least: float = 0) -> bool:
+        """Wait before a retry, and say whether there is time for one."""
+        pause = max(FIRST_PAUSE * 2**retry * random.uniform(0.9, 1.1), least)
+        # Leave time for the answer, so that the warning gives the cause and not "too slow".
+        if pause + FIRST_PAUSE >= self._time_left():
+            return False
+        time.sleep(pause)
+        return True
+
     def _moved(self, count: int) -> None:
         if self._abandoned:
             raise Unavailable("it is too slow")
         self._progress = time.monotonic()
-        self._deadline += count / SLOWEST_RATE
+        self._deadline += count / self._settings.slowest_rate
 
     def _blocks(self, body: BinaryIO) -> Iterator[bytes]:
         body.seek(0)
@@ -104,25 +137,20 @@ class Exchange:
             self._moved(len(block))
             yield block
 
-    def _open(self, method: str, path: str, body: BinaryIO | None, size: int) -> http.client.HTTPResponse:
+    def _open(self, method: str, path: str, headers: Headers, body: BinaryIO | None) -> http.client.HTTPResponse:
         """Send a request, and again while the server is busy and there is time. Return the last answer."""
         for retry in range(MOST_RETRIES):
-            response = self._follow(method, path, body, size)
-            if response.status not in RETRIED:
-                return response
+            response = self._follow(method, path, headers, body)
             asked = response.headers.get("Retry-After", "").strip()
-            pause = max(FIRST_PAUSE * 2**retry * random.uniform(0.9, 1.1), float(asked) if asked.isdecimal() else 0)
-            # Leave time for the answer, so that the warning gives the status and not "too slow".
-            if pause + FIRST_PAUSE >= self._time_left():
+            if response.status not in RETRIED or not self._pause(retry, float(asked) if asked.isdecimal() else 0):
                 return response
             response.close()
-            time.sleep(pause)
-        return self._follow(method, path, body, size)
+        return self._follow(method, path, headers, body)
 
     def _time_left(self) -> float:
         return min(self._deadline, self._progress + self._settings.timeout) - time.monotonic()
 
-    def _follow(self, method: str, path: str, body: BinaryIO | None, size: int) -> http.client.HTTPResponse:
+    def _follow(self, method: str, path: str, headers: Headers, body: BinaryIO | None) -> http.client.HTTPResponse:
         url, private = f"{self._settings.url}/{path}", self._settings.headers
         opener = urllib.request.OpenerDirector()  # No redirect, file or FTP handler: redirects are followed below.
         opener.add_handler(urllib.request.ProxyHandler())
@@ -135,14 +163,14 @@ class Exchange:
                 if body:
                     raise Unavailable("it redirects an upload to another scheme, host or port")
                 private = {}
-            headers = {"User-Agent": "modelkiln", **private}
-            if body:
-                headers |= {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
-            request = urllib.request.Request(url, body and self._blocks(body), headers, method=method)
+            sent = {"User-Agent": "modelkiln", **private, **headers}
+            request = urllib.request.Request(url, body and self._blocks(body), sent, method=method)
             response: http.client.HTTPResponse = opener.open(request, timeout=self._settings.timeout)
             if response.status not in (301, 302, 303, 307, 308):
                 return response
             response.close()
+            if response.status == 303 and body:  # "See other": the upload was taken, and its answer is there.
+                method, headers, body = "GET", {}, None
             url = urljoin(url, response.headers.get("Location", ""))
         raise Unavailable("it redirects too often")
 
@@ -182,6 +210,16 @@ def _origin(url: str) -> tuple[str, str | None, int]:
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
+def _first_byte(response: http.client.HTTPResponse, asked: int) -> int:
+    """Where in the file a body starts. A server may ignore the range, and send it all."""
+    if response.status != 206:
+        return 0
+    found = re.match(r"bytes (\d{1,18})-", response.headers.get("Content-Range", ""))
+    if not found or int(found[1]) > asked:
+        raise Unavailable("it sends another part of the file than was asked for")
+    return int(found[1])
+
+
 def _expect_success(response: http.client.HTTPResponse) -> None:
     if not 200 <= response.status < 300:
         hint = ", so check the credentials (netrc is read only for https)" if response.status in (401, 403) else ""
@@ -193,4 +231,6 @@ def _cause(error: Exception) -> str:
     reason = getattr(error, "reason", error)
     if isinstance(reason, TimeoutError):
         return "it is too slow"
+    if isinstance(reason, _BREAKS):
+        return "the connection keeps breaking"
     return (isinstance(reason, OSError) and reason.strerror) or "its answer is not valid HTTP"

@@ -32,6 +32,8 @@ class RemoteSettings:
     url: str  # Without credentials or a trailing slash.
     read_only: bool = False
     timeout: float = DEFAULT_TIMEOUT
+    # In bytes a second. Each byte that is moved earns time at this rate.
+    slowest_rate: int = 256 << 10
     signing_key: Path | None = None
     trusted_keys: Path | None = None
     accepts_unsigned: bool = False
@@ -40,14 +42,14 @@ class RemoteSettings:
 
 
 def read_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
-    parts = _split(url.strip())
+    parts = _split(url.strip(), URL_VARIABLE)
     mode = variables.get(MODE_VARIABLE, "").strip().lower().replace("_", "-") or MODES[0]
     if mode not in MODES:
         raise KilnError(f'"{mode}" is no mode', f"Use {' or '.join(MODES)}.", MODE_VARIABLE)
     signing_key, trusted_keys = (variables.get(name) for name in (SIGNING_KEY_VARIABLE, TRUSTED_KEYS_VARIABLE))
     authorization = _authorization(parts, variables)
     return RemoteSettings(
-        url=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}",
+        url=_without_login(parts),
         read_only=mode == "read-only",
         timeout=_timeout(variables.get(TIMEOUT_VARIABLE)),
         signing_key=Path(signing_key).expanduser() if signing_key else None,
@@ -57,7 +59,18 @@ def read_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
     )
 
 
-def _split(url: str) -> SplitResult:
+def download_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
+    """For a server of plain files. None of the cache's secrets go there, and a slow mobile link is no fault."""
+    parts = _split(url.strip(), "the index's address")
+    login = _basic_login(parts, variables)
+    return RemoteSettings(_without_login(parts), True, 30, 1 << 10, headers={"Authorization": login} if login else {})
+
+
+def _without_login(parts: SplitResult) -> str:
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def _split(url: str, subject: str) -> SplitResult:
     try:
         parts = urlsplit(url)
         # An "@" after the host is a password with a bare "/" in it.
@@ -67,9 +80,9 @@ def _split(url: str) -> SplitResult:
     except ValueError:
         pass
     raise KilnError(
-        "not a cache URL",
+        "not a usable URL",
         "Give http://HOST[:PORT][/PATH] or https://..., with special characters percent-encoded.",
-        URL_VARIABLE,
+        subject,
     )
 
 
@@ -105,6 +118,10 @@ def _authorization(parts: SplitResult, variables: Mapping[str, str]) -> str | No
         if not _is_visible_ascii(token):
             raise KilnError("holds a space or a character that no token has", "Set the bare token.", TOKEN_VARIABLE)
         return f"Bearer {token}"
+    return _basic_login(parts, variables)
+
+
+def _basic_login(parts: SplitResult, variables: Mapping[str, str]) -> str | None:
     login: tuple[str, str] | None
     if parts.username is not None:
         login = unquote(parts.username), unquote(parts.password or "")
