@@ -10,9 +10,9 @@ from modelkiln.base.errors import KilnError
 from modelkiln.hub import resolve_input
 from modelkiln.hub.request import Request, read_address
 from tests.backends.tensorrt import models
+from tests.hub.server import REPO
 from tests.support import need
 
-REPO = "acme/net"
 MODEL, WEIGHTS = "onnx/m.onnx", "onnx/weights 0.bin"
 
 
@@ -36,7 +36,16 @@ def test_addresses():
     assert read_address(f"hf://a/b@v%2F1/p.py#sha256={'A' * 64}") == Request(
         "a/b", ("p.py",), "v/1", {"p.py": "a" * 64}
     )
-    for address in ("hf://a/b", "hf://a/b/../m.onnx", "hf://a/b/p.py#sha256=12"):
+    assert read_address("hf://a/b@refs/convert/parquet-v2/m.onnx") == Request(
+        "a/b", ("m.onnx",), "refs/convert/parquet-v2"
+    )
+    for address in (
+        "hf://buckets/a/b/m.onnx",
+        "hf://kernels/a/b/m.onnx",
+        "hf://a/b",
+        "hf://a/b/../m.onnx",
+        "hf://a/b/p.py#sha256=12",
+    ):
         with pytest.raises(KilnError):
             read_address(address)
 

@@ -44,6 +44,12 @@ class HubFiles:
             known |= {pattern: request.matches(pattern, listed) for pattern in unknown}
         return list(dict.fromkeys(name for pattern in request.patterns for name in known[pattern]))
 
+    def pinned_hashes(self) -> tuple[str, dict[str, str]]:
+        """The lock's commit, and the SHA-256 of each file and its external data, for another program to fetch."""
+        self.require_locked()
+        entry = self._pinned()
+        return entry.commit, {name: entry.files[name].sha256 for name in self._with_data(entry, self.names())}
+
     def cached(self, name: str) -> Path:
         """The file in the Hub's cache, with its external data beside it."""
         entry = self._pinned()

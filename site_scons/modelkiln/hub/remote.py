@@ -90,6 +90,24 @@ def download(request: Request, commit: str, name: str, again: bool = False) -> P
         return Path(str(hf_hub_download(repo, name, revision=commit, repo_type=kind, force_download=again)))
 
 
+def urls(request: Request, commit: str, name: str) -> list[str]:
+    """Where a file can be had: the Hub's cache on this machine, and then the Hub, unless that is set offline."""
+    from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
+
+    repo, kind = request.repo_id, request.repo_type
+    cached = try_to_load_from_cache(repo, name, revision=commit, repo_type=kind)
+    local = [Path(cached).as_uri()] if isinstance(cached, str) else []
+    if constants.HF_HUB_OFFLINE:  # Bazel needs some URL, by whose file name it searches --distdir.
+        return local or [Path("/HF_HUB_OFFLINE", name).as_uri()]
+    return [*local, hf_hub_url(repo, name, revision=commit, repo_type=kind)]
+
+
+def token() -> str | None:
+    from huggingface_hub import constants, get_token
+
+    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+
+
 @contextlib.contextmanager
 def _explained(request: Request, name: str | None = None) -> Iterator[None]:
     try:

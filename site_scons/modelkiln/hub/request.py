@@ -82,8 +82,10 @@ class Request:
 def read_address(text: str) -> Request:
     """Parse hf://[datasets/]OWNER/NAME[@REVISION]/PATH[#sha256=HEX]."""
     first, _, rest = (address := text.partition("://")[2]).partition("/")
+    if first.lower() in ("buckets", "kernels"):
+        raise KilnError(f"the Hub's {first.lower()} cannot be pinned", "Use a model, a dataset or a space", text)
     prefix = f"{first.lower()}/" if first.lower() in _KINDS else ""
-    form = r"([^/]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/\w+|[^/]+))?/([^#]+)(?:#sha256=(.*))?"
+    form = r"([^/]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?/([^#]+)(?:#sha256=(.*))?"
     match = re.fullmatch(form, rest if prefix or first.lower() == "models" else address)
     if not match:
         raise KilnError("not a Hub address", "Write hf://[datasets/]OWNER/NAME[@REVISION]/PATH[#sha256=HEX]", text)
