@@ -114,8 +114,8 @@ class OnnxRuntime(Runtime):
 
     @contextlib.contextmanager
     def _ending_endless_loops(self, options: Any) -> Iterator[None]:
-        """On inputs that do not suit it, a loop with a condition may never end. The call then fails."""
-        if not any(node.op == "Loop" and node.inputs[1] for node in self._model.walk()):
+        """On inputs that do not suit it, a loop may never end. The call then fails."""
+        if not any(node.op == "Loop" for node in self._model.walk()):
             yield
             return
         (timer := threading.Timer(self._patience, setattr, (options, "terminate", True))).start()
