@@ -47,7 +47,7 @@ def test_three_builds_of_one_compile_name_the_photograph(bazel, new_cache):
     assert project.scons().compiled == ["build/libresnet18.a"]
     project.run("cmake", "-B", "build/cmake", env={"CMAKE_PROGRAM_PATH": f"{sys.prefix}/bin"})
     assert project.run("cmake", "--build", "build/cmake").cached == ["libresnet18.a"]
-    assert "libresnet18.a: from the cache" in bazel.build("//:classify", f"--action_env=MODELKILN_CACHE={cache}").output
+    assert "libresnet18.a: from the cache" in bazel.build("//:classify", f"--repo_env=MODELKILN_CACHE={cache}").output
 
     answer = classify(project, "build/classify", frame.tobytes()).stdout
     name, percent = re.fullmatch(r"(.*) \((\d+)%\)\n", answer.decode()).groups()

@@ -6,6 +6,7 @@ import pytest
 from modelkiln.app.variables import open_session
 from modelkiln.frontends.cli.main import main
 from tests.frontends.bazel.workspace import PRODUCTS, Workspace
+from tests.hub.server import hub  # noqa: F401
 from tests.support import ROOT
 
 

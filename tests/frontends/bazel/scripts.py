@@ -17,6 +17,7 @@ tinygrad_script(
     args = ["--output", "$TARGET", "${SOURCES[1]}"],
     data = ["check.py"],
     check = "fork/check.py:check",
+    require = "none",
 )
 expected_outputs(name = "calls", src = "small.onnx")
 tinygrad_script(
@@ -35,6 +36,7 @@ release_bundle(name = "less", artifacts = [":made"], require_files = ["lost.pkl"
 """
 SCRIPT = """
 import pathlib, sys
+assert len(sys.argv) == 4
 pathlib.Path(sys.argv[2]).write_text(open(sys.argv[3]).read())
 pathlib.Path(__file__).resolve().with_name("side.txt").write_text("side")
 """

@@ -1,5 +1,8 @@
 import inspect
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -53,7 +56,7 @@ def test_a_rule_has_exactly_the_options_of_its_table(rule, options, shared):
 
 
 def test_the_release_rule_has_every_option_of_its_builder():
-    options = inspect.signature(release_bundle).parameters.keys() - OTHERWISE
+    options = inspect.signature(release_bundle).parameters.keys() - {*OTHERWISE, "name"} | {"release_name"}
     assert options - attributes_in(RULES / "action.bzl", RULES / "release.bzl") == set()
 
 
@@ -93,6 +96,29 @@ def test_a_library_that_needed_no_cross_build_leaves_its_declared_calls_empty(se
 )
 def test_a_platform_that_cannot_be_served_is_refused(platform, flags, error):
     with pytest.raises(KilnError, match=error):
-        flags_for(
-            dict(zip(("name", "os", "cpu", "device"), ("//:p", *platform), strict=True)), ["warp", *flags.split()]
-        )
+        flags_for(wanted(*platform), ["warp", *flags.split()])
+
+
+def wanted(system, cpu, device, is_default=False):
+    return {"name": "//:p", "os": system, "cpu": cpu, "device": device, "is_default": is_default}
+
+
+def test_the_default_platform_is_served_unless_a_rule_names_other_code():
+    mac = wanted("darwin", "arm64", "", is_default=True)
+    for flags in ("--target=cpu", "--target=cpu --cpu=native", "--target=cuda"):
+        with pytest.raises(KilnError, match="for arm64 darwin is not built on x86_64 linux"):
+            flags_for(mac, ["warp", *flags.split()])
+    assert [flags_for(mac, ["warp", *f.split()]) for f in ("--target=cpu --cpu=x86-64-v2", "--target=qcom-ir3")] == [
+        [],
+        [],
+    ]
+
+
+def test_a_worker_answers_a_request_that_it_cannot_read_and_then_the_next(project):
+    requests = "".join(json.dumps({"arguments": [text], "requestId": n}) + "\n" for n, text in enumerate(["{", "{}"]))
+    with project.start(
+        sys.executable, "-m", "modelkiln.frontends.bazel.worker", "--persistent_worker", stdin=subprocess.PIPE
+    ) as worker:
+        worker.stdin.write(requests.partition("\n")[0]), worker.stdin.flush()
+        answers = [worker.stdout.readline(), worker.communicate(requests.partition("\n")[2])[0]]
+    assert [(each["requestId"], each["exitCode"]) for each in map(json.loads, answers)] == [(0, 1), (1, 1)]

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 def test_sandboxed_cached_and_worker_builds_agree(start_bazel, by_hand, tmp_path):
     need(NGINX, "nginx is not installed: run .ci/setup.d/nginx.sh")
     bazel = start_bazel("7.7.1")
+    bazel.vendor_as_the_manual_says()
     with nginx(tmp_path / "nginx") as server:
         flags = ("//:warp", "--spawn_strategy=sandboxed", f"--remote_cache={server.url()}")
         assert bazel.build(*flags).ran["warp"].endswith("-sandbox")

@@ -12,6 +12,8 @@ from pathlib import Path
 from tests.support import ROOT, need
 
 PRODUCTS = ("net.pkl", "warp.pkl", "release.tar")
+TOP_FILES = ("MODULE.bazel", "BUILD.bazel", "WORKSPACE.bazel", ".bazelignore")
+IGNORED = shutil.ignore_patterns("__pycache__", "bazel-*", "build", ".sconsign*")
 # What Bazel 9's own toolchains load from the modules that are stubs here.
 LOADED_BY_BAZEL = {
     "platforms/BUILD": 'filegroup(name = "license", visibility = ["//visibility:public"])',
@@ -20,6 +22,11 @@ LOADED_BY_BAZEL = {
     "rules_shell/shell/BUILD": "",
     "rules_shell/shell/sh_binary.bzl": "def sh_binary(name, srcs, **_): native.filegroup(name = name, srcs = srcs)",
 }
+OFFLINE_BUILD = """
+platform(name = "here", constraint_values = ["@platforms//os:linux", "@platforms//cpu:x86_64"])
+platform(name = "laptop", constraint_values = ["@platforms//os:linux", "@platforms//cpu:aarch64"])
+filegroup(name = "nothing")
+"""
 # Debian's is the only rules_cc in a package registry. It serves Bazel 7, but is too old for Bazel 9.
 RULES_CC = Path("/usr/share/bazel/rules/cc")
 
@@ -35,10 +42,9 @@ class Workspace:
         need((prefix_of(version) / "bin/bazel-real").exists(), "Bazel is not installed: run .ci/setup.d/bazel.sh")
         self.prefix, self.folder = prefix_of(version), folder
         self.path, self.product = folder / "examples" / example, folder
-        ignore = shutil.ignore_patterns("__pycache__", "bazel-*", "build", ".sconsign*")
         for name in (f"examples/{example}", "site_scons", "tools/bazel"):
-            shutil.copytree(ROOT / name, folder / name, ignore=ignore)
-        for name in ("MODULE.bazel", "BUILD.bazel", "WORKSPACE.bazel", ".bazelignore"):
+            shutil.copytree(ROOT / name, folder / name, ignore=IGNORED)
+        for name in TOP_FILES:
             shutil.copy(ROOT / name, folder / name)
         self.output_base = folder.with_name(f"{folder.name}-output")
         self.environment = {
@@ -48,7 +54,7 @@ class Workspace:
             "JAVA_HOME": str(self.prefix / "lib/jvm"),
             "MODELKILN_PYTHON": sys.executable,
         }
-        self.write("offline/BUILD.bazel", 'platform(name = "here")\nfilegroup(name = "nothing")\n')
+        self.write("offline/BUILD.bazel", OFFLINE_BUILD)
         (registry := folder / "offline/registry").mkdir(parents=True)
         self._flags = [f"--registry={registry.as_uri()}", "--lockfile_mode=off", "--repository_disable_download"]
         # The sandbox has a /tmp of its own, which would hide a Python or a Bazel that is installed there.
@@ -65,6 +71,19 @@ class Workspace:
 
     def append(self, name: str, text: str) -> None:
         self.write(name, (self.path / name).read_text() + text)
+
+    def vendor_as_the_manual_says(self) -> None:
+        """Move modelkiln, with an example of its own, to third_party/, and take the set-up from docs/bazel.md."""
+        vendored = self.path / "third_party/modelkiln"
+        shutil.copytree(ROOT / "examples/camera_node", vendored / "examples/camera_node", ignore=IGNORED)
+        for name in ("site_scons", "tools", *TOP_FILES):
+            shutil.move(self.folder / name, vendored / name)
+        blocks = re.findall(
+            r"```\w*\n# (\.bazelignore|WORKSPACE)\n(.*?)```", (ROOT / "docs/bazel.md").read_text(), re.DOTALL
+        )
+        for name, text in blocks:
+            self.write(name.replace("WORKSPACE", "WORKSPACE.bazel"), text)
+        self.write("MODULE.bazel", (self.path / "MODULE.bazel").read_text().replace("../..", "third_party/modelkiln"))
 
     def build(self, *arguments: str, fails: bool = False, command: str = "build") -> "Build":
         log = self.folder / "spawns.json"
@@ -140,6 +159,7 @@ class Workspace:
         for name, text in LOADED_BY_BAZEL.items():
             (self.folder / "offline" / name).parent.mkdir(exist_ok=True)
             (self.folder / "offline" / name).write_text(text)
+        self.append("MODULE.bazel", 'bazel_dep(name = "platforms", version = "0.0.10")\n')
         return [*flags, "--coverage_report_generator=//offline:nothing", "--incompatible_autoload_externally="]
 
 

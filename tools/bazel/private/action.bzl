@@ -1,6 +1,6 @@
 """Runs one `modelkiln` command as an action. The rules translate attributes and decide nothing."""
 
-load(":platform.bzl", "PLATFORM_ATTRS", "wanted_platform")
+load(":platform.bzl", "EXECUTOR_ATTRS", "PLATFORM_ATTRS", "wanted_platform")
 load(":toolchain.bzl", "ModelkilnToolchainInfo", "TOOLCHAIN_TYPE", "site_packages", "toolchain_of")
 
 ModelkilnInfo = provider(
@@ -14,16 +14,21 @@ ModelkilnInfo = provider(
     },
 )
 
-ACTION_ATTRS = PLATFORM_ATTRS | {
-    "chunks": attr.string(doc = "True for 45 MiB chunks, or their size."),
-    "out": attr.string(doc = "The file's name. The default is the target's, with the usual extension."),
-    "require": attr.string(doc = "`verified`, `bounded` or both: fail if that check was weak or not run."),
+# What `run_modelkiln` needs of a rule.
+RUNNING_ATTRS = PLATFORM_ATTRS | EXECUTOR_ATTRS | {
     "toolchain": attr.label(
         doc = "A `modelkiln_toolchain`. The default is the flag of this name, else a registered one, else this host's.",
         default = Label("//tools/bazel:toolchain"),
         providers = [ModelkilnToolchainInfo],
     ),
+    "_personal": attr.label(default = Label("@modelkiln_host//:personal/anchor"), allow_single_file = True),
     "_sources": attr.label(default = Label("//site_scons:sources")),
+}
+
+ACTION_ATTRS = RUNNING_ATTRS | {
+    "chunks": attr.string(doc = "True for 45 MiB chunks, or their size."),
+    "out": attr.string(doc = "The file's name. The default is the target's, with the usual extension."),
+    "require": attr.string(doc = "`verified`, `bounded` or both: fail if that check was weak or not run."),
 }
 
 CHECK_ATTRS = {
@@ -40,8 +45,26 @@ ARTIFACT_ATTRS = ACTION_ATTRS | {
     "in_folder": attr.bool(doc = "Put its files in the directory `<out>.files`. Chunks always are."),
 }
 
+# For an action whose outputs may hold the user's samples.
+PRIVATE = {"no-remote-cache-upload": "1"}
+
 # Settings that change no byte, taken from --action_env=NAME=VALUE.
-_SESSION_VARIABLES = ["MODELKILN_" + name for name in ["CACHE", "CACHE_SIZE", "DEBUG", "MEMORY", "TIMEOUT", "WORKERS"]]
+_SESSION_VARIABLES = ["MODELKILN_" + name for name in ["DEBUG", "MEMORY", "TIMEOUT", "WORKERS"]]
+
+# What Bazel sets aside for a local action, in megabytes. Its own default is 250, whatever the action.
+def _for_a_model(_os, _inputs):
+    return {"cpu": 1, "memory": 2000}
+
+def _for_a_plan(_os, _inputs):
+    return {"cpu": 1, "memory": 4000}
+
+def _for_a_warp(_os, _inputs):
+    return {"cpu": 1, "memory": 500}
+
+def _for_a_bundle(_os, _inputs):
+    return {"cpu": 1, "memory": 100}
+
+_RESOURCES = {"ReleaseBundle": _for_a_bundle, "TensorRTPlan": _for_a_plan, "TinygradWarp": _for_a_warp}
 
 def place_of(file):
     """Where a command finds a file: at its path in the workspace, be it generated or not."""
@@ -111,7 +134,7 @@ def providers(ctx, info, sources, plugins = []):
     runfiles = ctx.runfiles(plugins, transitive_files = info.files)
     return [info, output_groups(info, sources, plugins), DefaultInfo(files = info.files, runfiles = runfiles)]
 
-def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], copies = [], tree = [], requirements = {}):
+def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], copies = [], tree = [], requirements = {}, last = []):
     """Declares the action.
 
     Args:
@@ -125,6 +148,7 @@ def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], co
       copies: inputs that must not be links.
       tree: the compiler tree. A worker keeps it loaded, so it is a tool: Bazel restarts the worker when it changes.
       requirements: more execution requirements.
+      last: a script and its own arguments, which end the command line.
     """
     toolchain = toolchain_of(ctx)
     inputs = [file for file in inputs if file]
@@ -133,9 +157,11 @@ def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], co
     request.add(json.encode({
         "copies": {place_of(file): file.path for file in copies},
         "facts": {group: toolchain.facts[group] for group in facts if group in toolchain.facts},
+        "last": last,
         "links": {place_of(file): file.path for file in inputs},
         "output_folder": outputs[0].path if outputs[0].is_directory else None,
         "outputs": {place_of(file): file.path for file in outputs},
+        "personal": ctx.file._personal.path,
         "platform": wanted_platform(ctx),
         "product": product,
         "tree": folder_of(tree_files, "tinygrad/__init__.py", "compiler_tree") if tree else None,
@@ -151,10 +177,11 @@ def run_modelkiln(ctx, mnemonic, words, product, inputs, outputs, facts = [], co
         toolchain = TOOLCHAIN_TYPE,
         arguments = ["-P", "-B", "-X", "utf8", "-m", "modelkiln.frontends.bazel.worker", request],
         env = env | {"PYTHONPATH": ":".join([path for path in python_path if path])},
-        inputs = inputs + copies,
+        inputs = inputs + copies + [ctx.file._personal],
         tools = depset(ctx.files._sources + tree, transitive = [toolchain.files]),
         outputs = outputs,
         mnemonic = mnemonic,
+        resource_set = _RESOURCES.get(mnemonic, _for_a_model),
         progress_message = "Building %{output}",
         execution_requirements = {"requires-worker-protocol": "json", "supports-workers": "1"} | requirements,
     )

@@ -1,7 +1,8 @@
 """`modelkiln_test`, and the command for `bazel run`."""
 
 load(":action.bzl", "ACTION_ATTRS", "ArgumentsInfo", "ModelkilnInfo", "flags", "folder_of", "place_of")
-load(":toolchain.bzl", "TOOLCHAINS", "site_packages", "toolchain_of")
+load(":platform.bzl", "PLATFORM_ATTRS")
+load(":toolchain.bzl", "ModelkilnToolchainInfo", "on_the_target", "runtime_of", "site_packages")
 
 _LAUNCHER = """\
 #!/bin/sh
@@ -11,9 +12,10 @@ cd "${{BUILD_WORKING_DIRECTORY:-.}}"
 exec env {variables} {python} -P -B -X utf8 -m {arguments}
 """
 
-_LAUNCHER_ATTRS = {
+_LAUNCHER_ATTRS = PLATFORM_ATTRS | {
     "compiler_tree": attr.label(doc = "As for a model.", default = Label("//tools/bazel:compiler_tree")),
-    "toolchain": ACTION_ATTRS["toolchain"],
+    "toolchain": attr.label(doc = "As for a model.", default = Label("//tools/bazel:toolchain"), providers = [ModelkilnToolchainInfo], cfg = on_the_target),
+    "_resolved": attr.label(default = Label("//tools/bazel/private:resolved_toolchain"), cfg = on_the_target),
     "_sources": ACTION_ATTRS["_sources"],
 }
 
@@ -28,7 +30,7 @@ def _tree(ctx):
     return folder_of(paths, "tinygrad/__init__.py", "compiler_tree") if paths else None
 
 def _launcher(ctx, arguments, files):
-    toolchain, script = toolchain_of(ctx), ctx.actions.declare_file(ctx.label.name + ".sh")
+    toolchain, script = runtime_of(ctx), ctx.actions.declare_file(ctx.label.name + ".sh")
     path = [_runfile(folder_of([file.short_path for file in ctx.files._sources], "modelkiln/__init__.py", "modelkiln"))]
     path += [_runfile(site_packages(file.short_path)) for file in toolchain.libraries]
     path += [_quoted(toolchain.env["PYTHONPATH"])] if "PYTHONPATH" in toolchain.env else []
@@ -50,7 +52,6 @@ modelkiln_command = rule(
     implementation = _modelkiln_command_impl,
     attrs = _LAUNCHER_ATTRS,
     executable = True,
-    toolchains = TOOLCHAINS,
 )
 
 def _modelkiln_test_impl(ctx):
@@ -63,7 +64,7 @@ def _modelkiln_test_impl(ctx):
         flags(arguments = artifact[ArgumentsInfo].json if ArgumentsInfo in artifact else "")
         for artifact, info in zip(ctx.attr.artifacts, infos)
     ]
-    options = flags(target = list(ctx.attr.targets), trusted_keys = ctx.file.trusted_keys)
+    options = flags(gpu = list(ctx.attr.gpus), target = list(ctx.attr.targets), trusted_keys = ctx.file.trusted_keys)
     commands += [["release", "check", place_of(bundle)] + options for bundle in bundles]
     built = depset(transitive = [info.files for info in infos]).to_list()
     copies = [file for file in built if file.path.endswith(".receipt.json")]
@@ -83,10 +84,10 @@ modelkiln_test = rule(
     doc = "Runs `modelkiln verify` on artifacts, and `modelkiln release check` on bundles.",
     attrs = _LAUNCHER_ATTRS | {
         "artifacts": attr.label_list(doc = "Each must pass every check on the test's machine.", providers = [ModelkilnInfo]),
+        "gpus": attr.string_list(doc = "As `targets`, for NVIDIA's compute capabilities."),
         "releases": attr.label_list(doc = "Bundles to check against the compiler tree.", allow_files = True),
         "targets": attr.string_list(doc = "If any, a bundle's artifacts for other devices are faults."),
         "trusted_keys": attr.label(doc = "One of these keys must have signed each bundle.", allow_single_file = True),
     },
     test = True,
-    toolchains = TOOLCHAINS,
 )

@@ -14,6 +14,8 @@ modelkiln_toolchain(
     target = {target},
 )
 
+exports_files(["personal/anchor"])
+
 filegroup(
     name = "tinygrad_tree",
     srcs = glob(["tinygrad/**"], exclude = ["**/__pycache__/**"], allow_empty = True),
@@ -60,6 +62,15 @@ def run_on_host(ctx, python, module, arguments):
         fail(done.stderr.strip())
     return done.stdout
 
+def _with_absolute_cache(ctx, variables):
+    """An action has neither the user's home nor the workspace as its folder."""
+    folder = variables.get("MODELKILN_CACHE", "").strip()
+    if folder.startswith("~/"):
+        return variables | {"MODELKILN_CACHE": ctx.getenv("HOME", "") + folder[1:]}
+    if folder.lower() in ["", "0", "false", "no", "none", "off"] or folder.startswith("/"):
+        return variables
+    return variables | {"MODELKILN_CACHE": "{}/{}".format(ctx.workspace_root, folder)}
+
 def _modelkiln_host_impl(ctx):
     python, problem = _find_python(ctx)
     if python:
@@ -77,6 +88,11 @@ def _modelkiln_host_impl(ctx):
         ctx.symlink(host["tinygrad"], "tinygrad")
     has_own_cc = native.bazel_version.startswith(("7.", "8."))
     ctx.file("cc.bzl", ("" if has_own_cc else _CC_LOADS) + _CC_SYMBOLS, executable = False)
+
+    # Actions declare the empty anchor and read the file beside it, so that a user's cache stays out of Bazel's key.
+    personal = {name: ctx.getenv(name) for name in ["MODELKILN_CACHE", "MODELKILN_CACHE_SIZE"] if ctx.getenv(name)}
+    ctx.file("personal/anchor", "", executable = False)
+    ctx.file("personal/variables.json", json.encode(_with_absolute_cache(ctx, personal)), executable = False)
     ctx.file("python.txt", host["python"], executable = False)
     ctx.file("problem.txt", problem or "", executable = False)
     ctx.file("software.json", json.encode_indent(host["facts"]["software"]), executable = False)

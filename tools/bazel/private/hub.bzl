@@ -1,6 +1,5 @@
 """Files from the Hugging Face Hub as a repository."""
 
-load(":action.bzl", "flags")
 load(":host.bzl", "run_on_host")
 
 _BUILD = """\
@@ -14,12 +13,18 @@ filegroup(name = "all_files", srcs = FILES, visibility = ["//visibility:public"]
 def _hub_files_impl(ctx):
     lock = ctx.path(ctx.attr.lock)
     ctx.watch(lock)
-    options = flags(locked = True, lock = lock, folder = ".", revision = ctx.attr.revision, sha256 = ctx.attr.sha256)
     problem = ctx.read(Label("@modelkiln_host//:problem.txt"))
     if problem:
         fail(problem)
     python = ctx.read(Label("@modelkiln_host//:python.txt"))
-    run_on_host(ctx, python, "modelkiln", ["hub"] + options + ["--", ctx.attr.repo] + ctx.attr.patterns)
+    asked = {"lock": str(lock), "patterns": ctx.attr.patterns, "repo": ctx.attr.repo, "revision": ctx.attr.revision, "sha256": ctx.attr.sha256}
+    found = json.decode(run_on_host(ctx, python, "modelkiln.frontends.bazel.hub", [json.encode(asked)]))
+    login = {"password": found["token"], "pattern": "Bearer <password>", "type": "pattern"}
+
+    # Bazel fetches them itself, so that its repository cache, --distdir and credential helpers apply.
+    for name, file in found["files"].items():
+        auth = {url: login for url in file["urls"] if found["token"] and not url.startswith("file:")}
+        ctx.download(file["urls"], name, sha256 = file["sha256"], auth = auth)
     ctx.file("BUILD.bazel", _BUILD, executable = False)
 
 hub_files = repository_rule(

@@ -2,16 +2,13 @@
 
 load("@modelkiln_host//:cc.bzl", "cc")
 load(":action.bzl", "ARTIFACT_ATTRS", "ModelkilnInfo", "output_groups", "place_of", "run_modelkiln")
-load(":platform.bzl", "wanted_platform")
+load(":platform.bzl", "may_cross_compile")
 load(":tinygrad.bzl", "COMPILER_ATTRS", "MODEL_ATTRS", "MODEL_CONVERTERS", "compile_requirements", "compiler_flags", "cpu_facts", "model_arguments")
 load(":toolchain.bzl", "TOOLCHAINS")
 load(":values.bzl", "spelled")
 
 def _may_store_calls(ctx):
-    """Whether this may be a checked cross build. Only the action knows which machine runs it."""
-    platform, cpu = wanted_platform(ctx), ctx.attr.cpu.lower()
-    may_be_arm = (platform and platform["cpu"] == "arm64") or (cpu and not cpu.startswith(("native", "x86-64")))
-    return ctx.attr.verify and bool(may_be_arm)
+    return ctx.attr.verify and may_cross_compile(ctx)
 
 def _cc_info(ctx, archive, header):
     """The archive is finished and position-independent, so this needs no C++ toolchain."""

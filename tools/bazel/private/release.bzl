@@ -4,6 +4,14 @@ load(":action.bzl", "ACTION_ATTRS", "ModelkilnInfo", "chunk_flags", "flags", "pl
 load(":toolchain.bzl", "TOOLCHAINS")
 load(":values.bzl", "each_item", "spelled", "text")
 
+def _root(ctx, paths):
+    """The folder at which names start, if not the deepest common one. That would lose a lone Triton model's name."""
+    if ctx.attr.root:
+        return "./" + ctx.attr.root
+    models = [path.rpartition("/")[0] for path in paths if path.endswith("/config.pbtxt")]
+    is_lone = len(models) == 1 and "/" in models[0] and all([path.startswith(models[0] + "/") for path in paths])
+    return models[0].rpartition("/")[0] if is_lone else ""
+
 def _release_bundle_impl(ctx):
     stem = ctx.label.name.removesuffix(".tar")
     bundle = ctx.actions.declare_file(ctx.attr.out or stem + ".tar")
@@ -17,6 +25,8 @@ def _release_bundle_impl(ctx):
     words = ["release", "build", place_of(bundle)] + paths + ["--assume-fresh"] + chunk_flags(ctx)
     words += flags(file = ctx.files.files, hub_folder = hub_folder, sign = ctx.file.signing_key, target = list(ctx.attr.targets))
     words += flags(require_file = list(ctx.attr.require_files), require_files_from = ctx.files.require_files_from)
+    words += flags(gpu = list(ctx.attr.gpus), name = ctx.attr.release_name, version = ctx.attr.version)
+    words += flags(root = _root(ctx, paths + [place_of(file) for file in ctx.files.files]))
     words += ["--share-samples"] if ctx.attr.share_samples else []
     plugins = [artifact[OutputGroupInfo].plugins for artifact in ctx.attr.artifacts if OutputGroupInfo in artifact and "plugins" in artifact[OutputGroupInfo]]
     outputs = [file for file in [bundle, hub_folder] if file]
@@ -38,15 +48,19 @@ _release_bundle = rule(
     attrs = ACTION_ATTRS | {
         "artifacts": attr.label_list(doc = "What it holds.", providers = [ModelkilnInfo], mandatory = True, allow_empty = False),
         "files": attr.label_list(doc = "Other files to hold.", allow_files = True),
+        "gpus": attr.string_list(doc = "Compute capabilities. If any, artifacts for other NVIDIA GPUs are refused."),
         "hub_folder": attr.string(doc = "The name of a directory to write as well, ready for the Hub."),
+        "release_name": attr.string(doc = "Its name in a catalog. The default is the file's."),
         "require_files": attr.string_list(doc = "Names that the bundle must hold."),
         "require_files_from": attr.label_list(doc = "Files that list more of them, one a line.", allow_files = True),
+        "root": attr.string(doc = "The folder at which names start, from the workspace's top."),
         "share_samples": attr.bool(doc = "Also ship stored calls that hold your samples."),
         "signing_key": attr.label(doc = "A private key. The action then never runs remotely.", allow_single_file = True),
         "targets": attr.string_list(doc = "If any, artifacts for other devices are refused."),
+        "version": attr.string(doc = "The release's version."),
     },
 )
 
 def release_bundle(name, **attributes):
     """Bundles artifacts, their receipts and a manifest in a reproducible tar file."""
-    _release_bundle(name = name, **spelled(attributes, {"chunks": text, "targets": each_item(str)}))
+    _release_bundle(name = name, **spelled(attributes, {"chunks": text, "gpus": each_item(str), "targets": each_item(str)}))

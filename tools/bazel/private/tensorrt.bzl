@@ -1,6 +1,6 @@
 """`tensorrt_plan`."""
 
-load(":action.bzl", "ARTIFACT_ATTRS", "CHECK_ATTRS", "ModelkilnInfo", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "place_of", "providers", "run_modelkiln")
+load(":action.bzl", "ARTIFACT_ATTRS", "CHECK_ATTRS", "ModelkilnInfo", "PRIVATE", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "place_of", "providers", "run_modelkiln")
 load(":toolchain.bzl", "TOOLCHAINS")
 load(":values.bzl", "each_item", "each_value", "is_sequence", "sizes", "spelled", "text")
 
@@ -11,6 +11,7 @@ _SAME_AS_FLAG = CHECK_ATTRS | {
     "checkpoint_sha256": attr.string(doc = "The checkpoint's pin."),
     "config_hook": attr.string(doc = "`FILE:FUNCTION`, which edits the builder's config. The file is in `data`."),
     "dla_core": attr.string(doc = "The DLA core of a Jetson to run on."),
+    "expected": attr.label(doc = "Recorded outputs to check against, with no oracle.", allow_single_file = True),
     "export_manifest": attr.label(doc = "A file that is copied beside the plan.", allow_single_file = True),
     "export_manifest_sha256": attr.string(doc = "The export manifest's pin."),
     "gpu_fallback": attr.bool(doc = "Run on the GPU what the DLA cannot."),
@@ -46,6 +47,7 @@ def _tensorrt_plan_impl(ctx):
     manifest = ctx.file.export_manifest
     companions = [".export-manifest" + (".json" if manifest.extension.lower() == "json" else "")] if manifest else []
     companions += [".int8.onnx"] if ctx.attr.precision.strip().lower() == "int8" else []
+    companions += [".expected.npz"] if ctx.file.expected else []
     info, product = declare_artifact(ctx, ".plan", companions + ([".log"] if ctx.attr.log_level else []))
     pins = {file: digest for target, digest in ctx.attr.pins.items() for file in target[DefaultInfo].files.to_list()}
     words = ["plan", place_of(ctx.file.src).removesuffix(".chunkmanifest"), product]
@@ -61,8 +63,8 @@ def _tensorrt_plan_impl(ctx):
     )
     for profile in ctx.attr.profiles:
         words += _profile_flags(profile) + ["--next-profile"]
-    inputs = [ctx.file.src, ctx.file.reference, ctx.file.checkpoint, manifest] + ctx.files.sample + ctx.files.data + ctx.files.plugins + pins.keys()
-    run_modelkiln(ctx, "TensorRTPlan", words, product, inputs, info.files.to_list(), ["software", "tensorrt"])
+    inputs = [ctx.file.src, ctx.file.reference, ctx.file.expected, ctx.file.checkpoint, manifest] + ctx.files.sample + ctx.files.data + ctx.files.plugins + pins.keys()
+    run_modelkiln(ctx, "TensorRTPlan", words, product, inputs, info.files.to_list(), ["software", "tensorrt"], requirements = PRIVATE if ctx.file.expected else {})
 
     # Bazel cannot tell which of `data` a Python plugin reads.
     imported = ctx.files.data if any([file.extension == "py" for file in ctx.files.plugins]) else []

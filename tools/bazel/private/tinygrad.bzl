@@ -1,7 +1,7 @@
 """`tinygrad_model`, `expected_outputs`, `tinygrad_warp` and `tinygrad_script`."""
 
-load(":action.bzl", "ACTION_ATTRS", "ARTIFACT_ATTRS", "ArgumentsInfo", "CHECK_ATTRS", "ModelkilnInfo", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "folder_of", "place_of", "providers", "run_modelkiln")
-load(":platform.bzl", "PLATFORM_ATTRS", "constraint_of")
+load(":action.bzl", "ACTION_ATTRS", "ARTIFACT_ATTRS", "ArgumentsInfo", "CHECK_ATTRS", "ModelkilnInfo", "PRIVATE", "RUNNING_ATTRS", "attribute_flags", "chunk_flags", "declare_artifact", "flags", "folder_of", "place_of", "providers", "run_modelkiln")
+load(":platform.bzl", "constraint_of", "may_cross_compile")
 load(":toolchain.bzl", "TOOLCHAINS", "TargetInfo", "toolchain_of")
 load(":values.bzl", "each_item", "each_value", "several_sizes", "sizes", "spelled", "text")
 
@@ -28,7 +28,6 @@ _PICKLE_ATTRS = {
 }
 _VERIFY_ATTR = attr.bool(doc = "False publishes unchecked, and says so in the receipt.", default = True)
 _EXPECTED_ATTR = attr.label_list(doc = "Recorded outputs of the ONNX files that the script runs.", allow_files = True)
-_PRIVATE = {"no-remote-cache-upload": "1"}
 _CONVERTERS = {"bounded_wait": text, "budget": each_value(text), "chunks": text, "settings": each_value(lambda value: str(int(value) if type(value) == "bool" else value))}
 
 def _target(ctx):
@@ -56,7 +55,7 @@ def compiler_flags(ctx):
 def compile_requirements(ctx, stores_calls):
     """The execution requirements of a compile. All share their workers, and stored calls may hold private samples."""
     may_have_samples = getattr(ctx.attr, "sample", None) or getattr(ctx.attr, "expected", None)
-    return {"worker-key-mnemonic": "Tinygrad"} | (_PRIVATE if stores_calls and may_have_samples else {})
+    return {"worker-key-mnemonic": "Tinygrad"} | (PRIVATE if stores_calls and may_have_samples else {})
 
 def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
     package = [place_of(file) for file in ctx.files.package]
@@ -67,14 +66,15 @@ def _build(ctx, mnemonic, info, product, words, inputs, copies = [], last = []):
     run_modelkiln(
         ctx,
         mnemonic,
-        words + last,
+        words,
         product,
         inputs = [file for file in inputs + ctx.files.data + ctx.files.trusted_keys if file not in copies],
         outputs = info.files.to_list(),
         facts = ["software"] + _hardware(ctx),
         copies = ctx.files.package + copies,
         tree = ctx.files.compiler_tree,
-        requirements = compile_requirements(ctx, stores_calls = info.folder),  # as a cross build's folder does
+        requirements = compile_requirements(ctx, stores_calls = info.folder or may_cross_compile(ctx)),
+        last = last,
     )
     return providers(ctx, info, inputs + ctx.files.data)
 
@@ -119,8 +119,9 @@ def _with_other_outputs(ctx, info, names):
     return ModelkilnInfo(files = depset(info.files.to_list() + files), **fields), [place_of(file) for file in files[::2]]
 
 def _tinygrad_model_impl(ctx):
-    # A model that was built without its GPU comes with the calls that will check it there.
-    info, product = declare_artifact(ctx, ".pkl", in_folder = _target(ctx) == "qcom-ir3")
+    # A model that was built without its device comes with the calls that will check it there.
+    calls = [".calls.npz"] if ctx.attr.verify and _target(ctx).startswith("cpu") and may_cross_compile(ctx) else []
+    info, product = declare_artifact(ctx, ".pkl", calls, in_folder = _target(ctx) == "qcom-ir3")
     if ctx.attr.abi.lower() == "jit":
         name = ctx.attr.out or ctx.label.name.removesuffix(".pkl") + ".pkl"
         stem = name.rpartition(".")[0] if "." in name.rpartition("/")[2] else name
@@ -148,7 +149,7 @@ def _expected_outputs_impl(ctx):
     words = ["expect", place_of(ctx.file.src).removesuffix(".chunkmanifest"), place_of(file)] + _interface_flags(ctx)
     words += flags(constant = ctx.attr.constants, shape = ctx.attr.shapes) + attribute_flags(ctx, "reference", "sample")
     inputs = [ctx.file.src, ctx.file.reference] + ctx.files.sample + ctx.files.data
-    run_modelkiln(ctx, "ExpectedOutputs", words, place_of(file), inputs, [file, receipt], facts = ["software"], requirements = _PRIVATE if ctx.files.sample else {})
+    run_modelkiln(ctx, "ExpectedOutputs", words, place_of(file), inputs, [file, receipt], facts = ["software"], requirements = PRIVATE if ctx.files.sample else {})
 
     # The file alone, so that the target can be a model's `expected`.
     return [DefaultInfo(files = depset([file]), runfiles = ctx.runfiles([file]))]
@@ -157,8 +158,8 @@ _expected_outputs = rule(
     implementation = _expected_outputs_impl,
     fragments = ["platform"],
     toolchains = TOOLCHAINS,
-    attrs = PLATFORM_ATTRS | _INTERFACE_ATTRS | {"data": ARTIFACT_ATTRS["data"], "reference": CHECK_ATTRS["reference"], "sample": CHECK_ATTRS["sample"]} |
-            {name: ACTION_ATTRS[name] for name in ["out", "toolchain", "_sources"]},
+    attrs = RUNNING_ATTRS | _INTERFACE_ATTRS | {"data": ARTIFACT_ATTRS["data"], "reference": CHECK_ATTRS["reference"], "sample": CHECK_ATTRS["sample"]} |
+            {"out": ACTION_ATTRS["out"]},
 )
 
 def expected_outputs(name, **attributes):

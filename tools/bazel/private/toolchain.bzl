@@ -1,5 +1,7 @@
 """What runs a compile: an interpreter, its environment, and whatever identifies them."""
 
+load(":platform.bzl", "EXECUTOR_ATTRS", "executor_of", "machine_of")
+
 ModelkilnToolchainInfo = provider(
     doc = "What runs a compile.",
     fields = {
@@ -9,6 +11,7 @@ ModelkilnToolchainInfo = provider(
         "files": "depset of File: tools of every action, so a change to one starts a new worker and misses every cache.",
         "interpreter": "File: the interpreter, if Bazel supplies it. Otherwise None.",
         "libraries": "list of File: one from each site-packages folder that Bazel supplies.",
+        "machine": "str: the processor and system that it is for, or empty if it may serve on any.",
         "python": "str: the interpreter's path.",
         "target": "str: the target of rules that name none.",
     },
@@ -21,13 +24,45 @@ TOOLCHAIN_TYPE = Label("//tools/bazel:toolchain_type")
 # Optional, since this host's toolchain serves where none is registered.
 TOOLCHAINS = [config_common.toolchain_type(TOOLCHAIN_TYPE, mandatory = False)]
 
-def toolchain_of(ctx):
+def _chosen(named, resolved, machine, advice):
     """The toolchain that the attribute or the flag names, else the one that Bazel resolves, else this host's."""
-    named, resolved = ctx.attr.toolchain[ModelkilnToolchainInfo], ctx.toolchains[TOOLCHAIN_TYPE]
-    toolchain = resolved.modelkiln if resolved and named.facts else named  # only the host's has facts
+    toolchain = resolved if resolved and named.facts else named  # only the host's has facts
     if "problem" in toolchain.facts:
         fail(toolchain.facts["problem"])
+    if toolchain.machine and toolchain.machine != machine:
+        fail("this runs on {}, but its modelkiln toolchain is for {}. {}".format(machine, toolchain.machine, advice))
     return toolchain
+
+def _resolved(ctx):
+    return ctx.toolchains[TOOLCHAIN_TYPE] and ctx.toolchains[TOOLCHAIN_TYPE].modelkiln
+
+def toolchain_of(ctx):
+    """The toolchain of a rule's actions."""
+    advice = "Give the rule and the toolchain the same exec_compatible_with, or register the toolchain."
+    return _chosen(ctx.attr.toolchain[ModelkilnToolchainInfo], _resolved(ctx), executor_of(ctx), advice)
+
+def _on_the_target_impl(settings, _attr):
+    platforms = settings["//command_line_option:platforms"] or [settings["//command_line_option:host_platform"]]
+    return {"//command_line_option:extra_execution_platforms": [str(platform) for platform in platforms]}
+
+# A test or a binary runs on the target platform. So its toolchain is chosen as if that were the executor.
+on_the_target = transition(
+    implementation = _on_the_target_impl,
+    inputs = ["//command_line_option:host_platform", "//command_line_option:platforms"],
+    outputs = ["//command_line_option:extra_execution_platforms"],
+)
+
+def _resolved_toolchain_impl(ctx):
+    return [_resolved(ctx)] if _resolved(ctx) else []
+
+resolved_toolchain = rule(implementation = _resolved_toolchain_impl, toolchains = TOOLCHAINS)
+
+def runtime_of(ctx):
+    """The toolchain of a test or a binary. One that is registered only for other machines is passed over."""
+    found, machine = ctx.attr._resolved[0], machine_of(ctx)
+    resolved = found[ModelkilnToolchainInfo] if ModelkilnToolchainInfo in found else None
+    resolved = resolved if resolved and resolved.machine in ["", machine] else None
+    return _chosen(ctx.attr.toolchain[0][ModelkilnToolchainInfo], resolved, machine, "Name one for the target platform.")
 
 def site_packages(path):
     """The site-packages folder that holds a file, or ""."""
@@ -65,6 +100,7 @@ def _modelkiln_toolchain_impl(ctx):
         files = depset(ctx.files.identity, transitive = own + [libraries]),
         interpreter = interpreter,
         libraries = {site_packages(file.path): file for file in libraries.to_list() if site_packages(file.path)}.values(),
+        machine = executor_of(ctx) if interpreter or ctx.attr.libraries or ctx.attr.exec_compatible_with else "",
         python = interpreter.path if interpreter else executable,
         target = ctx.attr.target,
     )
@@ -73,7 +109,7 @@ def _modelkiln_toolchain_impl(ctx):
 modelkiln_toolchain = rule(
     implementation = _modelkiln_toolchain_impl,
     doc = "A Python with modelkiln's requirements. Register it with Bazel's `toolchain`, or name it in a rule.",
-    attrs = {
+    attrs = EXECUTOR_ATTRS | {
         "env": attr.string_dict(doc = "The environment of each action.", default = {"PATH": "/usr/bin:/bin"}),
         "facts": attr.string(doc = "Set by `modelkiln_host`: JSON that each action checks.", default = "{}"),
         "identity": attr.label_list(

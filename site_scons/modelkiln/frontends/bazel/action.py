@@ -7,9 +7,10 @@ generated and checked-in files lie side by side; and messages name files as the 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from modelkiln.backends.tinygrad.constants import STORED_CALLS
 from modelkiln.base.errors import KilnError
@@ -37,16 +38,19 @@ class Action:
     tree: str | None
     tree_files: list[str]
     facts: dict[str, dict[str, str]]
-    # None for the host platform.
-    platform: dict[str, str] | None = None
+    # What to build for. A test builds nothing, and has none.
+    platform: dict[str, Any] | None = None
+    # A script and its own arguments, which end the command line.
+    last: Sequence[str] = ()
+    # The file beside which the user's own variables lie, on the user's machine.
+    personal: str | None = None
 
 
 def run(action: Action, session: Session) -> int:
     facts.require(action.facts, session)
     top = Path.cwd()
-    # Right after the command, since a script's own arguments end the line.
-    words = [action.words[0], *([f"--compiler-tree={top / action.tree}"] if action.tree else []), *action.words[1:]]
-    words[1:1] = flags_for(action.platform, action.words)
+    tree = [f"--compiler-tree={top / action.tree}"] if action.tree else []
+    words = [*action.words, *tree, *flags_for(action.platform, action.words), *action.last]
     with staged(action) as stage:
         with contextlib.chdir(stage):
             if status := main(words, session):
@@ -97,7 +101,7 @@ def _collect(action: Action, stage: Path) -> None:
     for path in set(written) - moves.keys():
         raise KilnError(f"comes with {path.name}, which is no declared output", "Set in_folder = True.", action.product)
     for path, real in moves.items():
-        # A library's rule declares the calls wherever it may be cross-compiled, and Bazel has no optional output.
+        # A rule declares the calls wherever it may be cross-compiled, and Bazel has no optional output.
         if path.name.endswith(STORED_CALLS) and not path.exists():
             path.touch()
         os.replace(path, real)

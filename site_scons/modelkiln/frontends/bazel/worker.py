@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,27 +21,53 @@ from modelkiln.frontends.bazel.facts import own_variables
 DEFAULT_CACHE = "bazel-out/modelkiln-cache"
 
 
-def answer(request: str, session: Session) -> int:
+class Sessions(contextlib.ExitStack):
+    """The worker's one session. It is opened again when the user names another cache."""
+
+    _open: tuple[Session, dict[str, str]] | None = None
+
+    def for_action(self, action: Action) -> Session:
+        variables = {"MODELKILN_CACHE": DEFAULT_CACHE, **own_variables(), **_personal_variables(action)}
+        if self._open is None or self._open[1] != variables:
+            self._open = None
+            self.close()
+            self._open = self.enter_context(open_session(variables)), variables
+        return self._open[0]
+
+
+def _personal_variables(action: Action) -> dict[str, str]:
+    """A remote executor has only the declared anchor, and so none."""
+    file = Path(action.personal or os.devnull).resolve().with_name("variables.json")
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def answer(request: str, sessions: Sessions) -> int:
+    """Run one action. Whatever goes wrong, Bazel gets a status and the cause."""
     try:
-        return run(Action(**json.loads(request)), session)
+        action = Action(**json.loads(request))
+        session = sessions.for_action(action)
+        try:
+            return run(action, session)
+        finally:
+            # What holds "for this run", such as which GPU there is, must not outlive a request.
+            session.memo.save()
+            session.memo = Memo(session.blob_cache, os.getcwd())
+            for store in session.stores:
+                store.close()
     except (KilnError, OSError) as error:
         print(error, file=sys.stderr)
-        return 1
-    finally:
-        # What holds "for this run", such as which GPU there is, must not outlive a request.
-        session.memo.save()
-        session.memo = Memo(session.blob_cache, os.getcwd())
-        for store in session.stores:
-            store.close()
+    except Exception:
+        print(f"modelkiln has a fault of its own. Please report it:\n{traceback.format_exc()}", file=sys.stderr)
+    return 1
 
 
-def serve(session: Session) -> None:
+def serve(sessions: Sessions) -> None:
     # Bazel reads responses from standard output, so nothing that we start may inherit it.
     responses = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for request in _requests():
         with io.StringIO() as output, contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            status = answer(request["arguments"][0], session)
+            status = answer(request["arguments"][0], sessions)
             response = {"exitCode": status, "output": output.getvalue(), "requestId": request.get("requestId", 0)}
         print(json.dumps(response), file=responses, flush=True)
 
@@ -57,14 +84,10 @@ def _requests() -> Iterator[Json]:
 
 
 def main() -> int:
-    try:
-        session = open_session({"MODELKILN_CACHE": DEFAULT_CACHE, **own_variables()})
-    except KilnError as error:
-        sys.exit(str(error))
-    with session:
+    with Sessions() as sessions:
         if "--persistent_worker" not in sys.argv:
-            return answer(Path(sys.argv[1].removeprefix("@")).read_text(encoding="utf-8"), session)
-        serve(session)
+            return answer(Path(sys.argv[1].removeprefix("@")).read_text(encoding="utf-8"), sessions)
+        serve(sessions)
     return 0
 
 
