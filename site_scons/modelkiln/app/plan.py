@@ -101,6 +101,7 @@ OPTIONS = (
     _list("preflight_commands", "--preflight-command", "'[NAME=VALUE ...] COMMAND'", "must succeed first"),
     Option("verify", None, "publish unchecked, and say so in the receipt", True, flag="--no-verify"),
     function_option("loader", "FILE:FUNCTION", "also check the engine that this returns for a path"),
+    file_option("expected", "FILE", "what `modelkiln expect` recorded; `verify` then needs no ONNX file or oracle"),
     *(SAMPLE, REFERENCE, METRIC, RTOL, ATOL, CHUNKS),
     dataclasses.replace(BUDGET, metavar="size=SIZE", help="a limit on the plan's size"),
 )

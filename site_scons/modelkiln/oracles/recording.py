@@ -6,6 +6,7 @@ or earlier array has it, so a state queue that passes frames along takes next to
 blocks; `order.npy` holds the number of each array's each block, as the step from the number before.
 """
 
+import contextlib
 import io
 import json
 import math
@@ -111,12 +112,27 @@ def write(path: Path, recording: Recording, draws: Sequence[Draw], variant: int 
 
 def read(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) -> Recording:
     """The recording of the variant with these shapes, or else of the first."""
+    with _opened(path) as archive:
+        return _unpacked(archive, path, {name: list(shape) for name, shape in (shapes or {}).items()})
+
+
+def shapes_in(path: Path) -> list[dict[str, tuple[int, ...]]]:
+    """The inputs' shapes in each variant."""
+    with _opened(path) as archive:
+        indexes = [json.loads(archive.read(name)) for name in archive.namelist() if name.endswith("index.json")]
+        _require(bool(indexes))
+        return [{name: tuple(shape) for name, shape in index["subject"]["shapes"].items()} for index in indexes]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     with chunks.open_joined(path) as file:
         if file.read(64).startswith(LFS_POINTER):
             raise KilnError(f"{display_path(path)} is a Git LFS pointer", "Run `git lfs pull`")
         try:
             with zipfile.ZipFile(file) as archive:
-                return _unpacked(archive, path, {name: list(shape) for name, shape in (shapes or {}).items()})
+                _require(sum(member.file_size for member in archive.infolist()) <= 2 * MOST_BYTES)
+                yield archive
         except KilnError:
             raise
         except ModuleNotFoundError as error:
@@ -129,7 +145,6 @@ def read(path: Path, shapes: Mapping[str, Sequence[int]] | None = None) -> Recor
 
 
 def _unpacked(archive: zipfile.ZipFile, path: Path, shapes: Json) -> Recording:
-    _require(sum(member.file_size for member in archive.infolist()) <= 2 * MOST_BYTES)
     later = (name for name in archive.namelist() if name.endswith("/index.json"))
     chosen = next(
         (name for name in later if json.loads(archive.read(name))["subject"]["shapes"] == shapes), "index.json"

@@ -84,10 +84,10 @@ def test_a_triton_repository_comes_out_of_a_signed_release_as_it_went_in(cli, ma
         return {
             str(path.relative_to(folder)): path.is_file() and (path.read_bytes(), os.access(path, os.X_OK))
             for path in Path(folder).rglob("*")
-            if not path.name.startswith("modelkiln-release") and not path.name.endswith(".receipt.json")
+            if "modelkiln-" not in path.name and not path.name.endswith(".receipt.json")
         }
 
-    files = {"repo/net/config.pbtxt": "net", "repo/all/config.pbtxt": "ensemble", "repo/lib/stub": "#!/bin/sh"}
+    files = {"repo/net/config.pbtxt": "# net", "repo/all/config.pbtxt": "ensemble", "repo/lib/stub": "#!/bin/sh"}
     files |= {"repo/lib/inside.py": "", "ops/outside.py": "import kernels.add", "ops/kernels/add.py": "ONE = 1"}
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -106,7 +106,7 @@ def test_a_triton_repository_comes_out_of_a_signed_release_as_it_went_in(cli, ma
 
     cli("release", "build", "one.tar", "repo/net", "--assume-fresh")
     cli("release", "install", "one.tar", "one", "--target=tensorrt")
-    assert Path("one/config.pbtxt").read_text() == "net"
+    assert Path("one/config.pbtxt").read_text() == "# net"
 
     cli("release", "install", "r.tar", "upgraded", "--target=tensorrt")
     shutil.rmtree("repo/all")

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 import modelkiln
+from modelkiln.backends.tensorrt.recipes.settings import Settings
 from modelkiln.backends.tensorrt.worker.compare import ROUNDING_GAIN, plan_tolerance
 from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
@@ -67,7 +68,7 @@ class Trial:
             check: (tolerance, measure(expected, model, source, {}, tolerance.arithmetic, gain))
             for check, tolerance, gain in (
                 ("tinygrad", found.tolerance, 1),
-                ("plan", plan_tolerance(model, None, None, "float32"), ROUNDING_GAIN),
+                ("plan", plan_tolerance(model, Settings()), ROUNDING_GAIN),
             )
         }
 

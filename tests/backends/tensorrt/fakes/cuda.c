@@ -41,7 +41,7 @@ int cuStreamSynchronize(void *stream) { return stream == blocks ? SUCCESS : INVA
 
 int fakeIsDeviceMemory(Address address, size_t size) {
     for (int i = 0; i < 256; i++)
-        if (blocks[i].start && blocks[i].start == address && size <= blocks[i].size) return 1;
+        if (blocks[i].start && blocks[i].start <= address && address + size <= blocks[i].start + blocks[i].size) return 1;
     return 0;
 }
 int cuMemAlloc_v2(Address *address, size_t size) {

@@ -71,6 +71,9 @@ class ICudaEngine(Held):
     def get_tensor_format(self, name):
         return real.TensorFormat(self._plan["formats"].get(name, 1).bit_length() - 1)
 
+    def get_aliased_input_tensor(self, name):
+        return faults().get("aliases", {}).get(name)
+
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
 
@@ -125,7 +128,7 @@ class IExecutionContext(Held):
         return True
 
     def set_output_allocator(self, name, allocator):
-        self._allocators[name] = allocator
+        self._allocators[name], self._given = allocator, {}
         return True
 
     def get_tensor_shape(self, name):
@@ -134,8 +137,12 @@ class IExecutionContext(Held):
 
     def execute_async_v3(self, stream):
         for name, result in self._results().items():
+            if source := faults().get("aliases", {}).get(name):
+                assert self._addresses[name] == self._addresses[source], f"{name} must be bound to {source}'s memory"
             if allocator := self._allocators.get(name):
-                self._addresses[name] = allocator.reallocate_output_async(name, 0, result.nbytes, 256, stream)
+                address = allocator.reallocate_output_async(name, 0, result.nbytes, 512, stream)
+                assert address % 512 == 0 and self._given.setdefault((name, result.nbytes), address) == address
+                self._addresses[name] = address
                 allocator.notify_shape(name, real.Dims(result.shape))
             wrong = not self._engine._has_weights or list(result.shape) == faults().get("wrong_at")
             self._view(name, result.shape)[...] = result + wrong

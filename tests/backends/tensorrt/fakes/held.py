@@ -31,6 +31,8 @@ def fits(value, annotation):
         return isinstance(value, tuple | list) and all(type(item) is int for item in value)
     if name in BUFFERS:
         return isinstance(value, bytes | bytearray | memoryview)
+    if value is None:  # pybind11 takes it for any pointer
+        return name.startswith("I")
     return name in [kind.__name__ for kind in type(value).__mro__]
 
 

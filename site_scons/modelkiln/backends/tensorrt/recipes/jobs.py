@@ -12,7 +12,7 @@ from modelkiln.core.receipt import Check
 from modelkiln.onnx.accuracy import Metrics, Samples
 
 if TYPE_CHECKING:  # What this file imports is in every plan's key.
-    from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed  # noqa: F401
+    from modelkiln.backends.tinygrad.recipes.diff_jobs import Call, Observe, Observed  # noqa: F401
 
 
 class _Task(Task[Result]):
@@ -40,6 +40,8 @@ class PlanSpec:
     metric: Metrics = ()
     # For int8, the QDQ graph: the build writes it, and the plan is compared with it.
     quantized: Path | None = None
+    # The plan's copy of an expected-outputs file, which takes the oracle's place.
+    recorded: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class BuildPlan(_Task[BuiltPlan]):
     checked: bool
     # TensorRT's log, and the least severity that goes in it.
     log: tuple[Path, str] | None
+    expected: Path | None
 
 
 class UsePlan(_Task[Result]):
@@ -80,6 +83,11 @@ class CheckLoader(UsePlan[Check]):
 class ObservePlan(UsePlan["Observed"]):
     doing = "running"
     asked: "Observe"
+
+
+class CallPlan(UsePlan[Mapping[str, str]]):
+    doing = "running"
+    asked: "Call"
 
 
 class MeasurePlan(UsePlan[Json]):

@@ -42,7 +42,7 @@ from modelkiln.onnx.accuracy import (
 )
 from modelkiln.onnx.interface import checked_outputs
 
-MANIFEST_SUFFIX, INT8_SUFFIX = ".export-manifest", ".int8.onnx"
+MANIFEST_SUFFIX, INT8_SUFFIX, RECORDED_SUFFIX = ".export-manifest", ".int8.onnx", ".expected.npz"
 LOG_SUFFIX, FAILED_LOG_SUFFIX = ".log", ".failed.log"
 _GPU = "CUDA"
 
@@ -71,6 +71,8 @@ class PlanRecipe(Recipe[PlanResolved]):
     sample: Samples = None
     reference: Path | None = None
     metric: Metrics = ()
+    # An expected-outputs file, which takes the oracle's place.
+    expected: Path | None = None
     rtol: float | None = None
     atol: float | None = None
     outputs: Sequence[str] = ()
@@ -83,7 +85,7 @@ class PlanRecipe(Recipe[PlanResolved]):
         super().__post_init__()
         normalized = {
             "profiles": tuple(read_profiles(self.profiles or ())),
-            "metric": checked_metrics(self.metric, self.reference, bool(self.sample)),
+            "metric": checked_metrics(self.metric, self.reference, bool(self.sample or self.expected)),
             "outputs": checked_outputs(self.outputs),
             "plugins": tuple(dict.fromkeys(self.plugins)),
             "strict": switch("strict", self.strict),
@@ -94,6 +96,11 @@ class PlanRecipe(Recipe[PlanResolved]):
         }
         for name, value in normalized.items():
             object.__setattr__(self, name, value)
+        if self.expected and self.settings.precision == "int8":
+            fix = "Leave out expected= (--expected), or record it for a model that is already quantized"
+            raise KilnError("int8 quantizes with onnxruntime, so it cannot go with expected=", fix)
+        if self.expected and (self.sample or self.reference):
+            raise KilnError("with expected=, no oracle runs a sample or a reference", "Give them when you record it")
         if self.settings.precision == "int8" and not self.sample:
             raise KilnError("int8 needs real inputs, to find each layer's range", "Give them with sample= (--sample)")
         for plugin in self.plugins:
@@ -164,7 +171,8 @@ class PlanRecipe(Recipe[PlanResolved]):
         )
         log, failed_log = work.companion(LOG_SUFFIX), Path(f"{self.output}{FAILED_LOG_SUFFIX}")
         logging = (log, self.log_level) if self.log_level else None
-        task = jobs.BuildPlan(self._spec(package, work), self.profiles, self.config_hook, self.checked, logging)
+        spec = self._spec(package, work)
+        task = jobs.BuildPlan(spec, self.profiles, self.config_hook, self.checked, logging, self.expected)
         try:
             built = work.run(
                 dataclasses.replace(self._job(resolved.host, work, task), device=None if package == RTX else _GPU)
@@ -221,8 +229,11 @@ class PlanRecipe(Recipe[PlanResolved]):
         return [*earlier, *checks]
 
     def recheck(self, receipt: Receipt, work: Workspace) -> Sequence[Check]:
-        """Check a deployed plan. Outputs are compared only if the ONNX file is there too."""
+        """Check a deployed plan. Outputs are compared only if its recording or the ONNX file is there too."""
         here, host, spec, no_onnx = self.deployed(receipt, work)
+        if self.expected and RECORDED_SUFFIX not in receipt.companions:  # It holds samples, and so was not shipped.
+            copy = deployed.Built(receipt, self.output, work.session.sha256).find("expected", self.expected)
+            spec = dataclasses.replace(spec, recorded=copy)
         checks = here._checks(host, work, spec, receipt.details, no_onnx)
         if self.loader and not here.loader:
             checks.append(Check(LOADER, "not run", f"{self.loader[0].name} is not here as it was at the build"))
@@ -269,7 +280,8 @@ class PlanRecipe(Recipe[PlanResolved]):
         plugins, links = [(plugin_kind(plugin), str(plugin)) for plugin in self.plugins], work.scratch / "links"
         checking = (self.sample, self.rtol, self.atol, self.outputs, self.reference, self.metric)
         quantized = work.companion(INT8_SUFFIX) if self.settings.precision == "int8" else None
-        return jobs.PlanSpec(package, work.artifact, self.onnx, self.settings, plugins, links, *checking, quantized)
+        beside = quantized, work.companion(RECORDED_SUFFIX) if self.expected else None
+        return jobs.PlanSpec(package, work.artifact, self.onnx, self.settings, plugins, links, *checking, *beside)
 
     def _job(self, host: Host, work: Workspace, task: Task[Result]) -> Job[Result]:
         (links := work.scratch / "links").mkdir(exist_ok=True)
@@ -308,6 +320,7 @@ class PlanRecipe(Recipe[PlanResolved]):
             **{f"data {name}": self.onnx.parent / name for name in survey(self.onnx, session)["external_files"]},
             **{f"plugin {number}": plugin for number, plugin in enumerate(self.plugins) if isinstance(plugin, Path)},
             **{name: path for name, (path, _) in self._hooks().items()},
+            **({"expected": self.expected} if self.expected else {}),
             **check_sources(self.sample, self.reference, self.metric, session),
         }
 

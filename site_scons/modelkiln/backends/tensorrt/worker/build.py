@@ -65,6 +65,10 @@ def build_plan(task: jobs.BuildPlan) -> jobs.BuiltPlan:
         if task.config_hook:
             call("config_hook", task.config_hook, builder, network.definition, config)
         details: Json = {**network.describe(), "profiles": [_named_points(profile) for profile in profiles]}
+        if task.expected:
+            from modelkiln.backends.tensorrt.worker.recorded import take_recording
+
+            details |= take_recording(model, task, details)
         checks = _check_conversion(model, path, spec, details) if converts and task.checked else []
         checks += _check_quantization(model, spec, details) if quantized and task.checked else []
     except KilnError as error:
@@ -160,8 +164,7 @@ def _check_conversion(model: Model, converted: Path, spec: jobs.PlanSpec, detail
             raise _Found
 
         with contextlib.suppress(_Found):
-            usual = next((point for point in comparison.points if point.name.endswith("opt")), comparison.points[0])
-            comparison.at(comparison.points[-1] if spec.sample else usual, look, "")
+            comparison.at(comparison.points[-1] if spec.sample else comparison.usual_point, look, "")
         if node := next(filter(None, overflows), None):
             raise KilnError(
                 f"in fp16, {node} overflows, and {check.note}",

@@ -97,23 +97,25 @@ def _checks(task: jobs.CheckPlan) -> Iterator[Check]:
 def _comparisons(
     task: jobs.UsePlan[Any], api: Api, gpu: Gpu, engine: Any, execution: Any, where: str
 ) -> Iterator[Check]:
-    if (onnx := task.spec.onnx) is None:
+    spec, is_recorded = task.spec, "recorded" in task.details
+    if is_recorded and spec.recorded is None:
+        raise CannotRunError("its recorded outputs hold samples, and were not shipped; ship them with --share-samples")
+    if not is_recorded and spec.onnx is None:
         raise CannotRunError(task.no_onnx)
     try:
         from modelkiln.backends.tensorrt.worker.compare import Comparison
         from modelkiln.backends.tensorrt.worker.execute import Executor
+        from modelkiln.backends.tensorrt.worker.recorded import RecordedComparison
     except ImportError as error:
         raise _NoOracleError(f"this interpreter lacks {error.name}") from None
-    model = scan(onnx, display_path(onnx), Interface(task.spec.outputs))
-    declared = {port.name: port.dtype for port in model.graph.outputs if port.dtype in ("float16", "float32")}
-    comparison = Comparison(model, task.spec, task.details)
-    executor = Executor(api, gpu, engine, execution, task.spec.settings)
-
-    def run(inputs: Any) -> Any:  # io_formats may have changed an output's type
-        return {name: array.astype(declared.get(name, array.dtype)) for name, array in executor.run(inputs).items()}
-
+    comparison: Comparison | RecordedComparison
+    if spec.onnx and not is_recorded:
+        comparison = Comparison(scan(spec.onnx, display_path(spec.onnx), Interface(spec.outputs)), spec, task.details)
+    else:
+        comparison = RecordedComparison(spec, task.details)
+    executor = Executor(api, gpu, engine, execution, spec.settings)
     for point in comparison.points:
         context.progress(point.name)
         executor.select(point.profile)
-        yield comparison.at(point, run, where)
+        yield comparison.at(point, executor.run, where)
     yield from comparison.accuracy

@@ -7,17 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from modelkiln.backends.tensorrt.recipes import jobs
-from modelkiln.backends.tensorrt.recipes.points import Point, points_of
+from modelkiln.backends.tensorrt.recipes.points import Point, admits, points_of, usual_point
+from modelkiln.backends.tensorrt.recipes.settings import Settings
 from modelkiln.backends.tensorrt.worker.network import parsable_path
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import NEEDS_HARDWARE, NO_ORACLE, WAIVED, Check, weaknesses
+from modelkiln.core.requirements import INT8_QUANTIZATION
 from modelkiln.onnx.arrays import Array, numpy_dtype
 from modelkiln.onnx.graph import Model
 from modelkiln.onnx.preflight import scan
 from modelkiln.oracles.calls import Arrays, Expected
 from modelkiln.oracles.expected import expect, with_given_outputs, with_reference
-from modelkiln.oracles.judge import judge
+from modelkiln.oracles.judge import Verdict, judge
 from modelkiln.oracles.metrics import accuracy, measured_outputs
 from modelkiln.oracles.rounding import measure
 from modelkiln.oracles.runtimes import Edit
@@ -30,10 +32,20 @@ Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 ROUNDING_GAIN = 3
 
 
-def plan_tolerance(model: Model, rtol: float | None, atol: float | None, precision: str) -> Tolerance:
+def plan_tolerance(model: Model, settings: Settings, rtol: float | None = None, atol: float | None = None) -> Tolerance:
+    # TF32 keeps as many bits of a product's factors as fp16 does.
+    precision = "float16" if settings.precision == "fp16" or settings.tf32 else "float32"
     tolerance = tolerance_for(model, rtol, atol, precision)
     # Roundings add up over a deep graph: in fp16, MiniLM's worst element is 25 times its typical error.
     return replace(tolerance, is_spread=tolerance.precision != "float32")
+
+
+def check_of(point: Point, expected: Expected, verdict: Verdict, where: str) -> Check:
+    if failure := verdict.failure:
+        note = f"output {failure.subject} differs from {expected.oracle} {where}: {failure.detail}"
+        return Check(point.name, "failed", note)
+    note = f"against {expected.oracle} {where}; {verdict.note}"
+    return Check(point.name, "passed", note, verdict.largest, verdict.weak)
 
 
 class Comparison:
@@ -43,10 +55,8 @@ class Comparison:
         self._reference = spec.reference
         if spec.quantized:
             self._model, self._path = scan(spec.quantized), spec.quantized
-        # TF32 keeps as many bits of a product's factors as fp16 does.
-        precision = "float16" if spec.settings.precision == "fp16" or spec.settings.tf32 else "float32"
-        self._tolerance = plan_tolerance(self._model, spec.rtol, spec.atol, precision)
-        self.points = points_of(details)
+        self._tolerance = plan_tolerance(self._model, spec.settings, spec.rtol, spec.atol)
+        self.points, self.usual_point = points_of(details), usual_point(details)
         # The samples, in groups that have the same shapes.
         self._groups: list[tuple[Point, list[Sample]]] = []
         # The check of the metrics, once the samples have run.
@@ -73,8 +83,7 @@ class Comparison:
 
     def of_converted(self, path: Path, edit: Edit) -> Check:
         """Check the fp16 graph on the CPU, which works even on a machine that cannot run the plan."""
-        usual = next((point for point in self.points if point.name.endswith("opt")), self.points[0])
-        point, samples = self._groups[0] if self._groups else (usual, [])
+        point, samples = self._groups[0] if self._groups else (self.usual_point, [])
         point = replace(point, name="fp16 conversion")
         expected = self._expected(point, samples[:1])
         if expected.runtime is None:
@@ -93,7 +102,7 @@ class Comparison:
         groups = [self._with_baselines(point, samples) for point, samples in self._groups]
         calls = [call for expected in groups for call in expected.calls]
         (check,) = accuracy(replace(groups[0], calls=calls), [call.outputs for call in calls], self._spec.metric)
-        return replace(check, name="int8 quantization", note=f"on the CPU, {check.note}")
+        return replace(check, name=INT8_QUANTIZATION, note=f"on the CPU, {check.note}")
 
     def _with_baselines(self, point: Point, samples: Sequence[Sample]) -> Expected:
         expected, reference = self._expected(point, samples), self._reference
@@ -126,10 +135,10 @@ class Comparison:
         return expect(self._model, self._path, shapes, values, fitted(samples, shapes), precision=precision)
 
     def _outputs(self, point: Point, expected: Expected, run: Run) -> list[Arrays]:
-        # TensorRT has no float64, and its parser narrows it.
-        wide = {port.name: np.float64 for port in self._model.graph.outputs if port.dtype == "float64"}
+        # io_formats may have changed an output's type, and TensorRT narrows float64.
+        floats = {p.name: p.dtype for p in self._model.graph.outputs if p.dtype in ("float16", "float32", "float64")}
         results = (run({**call.inputs, **self._values(point)}) for call in expected.calls)
-        return [{name: np.array(array, wide.get(name)) for name, array in outputs.items()} for outputs in results]
+        return [{name: np.array(array, floats.get(name)) for name, array in outputs.items()} for outputs in results]
 
     def _judge(self, point: Point, expected: Expected, actual: list[Arrays], where: str) -> Check:
         if not expected.has_outputs:
@@ -141,11 +150,7 @@ class Comparison:
         arguments = (expected, self._model, self._path, self._values(point), self._tolerance.arithmetic, ROUNDING_GAIN)
         measured = measured_outputs(expected, actual[0], self._spec.metric if self._groups else ())
         verdict = judge(expected, actual, self._tolerance, measure(*arguments), measured)
-        if failure := verdict.failure:
-            note = f"output {failure.subject} differs from {expected.oracle} {where}: {failure.detail}"
-            return Check(point.name, "failed", note)
-        note = f"against {expected.oracle} {where}; {verdict.note}"
-        return Check(point.name, "passed", note, verdict.largest, verdict.weak)
+        return check_of(point, expected, verdict, where)
 
     def _group(self, samples: Sequence[Sample], profiles: list[Json]) -> None:
         """Take the samples at their own shapes, under the first profile that admits them all."""
@@ -156,7 +161,7 @@ class Comparison:
                 arrays = sample.inputs
                 values = {name: tuple(arrays[name].ravel().tolist()) for name in base.values if name in arrays}
                 shapes = {name: arrays[name].shape for name in ranges if name in arrays and name not in base.values}
-                if not all(_within(sizes, ranges[name]) for name, sizes in (shapes | values).items()):
+                if not admits(ranges, shapes | values):
                     outside = sample.name
                     break
                 point = Point("sample", base.profile, base.shapes | shapes, base.values | values, uses_sample=True)
@@ -166,8 +171,3 @@ class Comparison:
                 return
         cause = "lie outside every profile" + " that admits the other samples" * (len(samples) > 1)
         raise KilnError(f"the shapes in sample {outside} {cause}", "Widen one, or change the sample")
-
-
-def _within(sizes: tuple[int, ...], span: Json) -> bool:
-    bounds = zip(span["min"], sizes, span["max"], strict=False)
-    return len(sizes) == len(span["min"]) and all(low <= size <= high for low, size, high in bounds)

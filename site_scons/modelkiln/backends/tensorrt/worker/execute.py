@@ -38,33 +38,38 @@ class Executor:
                 raise CannotRunError(f'"{name}" has the format {layout}, and modelkiln runs only linear tensors')
         with contextlib.ExitStack() as held:
 
-            def allocate(size: int) -> int:
-                return held.enter_context(self._gpu.memory(size))
+            def place(name: str, array: Array) -> int:
+                on_host = engine.get_tensor_location(name) == api.trt.TensorLocation.HOST
+                return array.ctypes.data if on_host else held.enter_context(self._gpu.memory(array.nbytes))
 
             # Kept until the run ends: TensorRT reads shape inputs from host memory.
             arrays = {name: np.array(inputs[name], self._dtype(name), order="C") for name in input_names}
+            addresses: dict[str, int] = {}
             for name, array in arrays.items():
                 api.require(context.set_input_shape(name, array.shape), f'refuses the shape {array.shape} of "{name}"')
-                address = self._bind(name, array, allocate)
-                if array.nbytes and address != array.ctypes.data:
-                    self._gpu.upload(address, array.ctypes.data, array.nbytes)
+                addresses[name] = self._bind(name, place(name, array))
+                if array.nbytes and addresses[name] != array.ctypes.data:
+                    self._gpu.upload(addresses[name], array.ctypes.data, array.nbytes)
 
             outputs: dict[str, Array] = {}
-            addresses: dict[str, int] = {}
-            allocator = self._allocator(allocate, outputs, addresses)
+            allocator = _allocator(api, self._gpu, held)
             for name in (name for name in names if name not in arrays):
-                shape = tuple(context.get_tensor_shape(name))
-                if -1 in shape:
+                if -1 in (shape := tuple(context.get_tensor_shape(name))):
                     api.require(context.set_output_allocator(name, allocator), f'cannot allocate "{name}"')
-                else:
-                    outputs[name] = np.empty(shape, self._dtype(name))
-                    addresses[name] = self._bind(name, outputs[name], allocate)
+                    held.callback(context.set_output_allocator, name, None)
+                    continue
+                outputs[name] = array = np.empty(shape, self._dtype(name))
+                # An output such as a KV cache is its input, updated in place. TensorRT 10.0 has none.
+                source = hasattr(engine, "get_aliased_input_tensor") and engine.get_aliased_input_tensor(name)
+                addresses[name] = self._bind(name, addresses[source] if source else place(name, array))
 
             drive(self._launch)
+            outputs |= {name: np.empty(shape, self._dtype(name)) for name, shape in allocator.shapes.items()}
+            addresses |= allocator.addresses
             for name, array in outputs.items():
                 if array.nbytes and addresses[name] != array.ctypes.data:
                     self._gpu.download(array.ctypes.data, addresses[name], array.nbytes)
-        return outputs
+        return {name: outputs[name] for name in names if name in outputs}
 
     def _launch(self) -> None:
         self._api.require(self._context.execute_async_v3(self._gpu.stream), "cannot run the plan")
@@ -73,25 +78,36 @@ class Executor:
     def _dtype(self, name: str) -> Any:
         return numpy_dtype(dtype_name(self._engine.get_tensor_dtype(name)))
 
-    def _bind(self, name: str, array: Array, allocate: Callable[[int], int]) -> int:
-        on_host = self._engine.get_tensor_location(name) == self._api.trt.TensorLocation.HOST
-        address = array.ctypes.data if on_host else allocate(array.nbytes)
+    def _bind(self, name: str, address: int) -> int:
         self._api.require(self._context.set_tensor_address(name, address), f'cannot bind "{name}"')
         return address
 
-    def _allocator(self, allocate: Callable[[int], int], outputs: dict[str, Array], addresses: dict[str, int]) -> Any:
-        """An allocator for outputs whose shape is known only during the run."""
-        base, dtype = self._api.trt.IOutputAllocator, self._dtype
 
-        class Allocator(base):  # type: ignore[misc, valid-type]
-            def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
-                addresses[tensor_name] = allocate(size)
-                return addresses[tensor_name]
+def _allocator(api: Api, gpu: Gpu, held: contextlib.ExitStack) -> Any:
+    """An allocator for outputs whose shape is known only during a launch. Its memory is freed with `held`.
 
-            def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
-                return self.reallocate_output(name, memory, size, alignment)
+    TensorRT asks at every launch. A block that is large enough is given again, so a timed launch allocates nothing.
+    """
+    blocks, sizes = dict[str, contextlib.ExitStack](), dict[str, int]()
 
-            def notify_shape(self, tensor_name: str, shape: Any) -> None:
-                outputs[tensor_name] = np.empty(tuple(shape), dtype(tensor_name))
+    class Allocator(api.trt.IOutputAllocator):  # type: ignore[misc, name-defined]
+        def __init__(self) -> None:
+            super().__init__()
+            self.addresses, self.shapes = dict[str, int](), dict[str, tuple[int, ...]]()
 
-        return Allocator()
+        def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
+            if tensor_name not in blocks:
+                blocks[tensor_name] = held.enter_context(contextlib.ExitStack())
+            if size > sizes.get(tensor_name, -1):
+                blocks[tensor_name].close()
+                start = blocks[tensor_name].enter_context(gpu.memory(size + alignment))
+                self.addresses[tensor_name], sizes[tensor_name] = start + -start % max(alignment, 1), size
+            return self.addresses[tensor_name]
+
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, tensor_name: str, shape: Any) -> None:
+            self.shapes[tensor_name] = tuple(shape)
+
+    return Allocator()

@@ -20,6 +20,8 @@ def run(task: Task[Any]) -> Any:
             from modelkiln.backends.tensorrt.worker.measure import measure_plan as function
         case jobs.ObservePlan():
             from modelkiln.backends.tensorrt.worker.observe import observe_plan as function
+        case jobs.CallPlan():
+            from modelkiln.backends.tensorrt.worker.observe import call_plan as function
         case jobs.FindTensorRT():
             from modelkiln.backends.tensorrt.worker.probes import installation as function
         case jobs.FindModule():

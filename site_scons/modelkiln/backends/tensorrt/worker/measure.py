@@ -17,6 +17,7 @@ from modelkiln.backends.tensorrt.worker.execute import Executor
 from modelkiln.backends.tinygrad.worker.latency import latency
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
+from modelkiln.onnx.npz import read_npz
 
 
 def open_plan(task: jobs.UsePlan[Any]) -> tuple[Executor, str, int]:
@@ -35,7 +36,7 @@ def measure_plan(task: jobs.MeasurePlan) -> Json:
     executor, name, scratch = open_plan(task)
     load_ms, captures = (time.perf_counter() - started) * 1e3, {}
     sample = _sample(task)
-    points = [point for point in points_of(task.details) if not point.name.endswith(("min", "max"))]
+    points = [point for point in points_of(task.details) if point.name.endswith(("opt", "outputs"))]
     for point in points[: 1 if sample else None]:
         inputs = {name: np.zeros(shape) for name, shape in point.shapes.items()}
         inputs |= {name: np.reshape(values, point.shapes[name]) for name, values in point.values.items()}
@@ -50,18 +51,10 @@ def measure_plan(task: jobs.MeasurePlan) -> Json:
     return {"device": name, "load_ms": load_ms, "memory": memory, "captures": captures}
 
 
-def read_sample(path: Path) -> dict[str, Any]:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    except Exception:  # numpy and zipfile raise many types
-        raise KilnError(f"sample {path.name} is not an .npz file of arrays", "Write it with numpy.savez") from None
-
-
 def _sample(task: jobs.MeasurePlan) -> dict[str, Any]:
     if not isinstance(path := task.spec.sample, Path):
         return {}
-    arrays = read_sample(path)
+    arrays = read_npz(path)
     names = [port["name"] for port in task.details["inputs"]]
     if unknown := arrays.keys() - set(names):
         raise KilnError(f'sample {path.name} holds "{min(unknown)}", which is no input', f"Use {', '.join(names)}")

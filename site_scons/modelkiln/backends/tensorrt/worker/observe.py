@@ -1,4 +1,4 @@
-"""Run a plan as one side of `modelkiln diff`. This has never run on a GPU."""
+"""Run a plan as one side of `modelkiln diff`, or for `modelkiln run`. This has never run on a GPU."""
 
 import time
 import zlib
@@ -7,16 +7,20 @@ from collections.abc import Callable
 import numpy as np
 
 from modelkiln.backends.tensorrt.recipes import jobs
-from modelkiln.backends.tensorrt.recipes.points import points_of
+from modelkiln.backends.tensorrt.recipes.points import admits, usual_point
 from modelkiln.backends.tensorrt.runtime.engine import CannotRunError
-from modelkiln.backends.tensorrt.worker.measure import open_plan, read_sample
+from modelkiln.backends.tensorrt.worker.measure import open_plan
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observed
 from modelkiln.backends.tinygrad.worker.diff.steps import step_path, write_step
 from modelkiln.backends.tinygrad.worker.diff.turns import Turns
 from modelkiln.backends.tinygrad.worker.latency import latency
 from modelkiln.base.errors import KilnError
+from modelkiln.core.job import Json
 from modelkiln.onnx.arrays import numpy_dtype
-from modelkiln.oracles.inputs import made_up
+from modelkiln.onnx.graph import Port
+from modelkiln.onnx.npz import described, read_npz, write_npz
+from modelkiln.onnx.shapes import quoted
+from modelkiln.oracles.inputs import converted, made_up
 
 STEPS, TURNS = 2, 7
 
@@ -30,7 +34,7 @@ def observe_plan(task: jobs.ObservePlan) -> Observed:
         executor, _, memory = open_plan(task)
         load_ms = (time.perf_counter() - started) * 1e3
     turns.meet()
-    point = next(point for point in points_of(task.details) if not point.name.endswith("min"))
+    point = usual_point(task.details)
     dtypes = {port["name"]: numpy_dtype(port["dtype"]) for port in task.details["inputs"]}
     executor.select(point.profile)
     given: set[str] = set()
@@ -41,7 +45,7 @@ def observe_plan(task: jobs.ObservePlan) -> Observed:
         }
         inputs |= {name: np.reshape(values, point.shapes[name]) for name, values in point.values.items()}
         try:
-            sample = read_sample(asked.samples[step % len(asked.samples)]) if asked.samples else {}
+            sample = read_npz(asked.samples[step % len(asked.samples)]) if asked.samples else {}
             inputs |= {name: array for name, array in sample.items() if name in inputs}
             outputs = executor.run(inputs)
         except KilnError as error:
@@ -63,6 +67,24 @@ def observe_plan(task: jobs.ObservePlan) -> Observed:
     if asked.seconds:
         executor.run(inputs, timed)
     ports = {f"input {name}": f"{dtypes[name].name} {list(array.shape)}" for name, array in inputs.items()}
-    ports |= {f"output {name}": f"{array.dtype.name} {list(array.shape)}" for name, array in outputs.items()}
+    ports |= described(outputs, "output ")
     sampled, unused = sorted(given & inputs.keys()), sorted(given - inputs.keys())
     return Observed(ports=ports, sampled=sampled, unused=unused, memory=memory, load_ms=load_ms, turns_ms=turns_ms)
+
+
+def call_plan(task: jobs.CallPlan) -> dict[str, str]:
+    """Run the plan once, under the first profile that admits the inputs."""
+    details, arrays = task.details, read_npz(task.asked.inputs)
+    ports, outputs = ({port["name"]: port for port in details[side]} for side in ("inputs", "outputs"))
+    for name in sorted(ports.keys() ^ (arrays.keys() - (outputs.keys() - ports.keys()))):
+        fault = f'input "{name}" is missing' if name in ports else f'there is no input "{name}"'
+        raise KilnError(fault, f"The inputs are: {quoted(ports)}")
+    inputs = {name: converted(arrays[name], Port(name, port["dtype"], None)) for name, port in ports.items()}
+    sizes = {name: a.ravel().tolist() if name in details["shape_inputs"] else a.shape for name, a in inputs.items()}
+    profile = next((n for n, ranges in enumerate(details["profiles"] or [Json()]) if admits(ranges, sizes)), None)
+    if profile is None:
+        raise KilnError("the inputs' shapes lie outside every profile", "Give others, or build with a wider range")
+    executor, _, _ = open_plan(task)
+    executor.select(profile)
+    write_npz(task.asked.outputs, results := executor.run(inputs))
+    return described(results)
