@@ -25,9 +25,10 @@ from modelkiln.shipping.packages import manifest as package
 from modelkiln.shipping.packages.evidence import accepted_edits
 from modelkiln.shipping.release import compatibility
 from modelkiln.shipping.release.check import ANY_TARGET, Expectations, check_release
-from modelkiln.shipping.release.install import unpack
+from modelkiln.shipping.release.index import Index
+from modelkiln.shipping.release.unpacking import unpack
 from modelkiln.store.remote_entry import EntryCodec
-from modelkiln.store.remote_protocol import decode_outputs
+from modelkiln.store.remote_protocol import decode_index
 from modelkiln.store.remote_settings import RemoteSettings
 from tests.formats.samples import STORED
 from tests.support import INSTALLED_TREE
@@ -88,6 +89,12 @@ def bundle(path):
     return sorted(unpack(path, folder, None).artifacts)
 
 
+def release_index(path, trusted_keys=None):
+    return [
+        str(each).partition(" (")[0] for each in Index.from_bytes(path.read_bytes(), path.name, trusted_keys).bundles
+    ]
+
+
 def cache_entry(path, trusted_keys=None):
     base_key = json.loads(json.loads((STORED / path.name).read_bytes())["receipt"])["base_key"]
     codec = EntryCodec(RemoteSettings("unused", trusted_keys=trusted_keys))
@@ -116,7 +123,12 @@ READERS = {
     "trusted keys": Reader("signer.pub", lambda path: len(signing.load_trusted_keys(path))),
     "cache entry": Reader("cache-entry-1.json", cache_entry),
     "signed cache entry": Reader("cache-entry-1.json", lambda path: cache_entry(path, SIGNER)),
-    "cache index": Reader("cache-index-1.bin", lambda path: len(decode_outputs(path.read_bytes())), ValueError),
+    "cache index": Reader("cache-index-1.bin", lambda path: len(decode_index(path.read_bytes())), ValueError),
+    "cache index 2": Reader("cache-index-2.bin", lambda path: len(decode_index(path.read_bytes())), ValueError),
+    "release index": Reader("release-index-1.json", release_index),
+    "signed release index": Reader(
+        "release-index-1.json", lambda path: release_index(path, STORED / "index-signer.pub")
+    ),
     "package 1": Reader("package-1.json", package_manifest, Refused),
     "package 2": Reader("package-2.json", package_manifest, Refused),
     "package evidence": Reader("evidence-1.json", package_evidence, Refused),

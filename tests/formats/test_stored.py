@@ -9,8 +9,10 @@ from modelkiln.backends.tinygrad.worker.checks import stored_calls
 from modelkiln.base import signing
 from modelkiln.core import key, receipt
 from modelkiln.hub import lock
+from modelkiln.oracles import recording
 from modelkiln.shipping.packages import evidence
 from modelkiln.shipping.packages import manifest as package
+from modelkiln.shipping.release import index
 from modelkiln.shipping.release import manifest as release
 from modelkiln.store import remote, remote_entry
 from tests.formats.readers import READERS, lay_out
@@ -27,6 +29,9 @@ HOLDS = {
     "cache entry": "model",
     "signed cache entry": "model",
     "cache index": 1,
+    "cache index 2": 1,
+    "release index": ["net for cpu"],
+    "signed release index": ["net for cpu"],
     "package 1": (1, ["net.pkl"]),
     "package 2": (2, ["net.pkl"]),
     "package evidence": ["tinygrad/runtime/ops_qcom.py"],
@@ -51,6 +56,7 @@ def test_each_version_that_is_written_has_a_sample(samples):
 
     assert receipt.VERSION in versions("*/*.receipt.json")
     assert {1, release.VERSION} <= versions(f"*/{release.NAME}") | versions("release-manifest-*")
+    assert index.VERSION in versions("release-index-*")
     assert signing.VERSION in versions("*/*.sig")
     assert remote_entry.VERSION in versions("cache-entry-*")
     assert {package.STARPILOT, package.OWN} <= versions("package-*")
@@ -80,3 +86,14 @@ def test_a_stored_release_installs(cli):
 def test_a_release_manifest_with_folders_and_executables_opens(samples):
     stored = release.Manifest.from_bytes((samples / "release-manifest-2.json").read_bytes(), "stored")
     assert (stored.folders, stored.executables) == (("all/1",), ("lib/stub",))
+
+
+def test_a_release_manifest_with_a_name_and_a_version_opens():
+    stored = release.Manifest.from_bytes((STORED / "release-manifest-2-labelled.json").read_bytes(), "stored")
+    assert stored.label == "drive 1.4.0"
+
+
+def test_a_later_variant_is_read():
+    recorded = recording.read(STORED / "expected-2-variants.npz", {"x": (2, 32)}).expected
+    for expected in (recorded, stored_calls.read(STORED / "model-2-variants", 1).expected):
+        assert {call.outputs["y"].shape for call in expected.calls} == {(2, 8)}

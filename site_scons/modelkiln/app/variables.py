@@ -118,6 +118,17 @@ def as_built_with(session: Session, receipt: Receipt) -> Session:
     return dataclasses.replace(with_variables_of(receipt, session), variables={**session.variables, **tools})
 
 
+def stored_recipe(receipt: Receipt, artifact: Path, tree: Path | None, python: Path | str | None) -> Recipe[Any]:
+    """A receipt's recipe. A tree or an interpreter that is given takes the place of the build's."""
+    from modelkiln.shipping.packages.stored_recipes import decode_recipe
+
+    changes: dict[str, Any] = {name: tool for name, tool in (("compiler_tree", tree), ("python", python)) if tool}
+    recipe = decode_recipe(receipt.recipe, artifact)
+    if isinstance(target := getattr(recipe, "target", None), Target):
+        changes = {"target": dataclasses.replace(target, **changes)}
+    return dataclasses.replace(recipe, **{name: value for name, value in changes.items() if hasattr(recipe, name)})
+
+
 def warn(message: str) -> None:
     sys.stderr.write(f"modelkiln: warning: {message}\n")
 

@@ -45,3 +45,7 @@ def checked_tolerance(name: str, value: Any) -> float | None:
 def is_on(variables: Mapping[str, str], name: str) -> bool:
     """Whether a variable is set, and not to a word that means no."""
     return variables.get(name, "").strip().lower() not in ("", *OFF)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

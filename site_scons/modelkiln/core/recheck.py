@@ -41,7 +41,7 @@ def recheck(artifact: Path, session: Session, recipe_in: Callable[[Receipt], Rec
         except (CheckFailed, Crashed) as error:
             is_recorded = _record(artifact, receipt, [Check(LATER_CHECK, "failed", error.problem)], session)
             where = "Its receipt now says so" if is_recorded else "Its receipt could NOT be changed to say so"
-            raise KilnError(error.cause, f"{where}. Build it again.", error.subject) from None
+            raise CheckFailed(error.cause, f"{where}. Build it again.", error.subject) from None
     _record(artifact, receipt, checks, session)
     return checks
 

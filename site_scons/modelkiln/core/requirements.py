@@ -9,7 +9,7 @@ from modelkiln.core.receipt import NEEDS_HARDWARE, NO_ORACLE, WAIVED, Check, Rec
 
 VARIABLE = "MODELKILN_REQUIRE"
 NAMES = ("verified", "bounded")
-BOUNDED_WAIT, ACCURACY = "bounded wait", "accuracy"
+BOUNDED_WAIT, ACCURACY, INT8_QUANTIZATION = "bounded wait", "accuracy", "int8 quantization"
 _NOTHING = ("none", "off")
 _SIGNABLE = "fit to sign"
 

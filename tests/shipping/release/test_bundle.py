@@ -177,7 +177,8 @@ def test_a_reader_never_finds_a_release_half_installed(cli, models, tmp_path):
         done.set()
         watcher.join()
     assert seen == {True}
-    assert sorted(os.listdir(tmp_path / "device")) == ["modelkiln-release.json", "warp.pkl", "warp.pkl.receipt.json"]
+    left = {".modelkiln-previous.tar", "modelkiln-release.json", "warp.pkl", "warp.pkl.receipt.json"}
+    assert set(os.listdir(tmp_path / "device")) == left
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ BUILDERS = {
     "ArtifactCheck": ("artifact_check", "artifact_check"),
     "ArtifactPackage": ("package", "artifact_package"),
     "ReleaseBundle": ("release", "release_bundle"),
+    "ReleaseIndex": ("release", "release_index"),
 }
 
 

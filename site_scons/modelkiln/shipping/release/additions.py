@@ -7,8 +7,7 @@ from pathlib import Path, PurePath
 from modelkiln.base.bytecode import holds_its_source, source_of
 from modelkiln.base.errors import KilnError
 from modelkiln.hub.request import is_code
-from modelkiln.shipping.release import manifest
-from modelkiln.shipping.release.extras import TRITON_CONFIG
+from modelkiln.shipping.release import manifest, triton
 from modelkiln.shipping.release.survey import artifact_name, is_compiler_tree, is_excluded
 
 
@@ -24,7 +23,7 @@ def added_files(
 
     `exclude` has patterns for paths from `root`. `leaving` names the files that an install is about to remove.
     """
-    is_served = any(PurePath(name).name == TRITON_CONFIG for name in release.files)
+    is_served = any(PurePath(name).name == triton.CONFIG for name in release.files)
     listed = {folder / name for name in (*release.files, *leaving, manifest.NAME, manifest.SIGNATURE_NAME)}
 
     def is_searched(path: Path) -> bool:

@@ -16,6 +16,7 @@ from modelkiln.core.session import Session
 from modelkiln.pickles.built_by import COMPILER
 from modelkiln.shipping.packages.stored_recipes import decode_recipe
 from modelkiln.shipping.release import integrity, provenance
+from modelkiln.shipping.release.needs import MIXED_GPUS_FIX, mix_of_gpus, needs_of
 
 # Gives a session that has the tools and variables of a receipt's build.
 SessionWith = Callable[[Receipt], Session]
@@ -34,7 +35,7 @@ def admit(
             integrity.check_integrity(artifact, None)
             raise KilnError("has no receipt, so nothing is known of it", "Build it with modelkiln.")
         faults = [*provenance.failed_checks(display_path(artifact), receipt)]
-        if faults := faults or [*provenance.target_faults(display_path(artifact), receipt, targets)]:
+        if faults := faults or [*needs_of(receipt).target_faults(display_path(artifact), targets)]:
             raise faults[0]
         requirements.enforce(required, receipt, artifact)
         reads = receipt.reads
@@ -63,6 +64,15 @@ def refuse_mixed_trees(receipts: Mapping[str, Receipt]) -> None:
                 "Build both with one tree.",
                 name,
             )
+
+
+def refuse_other_gpus(receipts: Mapping[str, Receipt], gpus: Collection[str]) -> None:
+    """Each artifact must run on one of `gpus`. With none named, one GPU must run them all."""
+    needs = {name: needs_of(receipt) for name, receipt in receipts.items()}
+    for fault in (fault for name, each in needs.items() for fault in each.gpu_faults(name, gpus)):
+        raise fault
+    if not gpus and (mix := mix_of_gpus(needs)):
+        raise KilnError(f"would mix GPUs: {mix}", MIXED_GPUS_FIX)
 
 
 def _difference(first: Mapping[str, str], second: Mapping[str, str]) -> str | None:

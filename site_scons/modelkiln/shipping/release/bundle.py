@@ -11,21 +11,22 @@ from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import replacing, sha256_bytes, stamp
 from modelkiln.base.paths import display_path
+from modelkiln.base.quantities import counted
 from modelkiln.core import samples
 from modelkiln.core.memo import Watch
 from modelkiln.core.overwriting import refuse_to_destroy
 from modelkiln.core.pipeline import naming
 from modelkiln.core.publish import published_files
-from modelkiln.core.receipt import SUFFIX, Blob, Receipt, receipt_path, weaknesses
+from modelkiln.core.receipt import SUFFIX, Blob, Receipt, receipt_path
 from modelkiln.core.requirements import required_by, required_to_sign
 from modelkiln.core.session import Session
 from modelkiln.shipping.archive import Entry, document, file_entry, holds, tar_blocks
-from modelkiln.shipping.release import hub_card, integrity, manifest, provenance, required_files
-from modelkiln.shipping.release.admit import SessionWith, admit, refuse_mixed_trees
+from modelkiln.shipping.release import hub_card, integrity, manifest, provenance, required_files, triton
+from modelkiln.shipping.release.admit import SessionWith, admit, refuse_mixed_trees, refuse_other_gpus
 from modelkiln.shipping.release.extras import Extras
-from modelkiln.shipping.release.install import unpack
-from modelkiln.shipping.release.manifest import Listed, Manifest, NotRun
+from modelkiln.shipping.release.manifest import Listed, Manifest
 from modelkiln.shipping.release.survey import PICKLE_SUFFIXES, PLAN_SUFFIXES
+from modelkiln.shipping.release.unpacking import unpack
 from modelkiln.shipping.staging import staged
 
 
@@ -45,8 +46,18 @@ class Bundle:
     # Paths in the bundle, and files that list more of them.
     required_files: tuple[str, ...] = ()
     required_lists: tuple[Path, ...] = ()
+    name: str = ""
+    version: str = ""
+    # NVIDIA's compute capabilities. If any, artifacts for other GPUs are refused.
+    gpus: tuple[str, ...] = ()
+    # The folder at which names start, in place of the deepest one that holds everything.
+    top: Path | None = None
 
     def __post_init__(self) -> None:
+        for label in ("name", "version"):
+            object.__setattr__(self, label, manifest.checked_label(label, getattr(self, label)))
+        for path in (path for path in (*self.artifacts, *self.files) if self.top and not path.is_relative_to(self.top)):
+            raise KilnError("lies outside the bundle's root", "Name a root that holds everything.", path)
         chunks.check_chunk_size(self.output, self.chunk_size)
         if not self.artifacts:
             raise KilnError("has no artifact to hold", "Name at least one.", self.output)
@@ -56,9 +67,9 @@ class Bundle:
             raise KilnError("lies in the Hub folder, which is replaced", "Put it elsewhere.", self.output)
 
     def root(self) -> Path:
-        """The deepest folder that holds everything."""
+        """The folder at which names start."""
         folders = [path if path.is_dir() else path.parent for path in self.files]
-        return Path(os.path.commonpath([*folders, *(path.parent for path in self.artifacts)]))
+        return self.top or Path(os.path.commonpath([*folders, *(path.parent for path in self.artifacts)]))
 
     def names(self) -> dict[str, Path]:
         """The artifacts by their path below the root."""
@@ -96,7 +107,8 @@ def write_bundle(bundle: Bundle, session: Session, session_with: SessionWith | N
                     for name, text in hub_card.hub_files(unpack(Path(archive.name), new, None)).items():
                         (new / name).write_text(text, encoding="utf-8")
     count, signed = len(release.artifacts), "signed" if bundle.signing_key else "not signed"
-    summary = f"{display_path(bundle.output)}: {count} artifact{'s' * (count != 1)}, {signed}"
+    about = filter(None, [release.label, counted(count, "artifact"), signed])
+    summary = f"{display_path(bundle.output)}: {', '.join(about)}"
     hidden = [
         f"{display_path(path)}: left out, as it is hidden or a cache. Name it to ship it."
         for path in extras.passed_over
@@ -149,6 +161,7 @@ def _admitted(bundle: Bundle, session: Session, session_with: SessionWith | None
         for name, path in bundle.names().items()
     }
     refuse_mixed_trees(receipts)
+    refuse_other_gpus(receipts, bundle.gpus)
     for name, path in bundle.names().items():
         if receipts[name].kind == LibraryRecipe.kind:
             for missing in {archive := archive_path(path), header_path(archive)}.difference(bundle.artifacts):
@@ -164,6 +177,9 @@ def _with_extras(bundle: Bundle, receipts: dict[str, Receipt]) -> tuple[dict[str
     for name, path in bundle.names().items():
         if receipts[name].backend == "tensorrt":
             receipts[name] = extras.add_plugins(path, receipts[name])
+            if triton.config_of(path) in extras.files.values():
+                for fault in triton.config_faults(path, receipts[name]):
+                    raise fault
     for name, path in extras.files.items():
         if bundle.signing_key and bundle.signing_key.exists() and path.samefile(bundle.signing_key):
             raise KilnError("is the private key, and would be published", "Keep it elsewhere.", path)
@@ -185,10 +201,12 @@ def _contents(bundle: Bundle, receipts: dict[str, Receipt], extras: Extras) -> t
     release = Manifest(
         {name: Listed(receipt.kind, provenance.target_of(receipt)) for name, receipt in receipts.items()},
         {file.name: Blob(file.sha256(), file.size) for file in files},
-        tuple(NotRun(name, c.name, c.note) for name, r in receipts.items() for c in r.checks if c.status != "passed"),
+        manifest.not_run_in(receipts),
         tuple(sorted(extras.folders)),
         tuple(name for name, path in others if path.stat().st_mode & 0o100),
-        {name: weak for name, receipt in receipts.items() if (weak := weaknesses(receipt.checks))},
+        manifest.weak_in(receipts),
+        bundle.name,
+        bundle.version,
     )
     head = [document(manifest.NAME, release.to_bytes())]
     if bundle.signing_key:

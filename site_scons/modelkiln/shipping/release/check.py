@@ -1,6 +1,7 @@
 """The gate for a shipped tree. It needs no ONNX file, GPU or build state, and unpickles nothing."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +14,16 @@ from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
-from modelkiln.core.receipt import SUFFIX, Receipt, as_built, receipt_path, weaknesses
+from modelkiln.core.pipeline import naming
+from modelkiln.core.receipt import Receipt, as_built, receipt_path, weaknesses
 from modelkiln.pickles.built_by import changes_in_tree
 from modelkiln.pickles.scan import Scan, scan_file
 from modelkiln.pickles.source import SourceTree
 from modelkiln.shipping.packages.opaque import is_opaque
-from modelkiln.shipping.release import additions, compatibility, integrity, manifest, provenance, required_files
+from modelkiln.shipping.release import additions, compatibility, integrity, manifest, provenance, required_files, triton
+from modelkiln.shipping.release.needs import MIXED_GPUS_FIX, Needs, mix_of_gpus, needs_of
 from modelkiln.shipping.release.survey import PLAN_SUFFIXES, artifact_name, is_compiler_tree, survey
+from modelkiln.shipping.release.unpacking import unpack
 
 ANY_TARGET = ""
 
@@ -36,6 +40,13 @@ class Expectations:
     required: Sequence[str] = ()
     # Paths below the top of the release.
     required_files: Sequence[str] = ()
+    # NVIDIA's compute capabilities. If any, artifacts for other GPUs are refused.
+    gpus: Sequence[str] = ()
+    # For an install: the CPU, in place of this machine's.
+    cpu: str | None = None
+
+    def tree_for(self, target: str) -> Path | None:
+        return self.compiler_trees.get(target) or self.compiler_trees.get(ANY_TARGET) or self.fallback_tree
 
 
 @dataclass
@@ -96,6 +107,26 @@ def check_release(root: Path, expected: Expectations) -> Report:
     if len(codes) > 1 and not codes.keys() <= meant:
         mix = ", ".join(f"{name} is for {architecture}" for architecture, name in sorted(codes.items()))
         report.faults.append(printable(f"{display_path(root)}: mixes CPUs: {mix}. Build all with one MODELKILN_CPU."))
+    # Two plans for different GPUs look alike, so only --gpu says that their mix is meant.
+    if not expected.gpus and (mix := mix_of_gpus(checker.needs)):
+        report.faults.append(printable(f"{display_path(root)}: mixes GPUs: {mix}. {MIXED_GPUS_FIX}"))
+    return report
+
+
+def check_bundle(bundle: Path, expected: Expectations) -> Report:
+    """`check_release` on what the bundle would install."""
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as temporary:
+        folder = Path(temporary)
+        try:
+            with naming(bundle):
+                unpack(bundle, folder, expected.trusted_keys)
+        except KilnError as error:
+            return Report(faults=[printable(str(error))])
+        report = check_release(folder, expected)
+    for faults in (report.faults, *(finding.faults for finding in report.artifacts)):
+        faults[:] = [fault.replace(display_path(folder), display_path(bundle)) for fault in faults]
+    for finding in report.artifacts:
+        finding.path = bundle / finding.path.relative_to(folder)
     return report
 
 
@@ -122,8 +153,7 @@ def _check_manifest(path: Path, root: Path, expected: Expectations, faults: list
     for name, blob in release.files.items():
         if CHUNK_SUFFIX.sub("", name) not in release.artifacts:
             with _noting(path.parent / name, faults):
-                if not (name.endswith(SUFFIX) and integrity.was_verified_since(path.parent / name, blob)):
-                    integrity.check_blob(path.parent / name, blob, manifest.NAME)
+                integrity.check_listed(path.parent / name, blob)
     faults += map(str, additions.added_files(path.parent, release, bool(expected.trusted_keys), expected.exclude, root))
     for name in release.folders:
         if not (path.parent / name).is_dir():
@@ -159,7 +189,9 @@ def _mixed_devices(root: Path, findings: list[Finding], listed: set[Path]) -> li
 class _Checker:
     def __init__(self, expected: Expectations, shipped_trees: list[Path]) -> None:
         self._targets, self._shipped_trees = expected.targets, shipped_trees
-        self._required = expected.required
+        self._required, self._gpus = expected.required, expected.gpus
+        # Of the artifacts that were checked, and have receipts.
+        self.needs: dict[str, Needs] = {}
         usual = shipped_trees or list(filter(None, [expected.fallback_tree]))
         named = {**({ANY_TARGET: usual[0]} if len(usual) == 1 else {}), **expected.compiler_trees}
         self._trees = {target: SourceTree(Path(display_path(tree))) for target, tree in named.items()}
@@ -171,7 +203,9 @@ class _Checker:
             finding.not_run += [f"{check.name} ({check.note})" for check in receipt.checks if check.status == "not run"]
             finding.has_receipt, finding.kind = True, receipt.kind
             finding.faults += map(str, provenance.failed_checks(name, receipt))
-            finding.faults += map(str, provenance.opencl_faults(name, receipt, self._targets))
+            self.needs[name] = needs = needs_of(receipt)
+            finding.faults += map(str, provenance.opencl_faults(name, needs.target, needs.device, self._targets))
+            finding.faults += map(str, needs.gpu_faults(name, self._gpus))
             finding.verified_since = as_built(data := receipt_path(path).read_bytes()) != data
             finding.weak = weaknesses(receipt.checks)
             finding.architecture = provenance.architecture_in(receipt)
@@ -180,16 +214,17 @@ class _Checker:
         integrity.check_integrity(path, receipt)
         if receipt and receipt.kind == CheckRecipe.kind:
             finding.faults += map(str, untested_files(path))
-            finding.faults += map(str, provenance.target_faults(name, receipt, self._targets))
+            finding.faults += map(str, needs.target_faults(name, self._targets))
             return
         if receipt and receipt.kind == LibraryRecipe.kind:
             finding.faults += map(str, requirements.unmet(self._required, receipt, name))
             finding.faults += map(str, unpaired_files(path, receipt))
-            finding.faults += map(str, provenance.target_faults(name, receipt, self._targets))
+            finding.faults += map(str, needs.target_faults(name, self._targets))
             return
         if receipt.backend != "tinygrad" if receipt else path.name.lower().endswith(PLAN_SUFFIXES):
             finding.faults += map(str, requirements.unmet(self._required, receipt, name))
             finding.kind = "plan"
+            finding.faults += map(str, triton.config_faults(path, receipt) if receipt else ())
             finding.faults += map(str, provenance.device_faults(name, [provenance.PLAN_DEVICE], self._targets))
             return
         try:

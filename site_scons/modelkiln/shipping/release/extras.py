@@ -18,13 +18,7 @@ from modelkiln.core.receipt import Receipt, read_receipt
 from modelkiln.shipping.release import manifest
 from modelkiln.shipping.release.survey import artifact_name
 
-TRITON_CONFIG = "config.pbtxt"
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/:-]{4}|^PuTTY-User-Key-File")
-
-
-def is_triton_repository(folder: Path) -> bool:
-    """Whether this is a Triton model repository, or one model's folder in it."""
-    return folder.is_dir() and ((folder / TRITON_CONFIG).is_file() or any(folder.glob(f"*/{TRITON_CONFIG}")))
 
 
 @dataclass

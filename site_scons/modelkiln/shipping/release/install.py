@@ -1,130 +1,171 @@
-"""Unpacks a bundle. Nothing reaches the destination until all of it has been checked."""
+"""Installs a bundle, or goes back to the release before. Nothing reaches the folder until all of it is checked."""
 
-import tarfile
-import tempfile
-from collections.abc import Iterator
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from modelkiln.base.documents import LARGEST_DOCUMENT
-from modelkiln.base.errors import KilnError, printable
-from modelkiln.base.files import sha256_file
+from modelkiln.base.errors import CheckFailed, KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core import requirements
 from modelkiln.core.pipeline import naming
-from modelkiln.core.receipt import read_receipt
+from modelkiln.core.receipt import WAIVED, Check, Receipt, read_receipt
 from modelkiln.core.session import Session
-from modelkiln.shipping.archive import Entry, Refused, in_tar, write_folder
-from modelkiln.shipping.release import integrity, machine, manifest, required_files
+from modelkiln.shipping.archive import file_entry, tar_blocks
+from modelkiln.shipping.release import machine, manifest, required_files, triton
 from modelkiln.shipping.release.additions import added_files
-from modelkiln.shipping.release.check import Expectations, Report, check_release
-from modelkiln.shipping.release.manifest import Manifest
+from modelkiln.shipping.release.check import Expectations, check_release
+from modelkiln.shipping.release.contents import Contents, faults_in, read_folder
 from modelkiln.shipping.release.neighbours import Neighbours
+from modelkiln.shipping.release.unpacking import unpack
 from modelkiln.shipping.staging import staged
 
+# Runs an artifact's checks again, records them in its receipt, and returns them.
+Verify = Callable[[Path], Collection[Check]]
 
-def install(bundle: Path, folder: Path, expected: Expectations, session: Session, cpu: str | None = None) -> Manifest:
-    """Install a bundle. With a compiler tree in `expected`, it must also pass `check_release`. Other files stay.
 
-    It must suit the expected targets and `cpu`, which by default are this machine's.
-    """
+@dataclass(frozen=True)
+class Installed:
+    contents: Contents
+    # The number of artifacts whose waiting checks ran and passed.
+    verified: int = 0
+    # Why the release that was replaced cannot be returned to, if it cannot.
+    not_kept: str = ""
+
+
+def install(
+    bundle: Path, folder: Path, expected: Expectations, session: Session, verify: Verify | None = None
+) -> Installed:
+    """Install a bundle, and keep the release that it replaces for `roll_back`. The folder's other files stay."""
     others = Neighbours()
     with naming(folder), staged(folder, session, others.survey, keep=others.carry_over) as new:
         new.mkdir()
-        release = unpack(bundle, new, expected.trusted_keys)
-        faults = [*map(str, required_files.not_among(expected.required_files, release.files))]
-        faults += check_release(new, expected).all_faults if expected.compiler_trees else []
-        for name in release.artifacts:
-            receipt = read_receipt(new / name)
-            faults += map(str, machine.misfits(name, receipt, expected.targets, cpu))
-            faults += map(str, requirements.unmet(expected.required, receipt, name))
-        if expected.trusted_keys or expected.compiler_trees:
-            is_signed = bool(expected.trusted_keys)
-            faults += map(str, added_files(folder, release, is_signed, expected.exclude, folder, others.replaced))
-        if faults:
-            raise KilnError(f"not installed: {faults[0].replace(f'{display_path(new)}/', '')}", subject=bundle)
-        others.give_way_to(release, folder, session)
-    return release
+        for name in unpack(bundle, new, expected.trusted_keys).artifacts:
+            read_receipt(new / name)  # such as one in a later format
+        contents = read_folder(new)
+        with _refusing(bundle, new):
+            _raise_first(_misfits(contents, expected))
+            _raise_first(_faults(new, folder, contents, expected, others.replaced))
+        others.give_way_to(contents.release, folder, session)
+        waiting = [name for name, receipt in contents.receipts.items() if verify and _waiting(receipt)]
+        if waiting and folder.is_dir():
+            others.carry_over(folder, new)  # a check may need an ONNX file that lies beside the release
+        with _refusing(bundle, new):
+            for name in waiting:
+                assert verify is not None
+                _finish_checks(new / name, contents.receipts[name], verify)
+            contents = read_folder(new)
+            _raise_first(_unmet(contents, expected))
+        return Installed(contents, len(waiting), _keep_previous(folder, new, contents))
 
 
-def check_bundle(bundle: Path, expected: Expectations) -> Report:
-    """`check_release` on what the bundle would install."""
-    with tempfile.TemporaryDirectory(prefix="modelkiln-") as temporary:
-        folder = Path(temporary)
-        try:
-            with naming(bundle):
-                unpack(bundle, folder, expected.trusted_keys)
-        except KilnError as error:
-            return Report(faults=[printable(str(error))])
-        report = check_release(folder, expected)
-    for faults in (report.faults, *(finding.faults for finding in report.artifacts)):
-        faults[:] = [fault.replace(display_path(folder), display_path(bundle)) for fault in faults]
-    for finding in report.artifacts:
-        finding.path = bundle / finding.path.relative_to(folder)
-    return report
+def roll_back(folder: Path, expected: Expectations, session: Session) -> Contents:
+    """Put the earlier release in the current one's place. The current one goes, so a repeat cannot bring it back."""
+    others, previous = Neighbours(), folder / manifest.PREVIOUS_NAME
+
+    def survey(old: Path) -> None:
+        if not previous.is_file():
+            raise KilnError("has no earlier release to return to", "Install the one that you want.")
+        others.survey(old)
+
+    if not folder.is_dir():  # the lock would create a mistyped path
+        raise KilnError("is no folder", "Name the one in which the release is installed.", folder)
+    with naming(folder), staged(folder, session, survey, keep=others.carry_over) as new:
+        new.mkdir()
+        unpack(previous, new, expected.trusted_keys, was_installed=True)
+        contents = read_folder(new)
+        with _refusing(previous, new):
+            _raise_first(_faults(new, folder, contents, expected, others.replaced))
+        others.give_way_to(contents.release, folder, session)
+    return contents
 
 
-def unpack(bundle: Path, folder: Path | None, trusted_keys: Path | None) -> Manifest:
-    """Check a bundle against its manifest, and extract it if there is a folder."""
-    if not bundle.is_file():
-        raise KilnError("no such file", "Check the path.", bundle)
-    integrity.refuse_pointer(bundle)
-    name = display_path(bundle)
+def already_installed(folder: Path, id: str, expected: Expectations, must_verify: bool) -> Contents | None:
+    """The folder's release, if its manifest has this hash and installing it again would gain nothing."""
+    with contextlib.suppress(KilnError, OSError):
+        contents = read_folder(folder, expected.trusted_keys)
+        if contents.id == id and not (must_verify and any(map(_waiting, contents.receipts.values()))):
+            faults = [*faults_in(folder, contents), *_faults(folder, folder, contents, expected, ())]
+            return None if faults or any(_unmet(contents, expected)) else contents
+    return None
+
+
+def _misfits(contents: Contents, expected: Expectations) -> Iterator[KilnError]:
+    for name, needs in contents.needs.items():
+        yield from machine.misfits(name, needs, expected)
+
+
+def _faults(
+    new: Path, folder: Path, contents: Contents, expected: Expectations, leaving: Collection[str]
+) -> Iterator[KilnError | str]:
+    """The faults of the release in `new`, and of the files that it would find in `folder`."""
+    release = contents.release
+    yield from required_files.not_among(expected.required_files, release.files)
+    if expected.compiler_trees:  # Requirements come last, as a check that runs here may yet meet them.
+        yield from check_release(new, replace(expected, required=())).all_faults
+    for name, receipt in contents.receipts.items():
+        yield from triton.config_faults(new / name, receipt)
+    if expected.trusted_keys or expected.compiler_trees:
+        yield from added_files(folder, release, bool(expected.trusted_keys), expected.exclude, folder, leaving)
+
+
+def _unmet(contents: Contents, expected: Expectations) -> Iterator[KilnError]:
+    for name, receipt in contents.receipts.items():
+        yield from requirements.unmet(expected.required, receipt, name)
+
+
+def _raise_first(faults: Iterator[KilnError | str]) -> None:
+    for fault in faults:
+        raise KilnError(str(fault))
+
+
+@contextlib.contextmanager
+def _refusing(bundle: Path, new: Path) -> Iterator[None]:
+    """Make an error name the bundle, and leave out the temporary folder."""
     try:
-        with open(bundle, "rb") as file:
-            # Names are taken as they are: only those that the manifest lists, and has checked, are written.
-            return _unpack(map(_file, in_tar(file, _Header, name_of=str)), folder, trusted_keys, name)
-    except (tarfile.TarError, Refused, ValueError, RecursionError) as error:
-        raise KilnError(f"is no whole release bundle ({error})", "Copy or build it again.", name) from None
+        yield
+    except KilnError as error:
+        raise KilnError(f"not installed: {str(error).replace(f'{display_path(new)}/', '')}", subject=bundle) from None
 
 
-def _file(entry: Entry | None) -> Entry:
-    if entry is None:
-        raise ValueError("a folder is not a plain file")
-    return entry
+def _waiting(receipt: Receipt) -> list[str]:
+    """The checks that the building machine could not run. No hardware helps one that was turned off."""
+    left = [check.name for check in receipt.checks if check.status == "not run" and check.gap != WAIVED]
+    return [name for name in left if name != requirements.BOUNDED_WAIT]
 
 
-def _unpack(files: Iterator[Entry], folder: Path | None, keys: Path | None, name: str) -> Manifest:
-    """Extract the files. The manifest and its signature come first, and are checked before any write."""
-    head: dict[str, bytes] = {}
-    current = next(files, None)
-    for wanted in (manifest.NAME, manifest.SIGNATURE_NAME):
-        if current and current.name == wanted and current.size <= LARGEST_DOCUMENT:
-            head[wanted] = current.read()
-            current = next(files, None)
-    if manifest.NAME not in head:
-        raise ValueError(f"it does not start with {manifest.NAME}")
-    if keys:
-        manifest.verify(head[manifest.NAME], head.get(manifest.SIGNATURE_NAME), keys, name)
-    release = Manifest.from_bytes(head[manifest.NAME], name)
-    awaited = dict(release.files)
-    while current:
-        if (blob := awaited.pop(current.name, None)) is None or blob.size != current.size:
-            raise ValueError(f"{current.name!r:.80} is not as its manifest lists it")
-        if folder:
-            write_folder(folder, [current])
-        if (sha256_file(folder / current.name) if folder else current.sha256()) != blob.sha256:
-            raise ValueError(f"{current.name} was altered")
-        current = next(files, None)
-    if awaited:
-        raise ValueError(f"{min(awaited)} is missing")
-    if folder is None:
-        return release
-    for empty in release.folders:
-        (folder / empty).mkdir(parents=True, exist_ok=True)
-    for program in release.executables:
-        mode = (folder / program).stat().st_mode
-        (folder / program).chmod(mode | (mode & 0o444) >> 2)
-    for file, data in head.items():
-        (folder / file).write_bytes(data)
-    return release
+def _finish_checks(artifact: Path, receipt: Receipt, verify: Verify) -> None:
+    try:
+        checks = verify(artifact)
+    except CheckFailed as error:
+        raise KilnError(error.cause, "Build it again.", error.subject) from None
+    for check in checks:
+        if check.status == "failed":
+            raise KilnError(f'failed its check "{check.name}" ({check.note})', "Build it again.", artifact)
+    notes = {check.name: check.note for check in checks}
+    for name in (name for name in _waiting(receipt) if name not in {c.name for c in checks if c.status == "passed"}):
+        why = notes.get(name) or next(iter(notes.values()), "it has none for this machine")
+        fix = "Install it where that check can run, or leave out --verify."
+        raise KilnError(f'its check "{name}" cannot run here ({why})', fix, artifact)
 
 
-LARGEST_EXTENDED_HEADER = 8 << 10  # room for the longest name that a manifest allows
+def _keep_previous(folder: Path, new: Path, coming: Contents) -> str:
+    """Pack the folder's release into the new folder, so that one exchange replaces both. Returns why not, if not.
 
-
-class _Header(tarfile.TarInfo):
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """Refuse a large extended header, which tarfile would read whole and parse in quadratic time."""
-        if self.size < 0 or (self.type != tarfile.REGTYPE and self.size > LARGEST_EXTENDED_HEADER):
-            raise Refused(f"the header of {self.name!r:.80} is damaged")
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+    In place of one that is damaged, failed a check or is being installed again, the release before it stays.
+    """
+    earlier, fault = folder / manifest.PREVIOUS_NAME, ""
+    try:
+        current = read_folder(folder) if (folder / manifest.NAME).exists() else coming
+        fault = next(iter(faults_in(folder, current)), "") if current.id != coming.id else ""
+    except KilnError as error:
+        current, fault = coming, str(error)
+    if current.id != coming.id and not fault:
+        names = [name for name in (manifest.NAME, manifest.SIGNATURE_NAME) if (folder / name).exists()]
+        files = [file_entry(n, folder / n, 0, (folder / n).stat().st_size) for n in (*names, *current.release.files)]
+        with open(new / earlier.name, "wb") as archive:
+            archive.writelines(tar_blocks(files))
+    elif earlier.is_file():
+        os.link(earlier, new / earlier.name)
+    return fault

@@ -8,7 +8,8 @@ from modelkiln.base.documents import read_small
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import refuse_lfs_pointer, sha256_bytes, sha256_file
 from modelkiln.base.paths import display_path
-from modelkiln.core.receipt import Blob, Receipt, as_built, read_receipt, receipt_path
+from modelkiln.core.receipt import SUFFIX, Blob, Receipt, as_built, read_receipt, receipt_path
+from modelkiln.shipping.release.manifest import NAME as MANIFEST
 
 AGAIN = "Copy or build it again."
 
@@ -54,11 +55,17 @@ def check_blob(path: Path, blob: Blob, witness: str, may_be_chunked: bool = Fals
         raise KilnError(f"{fault}: the SHA-256 is not the one in {witness}", AGAIN, path)
 
 
-def was_verified_since(receipt: Path, blob: Blob) -> bool:
+def check_listed(path: Path, blob: Blob) -> None:
+    """Check a file against a release's manifest."""
+    if not (path.name.endswith(SUFFIX) and path.is_file() and was_verified_since(read_small(path), blob)):
+        check_blob(path, blob, MANIFEST)
+
+
+def was_verified_since(receipt: bytes, blob: Blob) -> bool:
     """Whether a receipt is the shipped one, but for the results that `modelkiln verify` has added to it."""
     try:
-        return sha256_bytes(as_built(read_small(receipt))) == blob.sha256
-    except (KilnError, ValueError, TypeError, AttributeError, RecursionError):
+        return sha256_bytes(as_built(receipt)) == blob.sha256
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return False
 
 

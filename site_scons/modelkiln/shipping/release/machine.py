@@ -1,13 +1,15 @@
 """Whether a release's artifacts suit the machine that it is installed for."""
 
+import functools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
+from modelkiln.backends.tensorrt.runtime.cuda import present_gpu
 from modelkiln.base.errors import KilnError
-from modelkiln.core.receipt import Receipt
-from modelkiln.shipping.release import provenance
-from modelkiln.toolchain.cpu import NEEDED_CPU, X86_LEVELS, can_run, choose_cpu, lacks_extensions, this_machine
+from modelkiln.shipping.release.check import Expectations
+from modelkiln.shipping.release.needs import Needs
+from modelkiln.toolchain.cpu import X86_LEVELS, can_run, choose_cpu, lacks_extensions, this_machine
 from modelkiln.toolchain.gpus import ADRENO
 
 _NVIDIA = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # a PC, a Jetson, WSL
@@ -15,28 +17,38 @@ _NVIDIA = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")  # a PC, a Jetson, WSL
 _DEVICE_FILES = {"QCOM": (ADRENO,), "CUDA": _NVIDIA, "NV": _NVIDIA}
 
 
-def misfits(name: str, receipt: Receipt, targets: Collection[str], cpu: str | None) -> Iterator[KilnError]:
-    """Report an artifact for another device or CPU than those named, or where none is named, than this machine's."""
-    if receipt.kind == "expected":
-        return  # an oracle's record, which nothing runs
-    yield from provenance.target_faults(name, receipt, targets)
-    if not targets and not _has(device := provenance.device_in(receipt)):
-        fix = f"To install it for another machine, give --target {provenance.target_of(receipt)}."
-        yield KilnError(f"is for {device}, which this machine lacks", fix, name)
-    if not targets and provenance.target_of(receipt) == "qcom-cl" and _has("QCOM"):
+def misfits(name: str, needs: Needs, expected: Expectations) -> Iterator[KilnError]:
+    """Report an artifact for another device, GPU or CPU than those named, or where none is, than this machine's."""
+    targets, cpu = expected.targets, expected.cpu
+    yield from needs.target_faults(name, targets)
+    if not targets and has_device(needs.device) is False:
+        fix = f"To install it for another machine, give --target {needs.target}."
+        yield KilnError(f"is for {needs.device}, which this machine lacks", fix, name)
+    if not targets and needs.target == "qcom-cl" and has_device("QCOM"):
         yield KilnError("was built for qcom-cl, a rehearsal", "Build it for the target qcom.", name)
-    if built_for := provenance.cpu_in(receipt):
-        architecture, level = built_for.split(",")[:2]
-        if not _runs(architecture, level := receipt.details.get(NEEDED_CPU, level), cpu):
-            where = f"the CPU {cpu}" if cpu else f"this {this_machine()} machine"
-            fix = f"Build it for that CPU. To install it for another machine, give --cpu {architecture}."
-            yield KilnError(f"holds {architecture} code ({level}), which {where} cannot run", fix, name)
+    if needs.gpus:
+        yield from needs.gpu_faults(name, expected.gpus or _nvidia_gpus())
+    architecture, _, level = needs.cpu.partition(",")
+    if architecture and not _runs(architecture, level, cpu):
+        where = f"the CPU {cpu}" if cpu else f"this {this_machine()} machine"
+        fix = f"Build it for that CPU. To install it for another machine, give --cpu {architecture}."
+        yield KilnError(f"holds {architecture} code ({level}), which {where} cannot run", fix, name)
 
 
-def _has(device: str) -> bool:
-    if device == "METAL":
-        return sys.platform == "darwin"
-    return device not in _DEVICE_FILES or any(map(os.path.exists, _DEVICE_FILES[device]))
+def has_device(device: str) -> bool | None:
+    """Whether this machine has a tinygrad device. None for one that leaves no trace."""
+    if device in ("CPU", "METAL"):
+        return device == "CPU" or sys.platform == "darwin"
+    if files := _DEVICE_FILES.get(device):
+        return any(map(os.path.exists, files)) or (files == _NVIDIA and bool(_nvidia_gpus()))
+    return None
+
+
+@functools.cache
+def _nvidia_gpus() -> list[str]:
+    """The compute capability of the GPU that CUDA would use, if the driver finds one."""
+    gpu, _ = present_gpu()
+    return [gpu["capability"]] if gpu else []
 
 
 def _runs(architecture: str, level: str, cpu: str | None) -> bool:

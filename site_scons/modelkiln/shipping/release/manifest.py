@@ -1,5 +1,6 @@
 """`modelkiln-release.json`: every file of a release with its hash, and the checks that were not run."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +11,16 @@ from modelkiln.base.documents import canonical, parse_object, read_small
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import SHA256
 from modelkiln.base.paths import display_path
-from modelkiln.core.receipt import SUFFIX, Blob
+from modelkiln.core.receipt import SUFFIX, Blob, Receipt, weaknesses
 
 # Version 2 adds empty folders and executable files.
 VERSION = 2
 NAME = "modelkiln-release.json"
 SIGNATURE_NAME = f"{NAME}.sig"
 PURPOSE = "release"
+# In an installed folder, the release before it, as a bundle. Triton would take a folder there for a model.
+PREVIOUS_NAME = ".modelkiln-previous.tar"
+_RESERVED = (NAME, SIGNATURE_NAME, PREVIOUS_NAME)
 
 
 class Listed(NamedTuple):
@@ -42,6 +46,13 @@ class Manifest:
     executables: tuple[str, ...] = ()
     # By artifact, what its weak checks could have missed.
     weak: Mapping[str, str] = field(default_factory=dict)
+    # The publisher's own. Both are optional, so an installer that knows neither still reads the manifest.
+    name: str = ""
+    version: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name or 'version'} {self.version}" if self.version else self.name
 
     def caveats(self) -> list[str]:
         """A line for each check that was not run, or was weak."""
@@ -57,6 +68,7 @@ class Manifest:
                 "files": {name: vars(blob) for name, blob in self.files.items()},
                 "not_run": [skipped._asdict() for skipped in self.not_run],
                 **({"weak": self.weak} if self.weak else {}),
+                **({"release": {"name": self.name, "version": self.version}} if self.label else {}),
             }
         )
 
@@ -74,6 +86,7 @@ class Manifest:
                         _names(document.get("folders", [])),
                         _names(document.get("executables", [])),
                         _weak(document.get("weak", {})),
+                        *(_texts(document["release"], ("name", "version")) if "release" in document else ()),
                     )
                 case _:
                     raise ValueError("a section is missing")
@@ -86,13 +99,33 @@ class Manifest:
         return manifest
 
 
+def not_run_in(receipts: Mapping[str, Receipt]) -> tuple[NotRun, ...]:
+    return tuple(
+        NotRun(name, c.name, c.note) for name, r in receipts.items() for c in r.checks if c.status == "not run"
+    )
+
+
+def weak_in(receipts: Mapping[str, Receipt]) -> dict[str, str]:
+    return {name: weak for name, receipt in receipts.items() if (weak := weaknesses(receipt.checks))}
+
+
 def checked_name(name: str) -> str:
     """A relative path that stays inside the release on every file system."""
     parts = name.split("/")
     leaves = any(part in ("", ".", "..") or len(part.encode(errors="replace")) > 255 for part in parts)
-    if leaves or "\\" in name or not name.isprintable() or len(name) > 1024 or name in (NAME, SIGNATURE_NAME):
+    if leaves or "\\" in name or not name.isprintable() or len(name) > 1024 or name in _RESERVED:
         raise ValueError(f"{name!r:.80} is no name for a file of a release")
     return name
+
+
+def checked_label(what: str, given: object) -> str:
+    """A release's name or version, or "" for none."""
+    if given is not None and (isinstance(given, bool) or not isinstance(given, str | int)):
+        raise KilnError(f"the {what} is {given!r:.60}", 'Give it as text, such as "1.10".')
+    text = "" if given is None else str(given).strip()
+    if not re.fullmatch(r"(\w[\w .+~-]{0,99})?", text):
+        raise KilnError(f"the {what} is {text!r:.120}", "Use up to 100 letters, digits, spaces and . _ + ~ -")
+    return text
 
 
 def sign(manifest: bytes, key: Path) -> bytes:

@@ -20,7 +20,7 @@ class Neighbours:
     """An install swaps the whole folder in one step, so other files go into the new folder as hard links."""
 
     def __init__(self) -> None:
-        self.replaced = {manifest.NAME, manifest.SIGNATURE_NAME}
+        self.replaced = {manifest.NAME, manifest.SIGNATURE_NAME, manifest.PREVIOUS_NAME}
         self._installed = manifest.Manifest({}, {}, ())
         self._artifacts: set[str] = set()
         self._folders: tuple[str, ...] = ()
@@ -28,7 +28,13 @@ class Neighbours:
 
     def survey(self, folder: Path) -> None:
         """Note the files and empty folders of the release that is installed now."""
-        if installed := manifest.installed_in(folder):
+        try:
+            installed = manifest.installed_in(folder)
+        except KilnError:  # A damaged manifest must not stand in the way of a repair.
+            if not folder.is_dir():
+                raise
+            installed = None
+        if installed:
             self._installed = installed
             self.replaced |= {*installed.files, *(f"{name}/" for name in installed.folders)}
         if Path.cwd().is_relative_to(folder) and set(os.listdir(folder)) - {n.split("/")[0] for n in self.replaced}:

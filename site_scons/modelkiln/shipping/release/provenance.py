@@ -68,10 +68,10 @@ def adreno_faults(name: str, is_mesas: bool, targets: Collection[str]) -> Iterat
         yield KilnError(f"was built for {built}, not for {others[0]}", f"Build it for the target {others[0]}.", name)
 
 
-def opencl_faults(name: str, receipt: Receipt, targets: Collection[str]) -> Iterator[KilnError]:
+def opencl_faults(name: str, built: str, device: str, targets: Collection[str]) -> Iterator[KilnError]:
     """Report a mix-up of opencl and qcom-cl, which share a device."""
-    built, wanted = target_of(receipt), {"opencl", "qcom-cl"}.intersection(targets)
-    if wanted and device_in(receipt) == "CL" and built not in targets:
+    wanted = {"opencl", "qcom-cl"}.intersection(targets)
+    if wanted and device == "CL" and built not in targets:
         yield KilnError(
             f"was built for {built}, not for {min(wanted)}", f"Build it for the target {min(wanted)}.", name
         )
@@ -85,14 +85,6 @@ def cpu_in(receipt: Receipt) -> str:
 
 def architecture_in(receipt: Receipt) -> str:
     return cpu_in(receipt).partition(",")[0]
-
-
-def target_faults(name: str, receipt: Receipt, targets: Collection[str]) -> Iterator[KilnError]:
-    """Report an artifact whose receipt names another target."""
-    yield from device_faults(name, [device_in(receipt)], targets)
-    yield from opencl_faults(name, receipt, targets)
-    if device_in(receipt) == "QCOM":
-        yield from adreno_faults(name, built_by_mesa(receipt), targets)
 
 
 def portable_recipe(encoded: Any) -> Any:

@@ -1,0 +1,25 @@
+"""`modelkiln release rollback`."""
+
+import argparse
+
+from modelkiln.base.errors import printable
+from modelkiln.base.paths import absolute, display_path
+from modelkiln.frontends.cli import common
+from modelkiln.frontends.cli.release import flags
+from modelkiln.frontends.cli.release.describe import manifest_json
+from modelkiln.shipping.release.check import Expectations
+from modelkiln.shipping.release.install import roll_back
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=absolute, metavar="DIR")
+    flags.add_gate(parser)
+    common.add_force_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    expected = Expectations((), flags.trees(args), flags.trusted_keys(args), args.exclude)
+    contents = roll_back(args.folder, expected, args.session)
+    lines = [f"{display_path(args.folder)}: rolled back to {contents.label}", *contents.as_verified.caveats()]
+    common.show(args, manifest_json(contents.as_verified), map(printable, lines))
+    return 0
