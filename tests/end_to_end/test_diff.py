@@ -66,8 +66,12 @@ def test_drift_is_found_in_its_slice_and_names_stay_text(cli, built, tmp_path):
     tags, text, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), text.append
     page.feed((tmp_path / "r.html").read_text())
-    assert tags.count("svg") == 3 and not {"img", "script", "link"} & set(tags)
+    assert tags.count("h3") == 3 and not {"img", "script", "link"} & set(tags)
     assert r"outputs[<img src=x>|@team `a` [b](c)\x1b[31m]" in text
+    assert text[text.index("Outputs") + 1] == "outputs DIFFER" and "fast" in text[text.index("Speed") + 1].replace(
+        "slow", "fast"
+    )
+    assert f"SHA-256 {entry['b']['sha256']}" in text and platform.node() in text[text.index("host") + 1]
     row = next(line for line in (tmp_path / "r.md").read_text().splitlines() if "from step 11" in line)
     assert row.count("|") == 5 and not any(raw in row for raw in ("<img", "@team", "](", "\x1b"))
 
@@ -129,7 +133,7 @@ def test_releases_are_matched_by_name_and_what_cannot_run_is_marked(cli, built, 
         (["old"], "diff compares two paths"),
         (["old", "new/m.pkl"], "Give two of a kind"),
         (["old/m.pkl", "none.pkl"], "none.pkl: "),
-        (["old/m.pkl", "old/m.onnx"], "old/m.onnx: "),
+        (["old/m.pkl", "old/lost.onnx"], "old/lost.onnx: "),
         (["old", "new", "--steps", "0"], "--steps is 0"),
         (["old", "new", "--sample", "old"], "is no .npz file"),
         (["old", "new", "--html", "no/r.html"], "cannot be written there"),

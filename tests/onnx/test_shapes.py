@@ -26,7 +26,8 @@ def test_a_frozen_input_needs_no_shape():
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({"batch": 1}, r'(?s)"ids" has no size for dimension 1 \("sequence"\).*"mask" has no size'),
+        ({"batch": 1}, r'^input "ids" has no size for dimension 1 \("sequence"\)\. .* or --shape sequence=N$'),
+        ({}, r'shapes=\{"batch": 1, "sequence": N\} or --shape batch=1 --shape sequence=N$'),
         ({"id": (1, 8)}, 'The inputs are: "ids", "mask"; the named dimensions are: "batch", "sequence"'),
         ({"ids": (1, 8, 1)}, r"declared as \(batch, sequence\)"),
         ({"ids": (1, 8), "sequence": 9}, '"sequence" is 9, but 8 in input "ids"'),
@@ -41,3 +42,8 @@ def test_a_wrong_binding_is_explained(shapes, message):
 def test_a_fixed_size_cannot_be_changed():
     with pytest.raises(KilnError, match=r"declared as \(\?, 3\)"):
         bind_shapes([Port("x", "float32", (None, 3))], {"x": (1, 4)})
+
+
+def test_sizes_with_no_name_are_asked_for_as_a_whole_shape():
+    with pytest.raises(KilnError, match=r"or --shape 'my x=1x3xNxN'$"):
+        bind_shapes([Port("my x", "float32", (None, 3, None, "width"))], {})

@@ -3,19 +3,20 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from modelkiln.app.bench import check_seconds
 from modelkiln.backends.tensorrt.recipes.host import Host
-from modelkiln.backends.tensorrt.recipes.jobs import ObservePlan
+from modelkiln.backends.tensorrt.recipes.jobs import CallPlan, ObservePlan
 from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
 from modelkiln.backends.tensorrt.runtime.packages import FULL, LEAN, RTX, TF32_OVERRIDE, not_installed
-from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe
+from modelkiln.backends.tinygrad.recipes.diff_jobs import Call, Observe
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.base.quantities import format_size
 from modelkiln.core.freshness import require_intact
-from modelkiln.core.job import Json, Runtime
+from modelkiln.core.job import Json, Runtime, Task
 from modelkiln.core.receipt import read_receipt
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace, workspace
@@ -36,8 +37,8 @@ def bench_plan(recipe: PlanRecipe, seconds: float, sample: Path | None, session:
     return {"version": 1, "artifact": display_path(plan), "sha256": sha256, **report}
 
 
-def plan_runner(recipe: PlanRecipe, folder: Path, session: Session) -> tuple[Runtime, Callable[[Observe], ObservePlan]]:
-    """How `diff` runs a plan, with `folder` for its files. The error says why this machine cannot."""
+def plan_runner(recipe: PlanRecipe, folder: Path, session: Session) -> tuple[Runtime, Callable[[Any], Task[Any]]]:
+    """How `diff` and `run` call a plan, with `folder` for its files. The error says why this machine cannot."""
     receipt, work = read_receipt(recipe.output), Workspace(recipe.output, folder, session)
     folder.mkdir()
     work.clear()
@@ -46,7 +47,12 @@ def plan_runner(recipe: PlanRecipe, folder: Path, session: Session) -> tuple[Run
         raise KilnError(host.gpu()["reason"])
     chunks.joined_sha256(recipe.output, copy_to=work.artifact)
     spec.links.mkdir()
-    return host.runtime(spec.links), lambda asked: ObservePlan(spec, receipt.details, no_onnx, asked)
+
+    def task_for(asked: Observe | Call) -> Task[Any]:
+        loading = spec, receipt.details, no_onnx
+        return CallPlan(*loading, asked) if isinstance(asked, Call) else ObservePlan(*loading, asked)
+
+    return host.runtime(spec.links), task_for
 
 
 def tensorrt_findings(python: Path | str | None, session: Session) -> Iterator[tuple[str, str]]:

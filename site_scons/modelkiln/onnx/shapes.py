@@ -1,11 +1,13 @@
 """Gives every input a static shape, from sizes given by input name or by dimension name."""
 
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from modelkiln.base.errors import KilnError
 from modelkiln.onnx.graph import Port
 
 Shapes = Mapping[str, int | Sequence[int]]
+_UNKNOWN = "N"
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -49,9 +51,7 @@ def bind_shapes(inputs: Sequence[Port], shapes: Shapes, frozen: Collection[str] 
                 seen.setdefault(dimension, set()).add(size)
     sizes |= {dimension: min(found) for dimension, found in seen.items() if len(found) == 1}
     live = [port for port in inputs if port.name not in frozen]
-    unbound = [problem for port in live if port.name not in by_input and (problem := _unbound(port, sizes))]
-    if unbound:
-        raise KilnError("\n".join(unbound))
+    _refuse_unbound([port for port in live if port.name not in by_input], sizes)
     return {port.name: by_input[port.name] if port.name in by_input else _filled(port, sizes) for port in live}
 
 
@@ -71,21 +71,30 @@ def _checked(port: Port, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _filled(port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(size if isinstance(size, int) else sizes.get(size or "", 1) for size in port.shape or ())
+    return tuple(size if isinstance(size, int) else sizes[str(size)] for size in port.shape or ())
 
 
-def _unbound(port: Port, sizes: Mapping[str, int]) -> str | None:
-    example: tuple[int, ...]
-    if port.shape is None:
-        problem, example = "declares no shape", (1, 3)
-    else:
-        missing = [
-            f'{axis} ("{size}")' if size else str(axis)
-            for axis, size in enumerate(port.shape)
-            if not isinstance(size, int) and size not in sizes
-        ]
-        if not missing:
-            return None
-        problem, example = f"has no size for dimension {' or '.join(missing)}", _filled(port, sizes)
-    flag = "x".join(map(str, example))
-    return f'input "{port.name}" {problem}. Give one: shapes={{"{port.name}": {example}}} or --shape {port.name}={flag}'
+def _refuse_unbound(ports: Sequence[Port], sizes: Mapping[str, int]) -> None:
+    """Name all that lacks a size in one error. It suggests 1 for a batch, and makes no guess at other sizes."""
+    problems, examples = dict[str, str](), dict[str, list[int | str]]()
+    for port in ports:
+        axes = dict(enumerate(port.shape or ()))
+        missing = {axis: size for axis, size in axes.items() if not isinstance(size, int) and size not in sizes}
+        guesses = {axis: 1 if axis == 0 and len(axes) > 1 else _UNKNOWN for axis in missing}
+        if port.shape is None:
+            problems[port.name], examples[port.name] = f'input "{port.name}" declares no shape', [1, _UNKNOWN]
+        elif not all(missing.values()):
+            problems[port.name] = f'input "{port.name}" has no size for dimension {" or ".join(map(str, missing))}'
+            examples[port.name] = [guesses.get(axis) or sizes.get(str(size), size or 0) for axis, size in axes.items()]
+        else:
+            for axis, name in missing.items():
+                problems.setdefault(str(name), f'input "{port.name}" has no size for dimension {axis} ("{name}")')
+                examples.setdefault(str(name), [1 if "batch" in str(name).lower() else guesses[axis]])
+    if problems:
+        texts = {name: [*map(str, example)] for name, example in examples.items()}
+        values = {name: each[0] if len(each) == 1 else f"({', '.join(each)})" for name, each in texts.items()}
+        keyword = ", ".join(f'"{name}": {value}' for name, value in values.items())
+        flags = shlex.join(word for name, each in texts.items() for word in ("--shape", f"{name}={'x'.join(each)}"))
+        give = f"Give {'each' if len(problems) > 1 else 'one'}"
+        give += f", with your own size for {_UNKNOWN}" * any(_UNKNOWN in each for each in texts.values())
+        raise KilnError("; ".join(problems.values()), f"{give}: shapes={{{keyword}}} or {flags}")

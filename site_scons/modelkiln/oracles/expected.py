@@ -61,7 +61,7 @@ def expect(
         try:
             runtime = kind(model, path)
         except Exception as error:  # Each runtime has exception types of its own.
-            unable.append(f"{_title(kind)}: {_first_line(error)}")
+            unable.append(f"{_title(kind)}: {first_line(error)}")
             continue
         script = _Script(model, path, runtime, generator, constants or {}, output_shapes or {})
         for style in STYLES[:1] if complete else generator.attempts(STYLES):
@@ -70,7 +70,7 @@ def expect(
             except _UnsuitableError as error:
                 unsuitable = unsuitable or f"{runtime.name} {error}"
             except Exception as error:
-                failure = _first_line(error)
+                failure = first_line(error)
                 # A kernel that rejects the values; not a type that onnxruntime's Python API cannot pass.
                 if kind is OnnxRuntime and "Status Message" in str(error):
                     unsuitable = unsuitable or f"{runtime.name} fails ({failure})"
@@ -132,7 +132,7 @@ def with_reference(
                     calls[number] = replace(call, baseline={name: np.asarray(a) for name, a in results.items()})
             return replace(expected, calls=calls, reference=path.name)
         except Exception as error:  # Each runtime has exception types of its own.
-            failures.append(f"{_title(kind)}: {_first_line(error)}")
+            failures.append(f"{_title(kind)}: {first_line(error)}")
     raise KilnError(
         f"the reference {path.name} does not run on the sample ({failures[0]})",
         "Give a model with the same inputs and outputs, and install onnxruntime",
@@ -241,6 +241,6 @@ def _title(kind: type[Runtime]) -> str:
     return "onnx's reference evaluator" if kind is ReferenceEvaluator else "onnxruntime"
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     text = str(error).rpartition("Status Message: ")[2].rpartition(" failed:")[2].strip()
     return (text.splitlines() or [type(error).__name__])[0][:200].rstrip(". ")

@@ -113,6 +113,11 @@ def _arm_extensions() -> list[str]:
     return [name for name, bit in _ARM_EXTENSIONS.items() if bits >> bit & 1 and this_machine() == "arm64"]
 
 
+def processor_name() -> str:
+    """For reports. Linux on Arm gives no name, and then this is the architecture."""
+    return next((value for name, value in _description() if name in ("model name", "chip")), this_machine())
+
+
 def cpu_flags() -> set[str]:
     """This CPU's instruction sets, as /proc/cpuinfo names them."""
     return {flag for name, value in _identity() if name in ("flags", "Features") for flag in value.split()}
@@ -123,10 +128,14 @@ def _runnable_levels() -> list[str]:
     return list(itertools.takewhile(lambda level: X86_LEVELS[level] <= flags, X86_LEVELS))
 
 
-@functools.cache
 def _identity() -> list[tuple[str, str]]:
+    return [pair for pair in _description() if pair[0] != "model name"]
+
+
+@functools.cache
+def _description() -> list[tuple[str, str]]:
     if sys.platform == "darwin":
         return [("chip", output_of(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], {}).strip())]
     with open("/proc/cpuinfo") as lines:
         pairs = {(name.strip(), value.strip()) for name, _, value in (line.partition(":") for line in lines)}
-    return sorted(pair for pair in pairs if pair[0] in _IDENTITY)
+    return sorted(pair for pair in pairs if pair[0] in (*_IDENTITY, "model name"))

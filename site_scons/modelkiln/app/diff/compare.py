@@ -1,5 +1,6 @@
 """Compare a pair of artifacts. The result is one entry of the document that `modelkiln diff --json` prints."""
 
+import platform
 import statistics
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -8,14 +9,20 @@ from pathlib import Path
 from modelkiln.app.diff.pairs import Pair
 from modelkiln.app.diff.runs import Run, Settings, run_pair
 from modelkiln.app.diff.side import Side
+from modelkiln.backends.tensorrt.runtime.cuda import present_gpu
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
+from modelkiln.base.files import sha256_file
 from modelkiln.base.paths import display_path
 from modelkiln.core import budget
 from modelkiln.core.job import Json
 from modelkiln.core.key import FEW_FILES, UNREAD, Key
+from modelkiln.core.requirements import ACCURACY, INT8_QUANTIZATION
 from modelkiln.core.session import Session
+from modelkiln.onnx.shapes import quoted
 from modelkiln.onnx.slices import decode_output_slices
+from modelkiln.toolchain.cpu import processor_name
+from modelkiln.workers.limits import usable_cores
 
 VERSION = 1
 # The verdicts that `--exit-code` fails on.
@@ -29,28 +36,45 @@ def document(a: str, b: str, entries: Iterable[Json], settings: Settings) -> Jso
     ran = [entry["inputs"] for entry in listed if entry.get("inputs", {}).get("from") in ("samples", "made up")]
     if settings.samples and ran and not any(inputs["sampled"] for inputs in ran):
         raise KilnError("names no input of these artifacts", "`modelkiln inspect` lists them.", settings.samples[0])
-    return {"version": VERSION, "a": a, "b": b, "artifacts": listed}
+    samples = [{"file": display_path(path), "sha256": sha256_file(path)} for path in settings.samples]
+    uses_cuda = any(entry.get(side, {}).get("device") == "CUDA" for entry in listed for side in "ab")
+    return {"version": VERSION, "a": a, "b": b, "host": _host(uses_cuda), "samples": samples, "artifacts": listed}
+
+
+def _host(uses_cuda: bool) -> Json:
+    gpu = present_gpu()[0] if uses_cuda else None
+    system = f"{platform.system()} {platform.release()}"
+    hardware = {"cpu": processor_name(), "cores": usable_cores(), "gpu": gpu and gpu["name"]}
+    return {"name": platform.node(), "system": system, **hardware}
 
 
 def compare_pair(pair: Pair, settings: Settings, session: Session) -> Json:
     a, b = pair.a, pair.b
+    hashes = {letter: session.sha256(side.path) for letter, side in (("a", a), ("b", b)) if side}
     if a is None or b is None:
-        return {"name": pair.name, "verdict": "added" if a is None else "removed"}
+        return {"name": pair.name, "verdict": "added" if a is None else "removed", "sha256": hashes}
     changes, tree_files = _key_changes(a, b)
-    is_same_file = session.sha256(a.path) == session.sha256(b.path)
+    changes += [*_other_model(a, b, hashes["a"]), *_other_model(b, a, hashes["b"])]
+    is_same_file = hashes["a"] == hashes["b"]
     if is_same_file and ((a.tree == b.tree and not _changes_how_it_runs(a, b)) or a.is_only_data):
-        return {"name": pair.name, "verdict": "identical", "changes": changes}
+        return {"name": pair.name, "verdict": "identical", "sha256": hashes, "changes": changes}
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
         runs, outputs = run_pair(a, b, settings, Path(folder), session)
     both_ran = all(run.observed for run in runs)
     interface = _differences(*(_interface(run, both_ran) for run in runs))
+    if any(side.is_onnx for side in (a, b)) and not all(side.is_onnx or side.is_pickle for side in (a, b)):
+        interface = [row for row in interface if not row["name"].startswith(("metadata", "slice"))]  # a plan has none
     uncompared = list(dict.fromkeys(words for run in runs if run.observed for words in run.observed.uncompared))
     if is_same_file and (runner := runs[0].runner) and not (a.tree or runner.is_own_tree) and runner.tree == b.tree:
         uncompared.append("A ran under B's tree, as its own was not found (name it with --tree-a)")
+    if unfed := _not_given(runs):
+        uncompared.append(f"the artifact does not take the model's {quoted(unfed)}, so it got other inputs")
+        outputs = None
     figures = [_figures(run) for run in runs]
     return {
         "name": pair.name,
         "verdict": _verdict(runs, outputs, interface, uncompared),
+        "sha256": hashes,
         "a": _describe(runs[0], session),
         "b": _describe(runs[1], session),
         "changes": changes,
@@ -87,7 +111,20 @@ def _key_changes(a: Side, b: Side) -> tuple[list[str], list[str]]:
         Key({f"compiler {name}": value for name, value in key.tagged("compiler").items()}) for key in (before, after)
     ]
     files = in_tree[1:] if len(in_tree := trees[0].changes_to(trees[1])) > FEW_FILES else []
-    return [change for change in before.changes_to(after, {"source onnx": "the model"}) if change not in files], files
+    samples = {name: "samples" for name in (*old, *new) if name.startswith("source sample")}  # one row for all
+    changes = before.changes_to(after, {"source onnx": "the model", **samples})
+    return [change for change in changes if change not in files], files
+
+
+def _other_model(onnx: Side, built: Side, sha256: str) -> list[str]:
+    source = built.receipt.key.facts.get("source onnx", sha256) if onnx.is_onnx and built.receipt else sha256
+    return [f"{built.label} was built from another model than {onnx.label}"] * (source != sha256)
+
+
+def _not_given(runs: list[Run]) -> list[str]:
+    """The inputs of an ONNX file that the other side ran without, as it has none of that name."""
+    beside_oracle = [run for run, other in (runs, runs[::-1]) if other.side.is_onnx and other.observed]
+    return [name for run in beside_oracle if run.observed for name in run.observed.unused]
 
 
 def _verdict(runs: list[Run], outputs: Json | None, interface: list[Json], uncompared: list[str]) -> str:
@@ -105,6 +142,9 @@ def _verdict(runs: list[Run], outputs: Json | None, interface: list[Json], uncom
 def _describe(run: Run, session: Session) -> Json:
     source = "ran" if run.observed else "stored calls" if run.stored_inputs else "receipt"
     checks = run.side.receipt.checks if run.side.receipt else ()
+    # A plan that no GPU has run was measured as a quantized graph.
+    metrics = [check for check in checks if check.name in (ACCURACY, INT8_QUANTIZATION)]
+    metrics.sort(key=lambda check: (check.status == "not run", check.name != ACCURACY))
     return {
         "artifact": run.side.label,
         "sha256": session.sha256(run.side.path),
@@ -115,12 +155,15 @@ def _describe(run: Run, session: Session) -> Json:
         "not_run": run.not_run or None,
         "failure": run.failure or None,
         "checks": {check.name: check.status for check in checks},
+        "device": run.runner.device if run.runner and run.observed else None,
+        "oracle": (run.observed and run.observed.oracle) or None,
+        "metric": {"status": metrics[0].status, "note": metrics[0].note} if metrics else None,
     }
 
 
 def _interface(run: Run, both_ran: bool) -> dict[str, str]:
     """Ports, slices and metadata by name. Unless both sides ran, both are read alike, from their files."""
-    if run.observed and both_ran:
+    if run.observed and (both_ran or run.side.is_onnx):
         found = {**run.observed.ports, **{f"value {name}": value for name, value in run.observed.data.items()}}
         metadata = dict(run.observed.metadata)
     else:
@@ -142,13 +185,15 @@ def _differences(a: Mapping[str, str], b: Mapping[str, str]) -> list[Json]:
 
 def _inputs(runs: list[Run]) -> Json:
     seen = [run.observed for run in runs if run.observed]
+    # The first ONNX file chose the inputs, and the other side got all of them as samples.
+    source = [each for each in seen if each.oracle][:1] or seen
     if not all(run.has_outputs for run in runs):
         return {}
-    sampled = sorted({name for each in seen for name in each.sampled})
+    sampled = sorted({name for each in source for name in each.sampled})
     return {
         "from": "stored calls" if len(seen) < 2 else "samples" if sampled else "made up",
         "sampled": sampled,
-        "unused": sorted({name for each in seen for name in each.unused} - set(sampled)),
+        "unused": sorted({name for each in source for name in each.unused} - set(sampled)),
         "state": sorted({name for each in seen for name in each.state}),
     }
 

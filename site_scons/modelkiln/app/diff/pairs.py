@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelkiln.app.diff.side import Side, open_side
@@ -10,8 +10,8 @@ from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.pipeline import naming
 from modelkiln.core.session import Session
-from modelkiln.shipping.release.install import unpack
 from modelkiln.shipping.release.survey import survey
+from modelkiln.shipping.release.unpacking import unpack
 
 _BUNDLE = re.compile(r".*\.tar", re.IGNORECASE)
 
@@ -36,8 +36,15 @@ def match(
         for n, (path, tree) in enumerate(zip(paths, trees, strict=True))
     )
     if not is_collection(paths[0]):
-        return [Pair(paths[1].name, *a.values(), *b.values())]
+        return _pairs_of(*a.values(), *b.values())
     return [Pair(name, a.get(name), b.get(name)) for name in sorted({*a, *b})]
+
+
+def _pairs_of(a: Side, b: Side) -> list[Pair]:
+    """One pair, or beside an ONNX file, one for each variant."""
+    variants = [name for side, other in ((a, b), (b, a)) if other.is_onnx for name in side.details.get("variants", ())]
+    pairs = [Pair(f"{b.path.name} at {name}", replace(a, variant=name), replace(b, variant=name)) for name in variants]
+    return pairs or [Pair(b.path.name, a, b)]
 
 
 def is_collection(path: Path) -> bool:

@@ -4,22 +4,27 @@ import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from modelkiln.app.bench import check_seconds
-from modelkiln.app.diff.side import Runner, Side, find_runner
+from modelkiln.app.diff.side import Runner, Side, find_runner, oracle_runtime
+from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
+from modelkiln.backends.tensorrt.recipes.points import usual_point
 from modelkiln.backends.tinygrad.constants import STORED_CALLS
 from modelkiln.backends.tinygrad.recipes import diff_jobs
 from modelkiln.backends.tinygrad.recipes.diff_jobs import Observed
 from modelkiln.backends.tinygrad.recipes.footprint import memory_to_run
 from modelkiln.backends.tinygrad.recipes.host import find_host
+from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
+from modelkiln.backends.tinygrad.recipes.model import ModelRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
 from modelkiln.base.quantities import checked_tolerance
 from modelkiln.core.job import Job, Json, Runtime
 from modelkiln.core.session import Session
+from modelkiln.onnx.interface import Interface
 
 MOST_STEPS = 10_000
 
@@ -73,13 +78,22 @@ class Run:
 
 def run_pair(a: Side, b: Side, settings: Settings, folder: Path, session: Session) -> tuple[list[Run], Json | None]:
     """Returns both runs, and the comparison of their outputs if both have any."""
-    runs = [Run(a), Run(b)]
-    for index, run in enumerate(runs):
+    runs, has_oracle = [Run(a), Run(b)], a.is_onnx or b.is_onnx
+    # An oracle runs the graph as it is written, and so is no peer for speed.
+    settings = replace(settings, seconds=0) if has_oracle else settings
+    for index, (run, other) in enumerate(zip(runs, reversed(runs), strict=True)):
         try:
-            run.runner = find_runner(run.side, runs[1 - index].side, settings.target, folder / f"plan-{index}", session)
+            if run.side.is_onnx:
+                run.observed = _ask_oracle(run.side, other, index, settings, folder, session)
+                run.stored_inputs = [diff_jobs.inputs_path(folder, index, step) for step in range(run.observed.steps)]
+            else:
+                run.runner = find_runner(run.side, other.side, settings.target, folder / f"plan-{index}", session)
         except KilnError as error:
             run.not_run = error.problem
-    for index, run in enumerate(runs):
+        if run.observed and run.observed.bad_sample:
+            raise KilnError(run.observed.bad_sample, subject=run.side.label)
+    # Stored calls hold an oracle's outputs, so beside an ONNX file they would say nothing about the artifact.
+    for index, run in enumerate(runs if not has_oracle else ()):
         if not run.runner and run.side.receipt and STORED_CALLS in run.side.receipt.companions:
             unpack = diff_jobs.UnpackStoredCalls(run.side.path, folder, index)
             run.stored_inputs = session.run(Job(_helper(runs, settings, session), unpack))
@@ -97,10 +111,29 @@ def run_pair(a: Side, b: Side, settings: Settings, folder: Path, session: Sessio
     return runs, outputs if outputs["steps"] else None
 
 
+def _ask_oracle(side: Side, other: Run, index: int, settings: Settings, folder: Path, session: Session) -> Observed:
+    """Run an ONNX file under the options with which the other side was built."""
+    recipe, details = other.side.recipe, other.side.details
+    spec, shapes, values = ModelSpec(side.path, side.label, {}, {}), None, {}
+    if isinstance(recipe, ModelRecipe):
+        specs = replace(recipe, source=side.path).spec(session).each_variant()
+        spec = next(each for each in specs if each.variant == side.variant)
+        ports = details["variants"][side.variant] if side.variant else details
+        shapes = {port["name"]: tuple(port["shape"]) for port in ports["inputs"]}
+    elif isinstance(recipe, PlanRecipe):
+        point = usual_point(details)
+        spec, values = replace(spec, shapes=point.shapes, interface=Interface(recipe.outputs)), point.values
+    spec = replace(spec, sample=tuple(other.stored_inputs or settings.samples))
+    task = diff_jobs.ObserveOnnx(spec, shapes, values, folder, index, settings.steps)
+    return session.run(
+        Job(oracle_runtime(settings.target, session), task, memory_to_run(chunks.joined_size(side.path)))
+    )
+
+
 def _observe(runs: list[Run], settings: Settings, folder: Path, session: Session) -> None:
     stored = runs[0].stored_inputs or runs[1].stored_inputs
     samples, steps = (stored, None) if stored else (settings.samples, settings.steps)
-    stop = threading.Event()
+    sets_state, stop = bool(stored) and not any(run.side.is_onnx for run in runs), threading.Event()
 
     def tick(status: str) -> None:
         if stop.is_set():
@@ -112,7 +145,8 @@ def _observe(runs: list[Run], settings: Settings, folder: Path, session: Session
             if run.runner:
                 scratch.mkdir()
                 captures, seconds = run.side.details.get("captures"), settings.seconds / 2
-                task = diff_jobs.Observe(run.side.path, captures, folder, index, samples, steps, seconds, bool(stored))
+                asked = samples, steps, seconds, sets_state, run.side.variant
+                task = diff_jobs.Observe(run.side.path, captures, folder, index, *asked)
                 job = Job(run.runner.runtime, run.runner.task_for(task), reserved=True)
                 run.observed = session.workers.run(job, scratch, tick).result
         except KilnError as error:
@@ -142,6 +176,8 @@ def _helper(runs: list[Run], settings: Settings, session: Session) -> Runtime:
     """A runtime for work that runs no artifact."""
     if runners := [run.runner for run in runs if run.runner]:
         return runners[-1].runtime
+    if any(run.side.is_onnx for run in runs):
+        return oracle_runtime(settings.target, session)
     trees = [run.side.target.compiler_tree for run in runs if run.side.target]
     tree = settings.target.compiler_tree or next((each for each in trees if each and Path(each).is_dir()), None)
     return find_host(Target("cpu", compiler_tree=tree, python=settings.target.python), session).runtime
@@ -149,6 +185,8 @@ def _helper(runs: list[Run], settings: Settings, session: Session) -> Runtime:
 
 def _model_of(side: Side, session: Session) -> Path | None:
     """The ONNX file that built a side, if it is still there."""
+    if side.is_onnx:
+        return side.path
     source = getattr(side.recipe, "source", getattr(side.recipe, "onnx", None))
     if not (side.receipt and isinstance(source, Path) and chunks.exists(source)):
         return None

@@ -11,8 +11,8 @@ from modelkiln.app.bench import as_its_tool_built
 from modelkiln.app.plan_tools import plan_runner
 from modelkiln.app.variables import as_built_with
 from modelkiln.backends.tensorrt.recipes.plan import PlanRecipe
-from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
 from modelkiln.backends.tinygrad.recipes.host import find_host
+from modelkiln.backends.tinygrad.recipes.jobs import WarmUp
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
@@ -22,6 +22,7 @@ from modelkiln.core.job import Runtime, Task
 from modelkiln.core.receipt import Receipt, read_receipt, receipt_path
 from modelkiln.core.recipe import Recipe
 from modelkiln.core.session import Session
+from modelkiln.onnx.preflight import scan
 from modelkiln.pickles.built_by import changes_in_tree
 from modelkiln.pickles.diagnose import explain_load_failure
 from modelkiln.pickles.graph import Table
@@ -45,6 +46,8 @@ class Side:
     # A tree that the user named for it, and others that may be the one that built it.
     tree: Path | None = None
     nearby_trees: Sequence[Path] = ()
+    # Beside an ONNX file, a model's variants are compared one at a time.
+    variant: str = ""
 
     @cached_property
     def recipe(self) -> Recipe[Any] | None:
@@ -64,7 +67,11 @@ class Side:
 
     @property
     def is_pickle(self) -> bool:
-        return self.receipt is None or self.receipt.backend == "tinygrad"
+        return self.receipt.backend == "tinygrad" if self.receipt else not self.is_onnx
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.receipt is None and self.path.suffix.lower() == ".onnx"
 
     @property
     def must_load(self) -> bool:
@@ -74,7 +81,7 @@ class Side:
     @property
     def is_only_data(self) -> bool:
         """Whether it is a side file or a script's output that has nothing of tinygrad's in it."""
-        if self.receipt and self.must_load:
+        if self.is_onnx or (self.receipt and self.must_load):
             return False
         try:
             return not is_capture(scan_file(self.path))
@@ -103,14 +110,20 @@ class Side:
 
 
 def open_side(path: Path, session: Session, label: str | None = None, **trees: Any) -> Side:
-    """Refuses a file that is missing, that differs from its receipt, or that has none and is no pickle."""
+    """Refuses a file that is missing, that differs from its receipt, or that has none and is no pickle or model."""
     chunks.parts(path)
     receipt = read_receipt(path) if receipt_path(path).exists() else None
+    side = Side(path, label or display_path(path), receipt, **trees)
     if receipt:
         require_intact(path, receipt, session)
     else:
-        scan_file(path)
-    return Side(path, label or display_path(path), receipt, **trees)
+        (scan if side.is_onnx else scan_file)(path)
+    return side
+
+
+def oracle_runtime(usual: Target, session: Session) -> Runtime:
+    python = find_interpreter(usual.python, session)
+    return Runtime(python.executable, python.environment, preload=WarmUp("onnxruntime"))
 
 
 @dataclass(frozen=True)
@@ -121,18 +134,21 @@ class Runner:
     tree: Path | None
     # False if the tree differs from the one that built the artifact, and only looks able to load it.
     is_own_tree: bool
-    # Turns the request into its backend's task.
-    task_for: Callable[[Observe], Task[Observed]] = field(default=lambda asked: asked)
+    # Turns an `Observe` or a `Call` into its backend's task.
+    task_for: Callable[[Any], Task[Any]] = field(default=lambda asked: asked)
 
 
 def find_runner(side: Side, other: Side, usual: Target, folder: Path, session: Session) -> Runner:
-    """How to run a side under its own settings and tree. The error says why this machine cannot."""
+    """How to run a side under its own settings and tree. The error says why this machine cannot.
+
+    For an artifact that is compared with nothing, `other` is `side`.
+    """
     if isinstance(side.recipe, PlanRecipe):
         recipe = replace(side.recipe, python=usual.python or side.recipe.python)
         runtime, task_for = plan_runner(recipe, folder, session)
         return Runner(runtime, "CUDA", None, True, task_for)
     if not side.is_pickle:
-        raise KilnError(f"diff does not run a {side.receipt and side.receipt.kind}")
+        raise KilnError(f"a {side.receipt and side.receipt.kind} is neither a pickle nor a plan")
     target = side.target or (as_its_tool_built(usual) if side.receipt is None else other.target or usual)
     target = replace(target, python=usual.python or target.python, cache_dir=None)
     if target.is_stand_in:
@@ -141,7 +157,8 @@ def find_runner(side: Side, other: Side, usual: Target, folder: Path, session: S
     elif (device := side.details.get("device", target.device)) != target.device:
         raise KilnError(f"it needs a {device} device")
     session = as_built_with(session, side.receipt) if side.receipt else session
-    tree, is_own = _choose_tree(side, list(dict.fromkeys(_trees(side, other, target, usual, session))))
+    trees = list(dict.fromkeys(_trees(side, other, target, usual, session)))
+    tree, is_own = _choose_tree(side, trees, "--compiler-tree" if side is other else "--tree-a or --tree-b")
     host = find_host(replace(target, compiler_tree=tree), session)
     if host.cross_cpu:
         raise KilnError(f"it holds {host.cross_cpu} code")
@@ -163,7 +180,7 @@ def _trees(side: Side, other: Side, target: Target, usual: Target, session: Sess
             yield find_tree(Path(folder) if folder else None, interpreter, session).folder
 
 
-def _choose_tree(side: Side, trees: list[Path]) -> tuple[Path, bool]:
+def _choose_tree(side: Side, trees: list[Path], flag: str) -> tuple[Path, bool]:
     for tree in trees:
         if changes_in_tree(side.receipt, tree) == []:
             return tree, True
@@ -172,4 +189,4 @@ def _choose_tree(side: Side, trees: list[Path]) -> tuple[Path, bool]:
         if (error := explain_load_failure(side.path, tree)) is None:
             return tree, False
         fault = error.cause
-    raise KilnError(f"{fault}; name its tree with --tree-a or --tree-b")
+    raise KilnError(f"{fault}; name its tree with {flag}")

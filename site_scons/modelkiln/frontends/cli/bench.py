@@ -29,7 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with naming(args.artifact):
         has_receipt = receipt_path(args.artifact).exists()
-        recipe = common.recipe_in(read_receipt(args.artifact), args.artifact, args) if has_receipt else None
+        python = common.python_from(args)
+        recipe = common.recipe_in(read_receipt(args.artifact), args.artifact, args, python) if has_receipt else None
         if isinstance(recipe, PlanRecipe):
             report = bench_plan(recipe, args.seconds, args.sample, args.session)
         else:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from modelkiln.app.options import CHUNKS, Convert, Option
-from modelkiln.app.variables import choose_python, choose_target, obtained_here, with_package
+from modelkiln.app.variables import choose_python, choose_target, obtained_here, stored_recipe, with_package
 from modelkiln.backends.tinygrad.recipes.target import DRIVERS, SETTINGS, Target
 from modelkiln.base.chunks import CHUNK_SIZE
-from modelkiln.base.errors import KilnError
+from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.paths import absolute, display_path
 from modelkiln.base.quantities import parse_size
 from modelkiln.core.hidden import for_scripts
@@ -167,16 +167,14 @@ def show_outcome(args: argparse.Namespace, outcome: Outcome, line: str) -> None:
     show(args, {**about, "seconds": outcome.seconds, **facts, "details": receipt.details}, [])
 
 
-def recipe_in(receipt: Receipt, artifact: Path, args: argparse.Namespace) -> Recipe[Any]:
-    """A stored recipe, under the --compiler-tree and --python of this command."""
-    from modelkiln.shipping.packages.stored_recipes import decode_recipe
+def recipe_in(receipt: Receipt, artifact: Path, args: argparse.Namespace, python: Path | str | None) -> Recipe[Any]:
+    """A stored recipe, under the --compiler-tree of this command."""
+    return stored_recipe(receipt, artifact, args.compiler_tree and absolute(args.compiler_tree), python)
 
-    tools: dict[str, Any] = {"compiler_tree": args.compiler_tree and absolute(args.compiler_tree)}
-    tools["python"] = choose_python(args.python, absolute)
-    recipe, changes = decode_recipe(receipt.recipe, artifact), {name: tool for name, tool in tools.items() if tool}
-    if isinstance(target := getattr(recipe, "target", None), Target):
-        changes = {"target": dataclasses.replace(target, **changes)}
-    return dataclasses.replace(recipe, **{name: value for name, value in changes.items() if hasattr(recipe, name)})
+
+def table(path: Path, rows: Iterable[tuple[str, str]]) -> list[str]:
+    """The lines that describe a file, one fact a line."""
+    return [display_path(path), *(f"  {name:<10} {printable(value)}" for name, value in rows)]
 
 
 def for_each_artifact(args: argparse.Namespace, examine: Callable[[Path], tuple[bool, Json, list[str]]]) -> int:

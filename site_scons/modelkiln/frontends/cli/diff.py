@@ -28,7 +28,13 @@ NOT_COMPARED_STATUS = 3
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", type=common.artifact_path, metavar="PATH", help="two artifacts, folders or releases")
+    add(
+        "paths",
+        nargs="+",
+        type=common.artifact_path,
+        metavar="PATH",
+        help="two artifacts, ONNX models, folders or releases",
+    )
     add("--compiler-tree", type=absolute, metavar="NEXT", help="compare each PATH with its build on this tree")
     for side in "ab":
         add(f"--tree-{side}", type=absolute, metavar="DIR", help=f"the tinygrad tree that runs {side.upper()}")

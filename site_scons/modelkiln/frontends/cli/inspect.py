@@ -7,27 +7,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelkiln.base import chunks
-from modelkiln.base.errors import printable
-from modelkiln.base.paths import display_path
+from modelkiln.base.errors import KilnError, printable
 from modelkiln.base.quantities import format_size
 from modelkiln.core import printed
 from modelkiln.core.freshness import fault_in_files
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
-from modelkiln.frontends.cli.common import artifact_path
+from modelkiln.frontends.cli.common import artifact_path, show, table
+from modelkiln.frontends.cli.inspect_onnx import inspect_onnx
+from modelkiln.hub import resolve_input
+from modelkiln.shipping.release.survey import PLAN_SUFFIXES
 
 SHOWN_NODES = 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", type=artifact_path, metavar="ARTIFACT")
+    parser.add_argument("artifact", metavar="FILE", help="an artifact, a bundle, or an ONNX model, also as hf://...")
     parser.add_argument("--json", action="store_true", help="print the whole receipt")
 
 
 def run(args: argparse.Namespace) -> int:
+    args.artifact = artifact_path(str(resolve_input(args.artifact, args.session)))
     chunks.parts(args.artifact)
     if not receipt_path(args.artifact).exists():
-        return _inspect_bare(args.artifact, args.json)
+        by_suffix = {".onnx": inspect_onnx, ".tar": _inspect_bundle, **dict.fromkeys(PLAN_SUFFIXES, _refuse_bare_plan)}
+        return by_suffix.get(args.artifact.suffix.lower(), _inspect_bare)(args.artifact, args)
     receipt = read_receipt(args.artifact)
     fault = fault_in_files(args.artifact, receipt, args.session)
     if args.json:
@@ -108,13 +112,29 @@ def _short(value: str) -> str:
     return version or last[:12] if len(last) == 64 else value
 
 
-def _inspect_bare(artifact: Path, as_json: bool) -> int:
+def _inspect_bundle(bundle: Path, args: argparse.Namespace) -> int:
+    from modelkiln.frontends.cli.release.describe import contents_json, rows
+    from modelkiln.shipping.release.contents import read_bundle
+
+    contents, size, sha256 = read_bundle(bundle), bundle.stat().st_size, args.session.sha256(bundle)
+    about = [("kind", "release bundle"), ("size", format_size(size)), ("sha256", sha256)]
+    lines = table(bundle, [*about, *rows(contents, is_trusted=False), ("state", "whole")])
+    show(args, {"kind": "bundle", "size": size, "sha256": sha256, **contents_json(contents)}, lines)
+    return 0
+
+
+def _refuse_bare_plan(plan: Path, args: argparse.Namespace) -> int:
+    fix = f"Copy {receipt_path(plan).name} along with it, or inspect its ONNX file."
+    raise KilnError("has no receipt, and only TensorRT on a GPU can read a plan", fix, plan)
+
+
+def _inspect_bare(artifact: Path, args: argparse.Namespace) -> int:
     """Describe a pickle that has no receipt."""
     from modelkiln.pickles.scan import scan_file
 
     scan = scan_file(artifact)
     found = {"container": scan.layout.container, "devices": sorted(scan.devices), "keys": [*map(str, scan.keys or ())]}
-    if as_json:
+    if args.json:
         print(json.dumps({**found, "size": chunks.joined_size(artifact), "receipt": None}, indent=1))
     else:
         rows = [(name, value if isinstance(value, str) else ", ".join(value)) for name, value in found.items()]
@@ -123,6 +143,4 @@ def _inspect_bare(artifact: Path, as_json: bool) -> int:
 
 
 def _print_table(artifact: Path, rows: list[tuple[str, str]]) -> None:
-    print(display_path(artifact))
-    for name, value in rows:
-        print(f"  {name:<10} {value}")
+    print("\n".join(table(artifact, rows)))

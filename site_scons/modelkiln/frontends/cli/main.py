@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import difflib
 import importlib
 import os
 import signal
@@ -25,24 +26,25 @@ COMMANDS = {
     "model": ("compile an ONNX model into a tinygrad pickle", "net.onnx net.pkl --shape x=1x3x224x224"),
     "library": ("compile an ONNX model into a C header and a static library", "net.onnx out/net"),
     "expect": ("record a model's outputs, for checks where there is no onnxruntime", "net.onnx net.expected.npz"),
-    "warp": ("compile a camera warp into a tinygrad pickle", "--frame 1928x1208 --warp-to 512x256 --output warp.pkl"),
+    "warp": ("compile a camera warp into a tinygrad pickle", "warp.pkl --frame 1928x1208 --warp-to 512x256"),
     "capture": ("compile the captures that a script describes", "fused.py fused.pkl --file policy=policy.onnx"),
     "script": ("run any compile script, cached and atomic", "--output net.pkl compile3.py ./net.onnx net.pkl"),
     "runtime": ("write one module that loads artifacts with only tinygrad", "modeld/modelkiln_runtime.py"),
     "plan": ("build a TensorRT plan", "net.onnx net.plan --fp16 --profile x=1x8:1x64:4x128"),
     "plan-report": ("write one report on a batch of plans", "report.json a.plan b.plan"),
     "hub": ("fetch and pin files from the Hugging Face Hub", "OWNER/NAME 'onnx/*.onnx' --folder models"),
+    "run": ("call an artifact or an ONNX model on the arrays in a file", "net.pkl inputs.npz outputs.npz"),
     "bench": ("time an artifact, and each of its kernels", "net.pkl --seconds 5"),
-    "diff": ("compare two artifacts, folders or releases, or preview a tinygrad bump", "old/ new/ --html diff.html"),
+    "diff": ("compare two artifacts, models or releases, or preview a tinygrad bump", "old/ new/ --html diff.html"),
     "bisect": ("find the tinygrad commit that broke a check or a budget", "net.pkl --good v0.13.0 --bad v0.14.0"),
-    "inspect": ("show an artifact's inputs, outputs, checks and origin", "net.pkl"),
+    "inspect": ("show what an artifact, an ONNX model or a bundle holds", "net.pkl"),
     "verify": ("check an artifact's bytes and run its checks again", "models/*.pkl"),
     "why": ("say why an artifact would be rebuilt", "net.pkl"),
     "doctor": ("check that this machine can build", "--target qcom-cl"),
     "cache": ("show or prune the local cache", "prune --max-size 2G"),
     "package": ("record or verify a package of device-built artifacts", "record qcom.zip models/*.pkl"),
     "harden": ("bound the host waits of a captured graph", "in.pkl out.pkl --timeout 5"),
-    "release": ("build, install or check a release", "check . --target qcom"),
+    "release": ("build, index, install, roll back or check a release", "check . --target qcom"),
     "keygen": ("make a signing key", "release.key"),
 }
 
@@ -53,7 +55,10 @@ ACTION_EXAMPLES = {
     "package record": "qcom.zip models/*.pkl",
     "package verify": "qcom.zip --checkout .",
     "package attest": "qcom.zip --before old_tinygrad",
-    "release build": "release.tar models --sign release.key",
+    "release build": "release.tar models --version 1.4.0 --sign release.key",
+    "release index": "catalog --sign release.key",
+    "release status": "/data/models",
+    "release rollback": "/data/models",
     "release install": "release.tar /data/models",
     "release check": ". --target qcom",
 }
@@ -62,6 +67,16 @@ ACTION_EXAMPLES = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuse an unknown word here. argparse would pass it up, and point to the help of `modelkiln` itself."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flag = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
+            close = difflib.get_close_matches(flag or "", self._option_string_actions, 1, 0.75)
+            guess = f" (did you mean {close[0]}?)" if close else ""
+            self.error(f"there is no flag {flag}{guess}" if flag else f"too many arguments: {' '.join(unknown)}")
+        return parsed, unknown
 
 
 def _with_example(name: str, arguments: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         checks = recheck(
             artifact,
             session,
-            lambda receipt: common.recipe_in(receipt, artifact, args),
+            lambda receipt: common.recipe_in(receipt, artifact, args, common.python_from(args)),
         )
         passed = all(check.status == "passed" for check in checks)
         weak = weaknesses(checks)

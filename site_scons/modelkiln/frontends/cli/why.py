@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from modelkiln.app.variables import as_built_with
-from modelkiln.base.paths import display_path
+from modelkiln.app.variables import as_built_with, choose_python
+from modelkiln.base.paths import absolute, display_path
 from modelkiln.core.freshness import assess
 from modelkiln.core.job import Json
 from modelkiln.core.pipeline import naming
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     def explain(artifact: Path) -> tuple[bool, Json, list[str]]:
         receipt = read_receipt(artifact)
         with naming(artifact):
-            recipe = common.recipe_in(receipt, artifact, args)
+            recipe = common.recipe_in(receipt, artifact, args, choose_python(args.python, absolute))
             reasons = assess(recipe, as_built_with(args.session, receipt)).reasons
         shown = reasons if args.verbose else reasons[:SHOWN_REASONS]
         lines = [f"{display_path(artifact)}: {'would be rebuilt' if reasons else 'up to date'}"]

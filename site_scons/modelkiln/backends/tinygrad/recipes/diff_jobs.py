@@ -1,10 +1,13 @@
-"""The tasks of `modelkiln diff`. They are apart from jobs.py, which is in every artifact's key."""
+"""The tasks of `modelkiln diff` and `modelkiln run`. They are apart from jobs.py, which is in every artifact's key."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from modelkiln.backends.tinygrad.recipes.jobs import ModelSpec
 from modelkiln.core.job import Json, Result, Task
+
+STATELESS_STEPS, STATEFUL_STEPS = 2, 50
 
 
 class _Task(Task[Result]):
@@ -37,6 +40,9 @@ class Observed:
     # The median latency of each of its turns.
     turns_ms: Sequence[float] = ()
     kernels_ms: Mapping[str, float] = field(default_factory=dict)
+    # For an ONNX file: what ran it, and the number of steps whose inputs it left.
+    oracle: str = ""
+    steps: int = 0
 
 
 class Observe(_Task[Observed]):
@@ -54,6 +60,37 @@ class Observe(_Task[Observed]):
     seconds: float
     # Stored calls are not all one sequence, so the state that they hold replaces the carried one.
     samples_set_state: bool
+    # The one variant to run. By default, all run.
+    variant: str = ""
+
+
+class ObserveOnnx(_Task[Observed]):
+    """Run an ONNX file on an oracle, before the other side runs on the same inputs."""
+
+    doing = "running the oracle"
+    model: ModelSpec
+    # Those that the other side was built for. None if the samples may choose them.
+    shapes: Mapping[str, Sequence[int]] | None
+    # Of a plan's shape inputs.
+    values: Mapping[str, Sequence[int]]
+    folder: Path
+    side: int
+    steps: int | None
+
+
+class Call(_Task[Mapping[str, str]]):
+    """Call an artifact once. The result has each output's type and shape."""
+
+    doing = "running"
+    artifact: Path
+    captures: Json | None
+    inputs: Path
+    outputs: Path
+
+
+class CallOnnx(_Task[Mapping[str, str]]):
+    doing = "running the oracle"
+    asked: Call
 
 
 class UnpackStoredCalls(_Task[list[Path]]):
@@ -78,6 +115,11 @@ class CompareOutputs(_Task[Json]):
     precisions: Sequence[str]
     rtol: float | None
     atol: float | None
+
+
+def inputs_path(folder: Path, side: int, step: int) -> Path:
+    """Where a side that does not run beside the other leaves a step's inputs."""
+    return folder / f"inputs-{side}-{step}.npz"
 
 
 def gone_marker(folder: Path, side: int) -> Path:

@@ -26,6 +26,7 @@ from modelkiln.backends.tinygrad.worker.latency import latency, milliseconds
 from modelkiln.base.errors import KilnError
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import read_receipt, receipt_path
+from modelkiln.onnx.npz import read_npz
 from modelkiln.oracles.inputs import made_up, made_up_transform
 from modelkiln.workers.process import context
 
@@ -55,7 +56,7 @@ def measure(task: jobs.Measure) -> Json:
 
 def sample_for(artifact: Path, sample: Path) -> dict[str, Array]:
     """A sample's arrays. A frame of the wrong size is refused here, where the receipt can say which is wanted."""
-    arrays = dict(read_sample(sample))
+    arrays = read_npz(sample)
     details = read_receipt(artifact).details if receipt_path(artifact).exists() else {}
     for name, wanted in frames_wanted(details).items():
         for port in (port for port in details["inputs"] if port["name"] == name and name in arrays):
@@ -142,11 +143,3 @@ def kernel_times(run: Any, keywords: dict[str, Any]) -> list[Json]:
 
         return time_kernels(run, *(run.signature.arguments(keywords) if isinstance(run, Replay) else ([], keywords)))
     return []
-
-
-def read_sample(sample: Path) -> dict[str, Array]:
-    try:
-        with np.load(sample) as arrays:
-            return dict(arrays)
-    except Exception:  # numpy, zipfile and zlib each have their own
-        raise KilnError("is no .npz file of arrays", "Write it with numpy.savez(file, name=array).", sample) from None

@@ -18,6 +18,7 @@ VERDICTS = {
     "added": "only in B",
     "removed": "only in A",
 }
+_METRIC_VERDICTS = {"passed": "metric is met", "failed": "metric is NOT met", "not run": "metric was NOT measured"}
 # The report's stand-in for infinity is the largest float.
 _HUGE = 1e300
 
@@ -42,6 +43,27 @@ def tally(report: Json) -> str:
     if lost := sum(entry.get("old_pickle", {}).get("loads") is False for entry in report["artifacts"]):
         line += f"; pickles of today that B cannot run: {lost}"
     return line
+
+
+def speed(entry: Json) -> tuple[str, str]:
+    """The change of speed: a word to count artifacts by, and a phrase with the figure."""
+    if not (latency := entry.get("latency")):
+        return "not timed", "not timed"
+    ratio, verdict = latency["ratio"], latency["verdict"]
+    if verdict not in ("faster", "slower"):
+        return "as fast", f"as fast, within the noise ({ratio - 1:+.1%})"
+    times = " to ".join(milliseconds(entry["figures"]["latency"][side]) for side in "ab")
+    factor = max(ratio, 1 / ratio)
+    return verdict, f"B is {f'{factor:.1f} times' if factor >= 2 else f'{factor - 1:.1%}'} {verdict} ({times})"
+
+
+def metric(entry: Json) -> tuple[str, str]:
+    """The verdict of the `metric` that a build measured: B's, or else A's. It is a word, and a phrase."""
+    for letter, side in ((name.upper(), entry.get(name, {})) for name in "ba"):
+        if found := side.get("metric"):
+            word = _METRIC_VERDICTS[found["status"]]
+            return word, f"{letter}'s {word}"
+    return "no metric", "no metric was set"
 
 
 def heading(entry: Json) -> str:
@@ -69,8 +91,12 @@ def _notes(entry: Json) -> Iterator[str]:
             yield f"{letter} FAILED to run: {side['failure']}"
         elif side["not_run"]:
             yield f"{letter} was NOT run ({side['not_run']}), and is judged by its {side['from']}"
+        elif side["oracle"]:
+            yield f"{letter} ran on {side['oracle']}, and is not timed"
         elif not side["is_own_tree"]:
             yield f"{letter} ran under {side['tree']}, which is not known to be the tree that built it"
+        if found := side["metric"]:
+            yield f"{letter}'s {_METRIC_VERDICTS[found['status']]}, by its receipt: {found['note']}"
     if outputs := entry.get("outputs"):
         inputs, limits = entry["inputs"], outputs["tolerance"]
         source = {"made up": "made-up inputs", "samples": f"samples of {', '.join(inputs['sampled'])}"}

@@ -1,71 +1,106 @@
 """A diff's report as one page with charts. It holds no script, and fetches nothing."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
 from modelkiln.app.diff.compare import BAD, NOT_COMPARED
 from modelkiln.base.errors import printable
+from modelkiln.base.quantities import counted
 from modelkiln.core.job import Json
-from modelkiln.frontends.cli.report import content
+from modelkiln.frontends.cli.report import charts, content
 
-MOST_BARS, MOST_LINES = 6, 5
-# Errors are drawn on a logarithmic scale, as shares of the tolerance.
-_TICKS = {1e-4: "0.01%", 1e-2: "1%", 1.0: "tolerance", 1e2: "100x"}
-_LOWEST, _HIGHEST = -5, 3
-_LINE_COLOURS = ("#2f6fd0", "#e08a1e", "#1d9a78", "#b558b5", "#7a8493")
-_WIDTH, _LEFT, _RIGHT, _ROW = 860, 270, 770, 24
+MOST_SAMPLES = 5
+_TONES = {"slower": "unknown", "faster": "good", "metric is met": "good", "metric is NOT met": "bad"}
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --bad: #d33c3c; --good: #1d9a78; --a: #98a2b3; --b: #2f6fd0 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.5rem; margin-bottom: 0 } h2 { font-size: 1.15rem } h3 { font-size: 1rem; margin: 1.5rem 0 .3rem }
-h2, p, li, td { overflow-wrap: anywhere }
-section { border-left: 4px solid var(--good); padding-left: 1.2rem; margin: 2.2rem 0 }
-section.bad { border-color: var(--bad) } section.unknown { border-color: #e08a1e }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 1.5rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.15rem } h3 { font-size: 1rem; margin: 1.5rem 0 .3rem }
+h2, p, li, td, dd { overflow-wrap: anywhere } ul { padding-left: 1.1rem }
+.good { --tone: var(--good) } .bad { --tone: var(--bad) } .unknown { --tone: #e08a1e }
+section, .headline div { border-left: 4px solid var(--tone, var(--a)); padding-left: .8rem } section { margin: 2rem 0 }
+.headline { display: grid; grid-template-columns: repeat(auto-fit, minmax(16rem, 1fr)); gap: .7rem; margin: 1rem 0 }
+.headline dd { font-weight: 600; font-size: 1.05rem } dt { opacity: .7 } dd { margin: 0 }
+.facts { display: grid; grid-template-columns: auto 1fr; gap: .1rem .8rem; font-size: 13px }
 table { border-collapse: collapse; margin: 1.2rem 0; min-width: 60%; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid var(--line) }
-.number { text-align: right; white-space: nowrap }
-svg { width: 100%; font-size: 13px; overflow: visible; margin-top: .4rem }
-text { fill: currentColor } line { stroke: var(--line) }
-line.limit { stroke: var(--bad); stroke-dasharray: 4 3 } polyline { fill: none; stroke-width: 2 }
+th, td { text-align: left; padding: .2rem .9rem .2rem 0; border-bottom: 1px solid var(--line) }
+td:first-child { min-width: 4.5rem } .number { text-align: right } td.number { white-space: nowrap }
+@media (max-width: 600px) { table { width: 100%; font-size: 14px } th, td { padding-right: .5rem } }
 """
 
 
 def render(report: Json) -> str:
-    title = escape(content.title(report))
+    title, entries = escape(content.title(report)), report["artifacts"]
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">",
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>modelkiln diff, {title}</title><style>{_STYLE}</style>",
-            f"<h1>modelkiln diff</h1><p>{title}<br><strong>{escape(content.tally(report))}</strong></p>",
-            *(line for entry in report["artifacts"] for line in _section(entry)),
+            f"<title>modelkiln diff, {title}</title><style>{_STYLE}{charts.STYLE}</style>",
+            f"<h1>modelkiln diff</h1><p>{title}</p>",
+            f'<dl class="headline">{"".join(_headline(report))}</dl>',
+            _facts([("host", _host(report["host"])), *_samples(report["samples"])]),
+            *([_overview(entries)] if len(entries) > 1 else []),
+            *(line for entry in entries for line in _section(entry)),
             "</html>\n",
         ]
     )
 
 
-def _section(entry: Json) -> Iterator[str]:
+def _headline(report: Json) -> Iterator[str]:
+    """The three verdicts. For several artifacts, each is a count."""
+    entries = report["artifacts"]
+    tally = content.tally(report)
+    cards = [("Outputs", tally.replace(": 1", "") if len(entries) == 1 else tally, [*map(_tone, entries)])]
+    for title, judge in (("Speed", content.speed), ("Accuracy", content.metric)):
+        verdicts = [*map(judge, entries)]
+        counts = "; ".join(f"{word}: {count}" for word, count in Counter(word for word, _ in verdicts).items())
+        cards.append((title, verdicts[0][1] if len(entries) == 1 else counts, [_TONES.get(w, "") for w, _ in verdicts]))
+    for title, text, tones in cards:
+        worst = next((tone for tone in ("bad", "unknown", "good") if tone in tones), "")
+        yield f'<div class="{worst}"><dt>{title}</dt><dd>{escape(text)}</dd></div>'
+
+
+def _tone(entry: Json) -> str:
     is_bad = entry["verdict"] in BAD or entry.get("over_budget")
-    yield f'<section class="{"bad" if is_bad else "unknown" if entry["verdict"] == NOT_COMPARED else "good"}">'
-    yield f"<h2>{escape(content.heading(entry))}</h2>"
+    return "bad" if is_bad else "unknown" if entry["verdict"] == NOT_COMPARED else "good"
+
+
+def _host(host: Json) -> str:
+    return ", ".join(
+        filter(None, [host["name"], host["cpu"], counted(host["cores"], "core"), host["gpu"], host["system"]])
+    )
+
+
+def _samples(samples: list[Json]) -> Iterator[tuple[str, str]]:
+    yield from (("sample", f"{each['file']}, SHA-256 {each['sha256']:.16}") for each in samples[:MOST_SAMPLES])
+    if rest := samples[MOST_SAMPLES:]:
+        yield "", f"and {len(rest)} more, up to {rest[-1]['file']}"
+    if not samples:
+        yield "samples", "none were given"
+
+
+def _facts(rows: Sequence[tuple[str, str]]) -> str:
+    return (
+        f'<dl class="facts">{"".join(f"<dt>{name}</dt><dd>{escape(printable(text))}</dd>" for name, text in rows)}</dl>'
+    )
+
+
+def _overview(entries: list[Json]) -> str:
+    rows = [
+        [printable(e["name"]), content.VERDICTS[e["verdict"]], content.speed(e)[1], content.metric(e)[1]]
+        for e in entries
+    ]
+    return _table(content.Table(["artifact", "outputs", "speed", "accuracy"], rows))
+
+
+def _section(entry: Json) -> Iterator[str]:
+    yield f'<section class="{_tone(entry)}"><h2>{escape(content.heading(entry))}</h2>'
+    yield _facts([(side.upper(), f"SHA-256 {sha256}") for side, sha256 in entry.get("sha256", {}).items()])
     yield f"<ul>{''.join(f'<li>{escape(note)}.</li>' for note in content.notes(entry))}</ul>"
     yield from map(_table, content.tables(entry))
-    parts = [part for part in (entry.get("outputs") or {}).get("parts", ()) if part["by_step"]]
-    parts.sort(key=lambda part: -part["share_of_tolerance"])
-    if parts and parts[0]["share_of_tolerance"]:
-        yield _error_chart(parts[: content.MOST_PARTS])
-        if len(parts[0]["by_step"]) > 2:
-            yield _drift_chart([part for part in parts[:MOST_LINES] if part["share_of_tolerance"]])
-    if kernels := entry.get("kernels"):
-        slowest = [row for side in "ab" for row in _slowest(kernels, side)]
-        yield _kernel_chart(list({row["name"]: row for row in slowest}.values()))
+    yield from charts.charts_of(entry)
     yield "</section>"
-
-
-def _slowest(kernels: list[Json], side: str) -> list[Json]:
-    return sorted((row for row in kernels if row[side] is not None), key=lambda row: -row[side])[:MOST_BARS]
 
 
 def _table(table: content.Table) -> str:
@@ -74,71 +109,3 @@ def _table(table: content.Table) -> str:
         return f"<tr>{''.join(f'{starts[n]}{escape(cell)}</{tag}>' for n, cell in enumerate(cells))}</tr>"
 
     return f"<table>{row('th', table.header)}{''.join(row('td', cells) for cells in table.rows)}</table>"
-
-
-def _chart(title: str, height: float, shapes: list[str]) -> str:
-    opening = f'<svg role="img" aria-label="{title}" viewBox="0 0 {_WIDTH} {height}">'
-    return f"<h3>{title}</h3>{opening}{''.join(shapes)}</svg>"
-
-
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    shown = text if len(text) <= 34 else f"{text[:31]}..."
-    position = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" dominant-baseline="central"'
-    return f"<text {position}>{escape(shown)}<title>{escape(text)}</title></text>"
-
-
-def _bar(x: float, y: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height}" rx="2" style="fill:{colour}"/>'
-
-
-def _rule(x1: float, y1: float, x2: float, y2: float, is_limit: bool) -> str:
-    return f'<line class="{"limit" if is_limit else "grid"}" x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"/>'
-
-
-def _scaled(share: float) -> float:
-    """From 0 to 1."""
-    return min(1, (math.log10(max(share, 10**_LOWEST)) - _LOWEST) / (_HIGHEST - _LOWEST))
-
-
-def _error_chart(parts: list[Json]) -> str:
-    shapes, bottom = list[str](), len(parts) * _ROW
-    for value, label in _TICKS.items():
-        x = _LEFT + _scaled(value) * (_RIGHT - _LEFT)
-        shapes += [_rule(x, 0, x, bottom, value == 1), _text(x, bottom + 12, label, "middle")]
-    for index, part in enumerate(parts):
-        y, width = (index + 0.5) * _ROW, _scaled(part["share_of_tolerance"]) * (_RIGHT - _LEFT)
-        shapes += [
-            _text(_LEFT - 10, y, content.part_name(part), "end"),
-            _bar(_LEFT, y - 8, width, 16, "var(--bad)" if part["differs"] else "var(--good)"),
-            _text(_LEFT + width + 6, y, content.share(part["share_of_tolerance"])),
-        ]
-    return _chart("Error by output and slice, as a share of the tolerance", bottom + _ROW, shapes)
-
-
-def _drift_chart(parts: list[Json]) -> str:
-    shapes, left, right, height, steps = list[str](), 80, 570, 200, len(parts[0]["by_step"])
-    for value, label in _TICKS.items():
-        y = height * (1 - _scaled(value))
-        shapes += [_rule(left, y, right, y, value == 1), _text(left - 8, y, label, "end")]
-    shapes += [_text(left, height + 14, "step 1"), _text(right, height + 14, f"step {steps}", "end")]
-    for index, (part, colour) in enumerate(zip(parts, _LINE_COLOURS, strict=False)):
-        points = " ".join(
-            f"{left + (right - left) * step / (steps - 1):.1f},{height * (1 - _scaled(share)):.1f}"
-            for step, share in enumerate(part["by_step"])
-        )
-        y = (index + 1) * _ROW
-        shapes += [f'<polyline points="{points}" stroke="{colour}"/>', _bar(right + 20, y - 2, 16, 4, colour)]
-        shapes.append(_text(right + 42, y, content.part_name(part)))
-    return _chart("Error by step", height + 28, shapes)
-
-
-def _kernel_chart(kernels: list[Json]) -> str:
-    longest, shapes, row = max(each[side] or 0 for each in kernels for side in "ab") or 1, list[str](), 36
-    for index, kernel in enumerate(kernels):
-        shapes.append(_text(_LEFT - 10, index * row + 15, printable(kernel["name"]), "end"))
-        for offset, side in ((1, "a"), (16, "b")):
-            width, y = (kernel[side] or 0) / longest * (_RIGHT - _LEFT - 20), index * row + offset
-            figure = "no such kernel" if kernel[side] is None else content.milliseconds(kernel[side])
-            shapes += [_bar(_LEFT, y, width, 13, f"var(--{side})")]
-            shapes += [_text(_LEFT + width + 6, y + 7, f"{side.upper()}: {figure}")]
-    return _chart("Time by kernel, each launched alone", len(kernels) * row, shapes)

@@ -12,6 +12,12 @@ def run(task: Task[Any]) -> Any:
     match task:
         case diff_jobs.Observe():
             from modelkiln.backends.tinygrad.worker.diff.observe import observe as function
+        case diff_jobs.ObserveOnnx():
+            from modelkiln.backends.tinygrad.worker.diff.oracle import observe_onnx as function
+        case diff_jobs.Call():
+            from modelkiln.backends.tinygrad.worker.diff.call import call_pickle as function
+        case diff_jobs.CallOnnx():
+            from modelkiln.backends.tinygrad.worker.diff.oracle import call_onnx as function
         case diff_jobs.UnpackStoredCalls():
             from modelkiln.backends.tinygrad.worker.diff.steps import unpack_stored_calls as function
         case diff_jobs.CompareOutputs():

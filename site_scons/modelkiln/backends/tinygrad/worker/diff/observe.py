@@ -15,7 +15,7 @@ from modelkiln.backends.tinygrad.internals.buffers import Array, numpy_dtype, to
 from modelkiln.backends.tinygrad.internals.capture_state import array_in, buffer_behind, holds_halves
 from modelkiln.backends.tinygrad.internals.signatures import Replay
 from modelkiln.backends.tinygrad.loader import captures_in
-from modelkiln.backends.tinygrad.recipes.diff_jobs import Observe, Observed
+from modelkiln.backends.tinygrad.recipes.diff_jobs import STATEFUL_STEPS, STATELESS_STEPS, Observe, Observed
 from modelkiln.backends.tinygrad.runtime import runner
 from modelkiln.backends.tinygrad.runtime.load import has_variants
 from modelkiln.backends.tinygrad.runtime.ports import successors
@@ -24,9 +24,9 @@ from modelkiln.backends.tinygrad.worker.diff import data
 from modelkiln.backends.tinygrad.worker.diff.steps import step_path, write_step
 from modelkiln.backends.tinygrad.worker.diff.turns import Turns
 from modelkiln.base.errors import KilnError
+from modelkiln.onnx.npz import described, read_npz
 from modelkiln.workers.process import context
 
-STATELESS_STEPS, STATEFUL_STEPS = 2, 50
 TURNS = 7
 _PORT_DESCRIPTIONS = ("input_specs", "output_specs", "metadata.input_shapes", "metadata.output_shapes")
 
@@ -43,6 +43,7 @@ def observe(task: Observe) -> Observed:
         loaded, load_ms = timing.load_timed(task.artifact)
     entries, uncallable = timing.callable_entries(loaded, task.captures)
     contents = _contents(loaded, entries, uncallable)
+    entries = {"run": entries[task.variant]} if task.variant else entries
     if not entries:
         return contents
     turns.meet()
@@ -50,7 +51,7 @@ def observe(task: Observe) -> Observed:
         ports, state, given = _run_steps(task, entries)
     except _BadSample as fault:
         return Observed(bad_sample=str(fault))
-    first = timing.read_sample(task.samples[0]) if task.samples else {}
+    first = read_npz(task.samples[0]) if task.samples else {}
     calls = [(e["run"], timing.keywords_for(e, timing.arrays_for(e, first, entries))) for e in entries.values()]
     _call_all(calls)
     memory, turns_ms, kernels = GlobalCounters.mem_used, list[float](), Counter[str]()
@@ -83,7 +84,7 @@ def observe(task: Observe) -> Observed:
 
 def _run_steps(task: Observe, entries: Mapping[str, Any]) -> tuple[dict[str, str], list[str], set[str]]:
     """Returns the ports, the inputs that are state, and the names in the samples."""
-    pairs = {name: _state_pairs(entry) for name, entry in entries.items()}
+    pairs = {name: state_pairs_of(entry) for name, entry in entries.items()}
     carried: dict[str, dict[str, Array]] = {name: {} for name in entries}
     ports, given = dict[str, str](), set[str]()
     # A script's function may keep state in tensors of its own, which no port shows.
@@ -100,18 +101,18 @@ def _run_steps(task: Observe, entries: Mapping[str, Any]) -> tuple[dict[str, str
             for port, (shape, dtype, _) in entry["input_specs"].items():
                 if port not in inputs:
                     inputs[port] = _made_up(port, shape, dtype, step, port in pairs[name])
-            results = _call(entry, inputs, pairs[name])
+            results = call_entry(entry, inputs, pairs[name])
             carried[name] = {port: results[output] for port, output in pairs[name].items()}
             prefix = "" if name == "run" else f"{name} "
             outputs |= {prefix + port: array for port, array in results.items()}
             for port, (shape, dtype, _) in entry["input_specs"].items():
                 ports[f"input {prefix}{port}"] = f"{numpy_dtype(dtype).name} {list(shape)}"
-        ports |= {f"output {port}": f"{array.dtype.name} {list(array.shape)}" for port, array in outputs.items()}
+        ports |= described(outputs, "output ")
         write_step(step_path(task.folder, task.side, step), outputs)
     return ports, list(dict.fromkeys(name for each in pairs.values() for name in each)), given
 
 
-def _state_pairs(entry: Mapping[str, Any]) -> dict[str, str]:
+def state_pairs_of(entry: Mapping[str, Any]) -> dict[str, str]:
     """For each input that is state, the output that it takes at the next step."""
     inputs, outputs = entry["input_specs"], entry.get("output_specs", {})
     return {a: b for a, b in successors(entry, {}).items() if tuple(inputs[a][0]) == tuple(outputs[b][0])}
@@ -138,7 +139,7 @@ def _made_up(name: str, shape: tuple[int, ...], dtype: str, step: int, is_state:
     return timing.made_up_input(name, shape, dtype, np.random.default_rng([zlib.crc32(name.encode()), step]))
 
 
-def _call(entry: Mapping[str, Any], inputs: Mapping[str, Array], state: dict[str, str]) -> dict[str, Array]:
+def call_entry(entry: Mapping[str, Any], inputs: Mapping[str, Array], state: dict[str, str]) -> dict[str, Array]:
     """The outputs of one call. An input that a script's capture writes to is one too, and is added to `state`."""
     if "output_specs" in entry:
         return runner.call(entry, inputs)
