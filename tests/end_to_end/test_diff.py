@@ -68,7 +68,7 @@ def test_drift_is_found_in_its_slice_and_names_stay_text(cli, built, tmp_path):
     page.feed((tmp_path / "r.html").read_text())
     assert tags.count("h3") == 3 and not {"img", "script", "link"} & set(tags)
     assert r"outputs[<img src=x>|@team `a` [b](c)\x1b[31m]" in text
-    assert text[text.index("Outputs") + 1] == "outputs DIFFER" and "fast" in text[text.index("Speed") + 1].replace(
+    assert text[text.index("Outputs") + 1] == "DIFFER" and "fast" in text[text.index("Speed") + 1].replace(
         "slow", "fast"
     )
     assert f"SHA-256 {entry['b']['sha256']}" in text and platform.node() in text[text.index("host") + 1]

@@ -100,7 +100,7 @@ WHOLE = linear().SerializeToString()
 WITHOUT_OPSETS = linear()
 WITHOUT_OPSETS.ClearField("opset_import")
 BAD = {
-    "named_dim": (relu("batch"), ['input "x"', 'dimension 0 ("batch")', 'shapes={"x": (1, 3)}', "--shape x=1x3"]),
+    "named_dim": (relu("batch"), ['input "x"', 'dimension 0 ("batch")', 'shapes={"batch": 1}', "--shape batch=1"]),
     "minus_one_dim": (relu(-1), ['input "x"', "dimension 0", "shapes=", "--shape"]),
     "slice_of_unknown_length": (
         model(

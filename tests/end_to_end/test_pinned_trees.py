@@ -9,6 +9,8 @@ from modelkiln.backends.tinygrad.recipes.capture import CaptureRecipe
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.core.pipeline import build
 from modelkiln.core.receipt import read_receipt
+from modelkiln.shipping.release.needs import needs_of
+from modelkiln.toolchain.cpu import this_machine
 from tests.kernels.graphs import Graph
 from tests.kit import model_recipe
 from tests.onnx_models import assert_same, floats, oracle, save
@@ -65,6 +67,8 @@ def test_our_kernels_are_compiled_once_and_run_on_each_tree(session, tmp_path, t
         receipt = build(model_recipe(tmp_path / "m.pkl", source, on_tree), session).receipt
         assert [check.status for check in receipt.checks] == ["passed"]
         assert not receipt.details["pieces_off"].keys() & {"kernel cache", "kernels", "linking"}
+        if target == "cpu" and this_machine() == "x86_64":  # An install must know it, though 0.12 takes no level.
+            assert needs_of(receipt).cpu.startswith("x86_64,x86-64")
         assert receipt.cost["kernels"]["reused"] >= len(ours)
         settings = {"PYTHONPATH": release(version), "DEV": target.upper()}
         assert loader.python("-c", PLAIN_LOADER, env=settings).out == "1 False\n"
@@ -83,7 +87,7 @@ def test_two_warps_that_differ_only_in_their_code_share_a_file(session, tmp_path
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_new_weights_generate_no_kernel(session, tmp_path, version):
-    target, graph = Target("cpu", compiler_tree=release(version)), network()
+    target, graph = Target("cpu", compiler_tree=release(version)), network(seed=1)  # not the other test's model
     build(model_recipe(tmp_path / "m.pkl", graph.save(tmp_path / "m.onnx"), target), session)
     graph.weights = {name: weight / 2 for name, weight in graph.weights.items()}
     again = build(model_recipe(tmp_path / "m.pkl", graph.save(tmp_path / "m.onnx"), target), session)

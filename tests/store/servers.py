@@ -66,7 +66,8 @@ def nginx_with_tls(folder: Path):
 def respond(handler, status, body=b"", **headers):
     handler.send_response(status)
     for name, value in {"Content-Length": len(body), **headers}.items():
-        handler.send_header(name, value)
+        if value is not None:
+            handler.send_header(name, value)
     handler.end_headers()
     handler.wfile.write(body)
 

@@ -42,6 +42,8 @@ def bench(
             raise KilnError("is neither a pickle nor a plan", fix if receipt.backend == "c" else "Give one of those.")
         require_intact(artifact, receipt, session)
         details = receipt.details
+    elif artifact.suffix.lower() == ".onnx":
+        raise KilnError("is a model, and not yet an artifact", "Build it with `modelkiln model`, and time the result.")
     else:
         target = as_its_tool_built(target)
     host = find_host(target, session)

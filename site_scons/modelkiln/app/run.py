@@ -11,14 +11,11 @@ from modelkiln.backends.tinygrad.recipes.footprint import memory_to_run
 from modelkiln.backends.tinygrad.recipes.target import Target
 from modelkiln.base import chunks
 from modelkiln.base.errors import KilnError
-from modelkiln.base.files import replacing
+from modelkiln.base.files import replacing, sha256_bytes
 from modelkiln.core.job import Job
 from modelkiln.core.overwriting import refuse_to_destroy
 from modelkiln.core.pipeline import naming
 from modelkiln.core.session import Session
-
-# The zip file's comment, by which a later run knows that it may replace the file. numpy.savez writes none.
-_MARK = b"Written by `modelkiln run`."
 
 
 def run_once(
@@ -43,7 +40,7 @@ def run_once(
                 device = None if runner.device == "CPU" else runner.device
                 outputs = session.run(Job(runner.runtime, runner.task_for(call), memory, device))
         with zipfile.ZipFile(call.outputs, "a") as archive:
-            archive.comment = _MARK
+            archive.comment = _mark(archive)
         with naming(output), open(call.outputs, "rb") as written:
             output.parent.mkdir(parents=True, exist_ok=True)
             with replacing(output) as file:
@@ -55,4 +52,10 @@ def _is_marked(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
-        return archive.comment == _MARK
+        return archive.comment == _mark(archive)
+
+
+def _mark(archive: zipfile.ZipFile) -> bytes:
+    """The zip file's comment, by which a later run knows that it wrote these arrays and nobody changed them."""
+    members = [(member.filename, member.CRC) for member in archive.infolist()]
+    return f"Written by `modelkiln run`. {sha256_bytes(ascii(members).encode())}".encode()

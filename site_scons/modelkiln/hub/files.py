@@ -46,7 +46,6 @@ class HubFiles:
 
     def pinned_hashes(self) -> tuple[str, dict[str, str]]:
         """The lock's commit, and the SHA-256 of each file and its external data, for another program to fetch."""
-        self.require_locked()
         entry = self._pinned()
         return entry.commit, {name: entry.files[name].sha256 for name in self._with_data(entry, self.names())}
 

@@ -81,25 +81,29 @@ def _unless_silent(ask: Callable[[], Iterable[object]]) -> Iterator[object]:
 
 def download(request: Request, commit: str, name: str, again: bool = False) -> Path:
     """The file in the Hub's cache. One that is there costs no request, unless `again`."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
     repo, kind = request.repo_id, request.repo_type
     with _explained(request, name):
-        if not again and isinstance(cached := try_to_load_from_cache(repo, name, revision=commit, repo_type=kind), str):
-            return Path(cached)
+        if not again and (cached := in_cache(request, commit, name)):
+            return cached
         return Path(str(hf_hub_download(repo, name, revision=commit, repo_type=kind, force_download=again)))
 
 
-def urls(request: Request, commit: str, name: str) -> list[str]:
-    """Where a file can be had: the Hub's cache on this machine, and then the Hub, unless that is set offline."""
-    from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
+def in_cache(request: Request, commit: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
 
-    repo, kind = request.repo_id, request.repo_type
-    cached = try_to_load_from_cache(repo, name, revision=commit, repo_type=kind)
-    local = [Path(cached).as_uri()] if isinstance(cached, str) else []
-    if constants.HF_HUB_OFFLINE:  # Bazel needs some URL, by whose file name it searches --distdir.
-        return local or [Path("/HF_HUB_OFFLINE", name).as_uri()]
-    return [*local, hf_hub_url(repo, name, revision=commit, repo_type=kind)]
+    cached = try_to_load_from_cache(request.repo_id, name, revision=commit, repo_type=request.repo_type)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def url(request: Request, commit: str, name: str) -> str:
+    from huggingface_hub import constants, hf_hub_url
+
+    with _explained(request, name):
+        if constants.HF_HUB_OFFLINE:
+            raise ConnectionError
+        return str(hf_hub_url(request.repo_id, name, revision=commit, repo_type=request.repo_type))
 
 
 def token() -> str | None:

@@ -90,5 +90,7 @@ def read_address(text: str) -> Request:
     if not match:
         raise KilnError("not a Hub address", "Write hf://[datasets/]OWNER/NAME[@REVISION]/PATH[#sha256=HEX]", text)
     repo, revision, path, digest = match.groups()
+    if revision == "refs":
+        raise KilnError("a revision's slashes would be taken for the path's", "Write each as %2F", text)
     pins = {} if digest is None else {path: digest.lower()}
     return Request(prefix + repo, (path,), unquote(revision or "main"), pins)

@@ -84,17 +84,23 @@ def _refuse_unbound(ports: Sequence[Port], sizes: Mapping[str, int]) -> None:
         if port.shape is None:
             problems[port.name], examples[port.name] = f'input "{port.name}" declares no shape', [1, _UNKNOWN]
         elif not all(missing.values()):
-            problems[port.name] = f'input "{port.name}" has no size for dimension {" or ".join(map(str, missing))}'
+            problems[port.name] = f'input "{port.name}" has no size for dimension {" and ".join(map(str, missing))}'
             examples[port.name] = [guesses.get(axis) or sizes.get(str(size), size or 0) for axis, size in axes.items()]
         else:
             for axis, name in missing.items():
-                problems.setdefault(str(name), f'input "{port.name}" has no size for dimension {axis} ("{name}")')
-                examples.setdefault(str(name), [1 if "batch" in str(name).lower() else guesses[axis]])
+                if name not in examples:
+                    examples[str(name)] = [1 if "batch" in str(name).lower() else guesses[axis]]
+                    start = (
+                        f"{problems[port.name]} and"
+                        if port.name in problems
+                        else f'input "{port.name}" has no size for dimension'
+                    )
+                    problems[port.name] = f'{start} {axis} ("{name}")'
     if problems:
         texts = {name: [*map(str, example)] for name, example in examples.items()}
         values = {name: each[0] if len(each) == 1 else f"({', '.join(each)})" for name, each in texts.items()}
         keyword = ", ".join(f'"{name}": {value}' for name, value in values.items())
         flags = shlex.join(word for name, each in texts.items() for word in ("--shape", f"{name}={'x'.join(each)}"))
-        give = f"Give {'each' if len(problems) > 1 else 'one'}"
+        give = "Give them" if len(examples) > 1 or len(*examples.values()) > 1 else "Give one"
         give += f", with your own size for {_UNKNOWN}" * any(_UNKNOWN in each for each in texts.values())
         raise KilnError("; ".join(problems.values()), f"{give}: shapes={{{keyword}}} or {flags}")

@@ -49,6 +49,8 @@ class Exchange:
             with self._open("GET", path, {"Range": f"bytes={start}-"} if start else {}, None) as response:
                 if response.status in (204, 404):
                     return False
+                if response.status == 416:
+                    raise WrongContent(f"{path} is shorter than it should be")
                 _expect_success(response)
                 position = _first_byte(response, start)
                 while block := response.read1(BLOCK):

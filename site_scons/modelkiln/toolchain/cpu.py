@@ -26,6 +26,8 @@ _ARM_EXTENSIONS, _AT_HWCAP = {"dotprod": 20, "fp16": 10}, 16
 CPU_VARIABLE = "MODELKILN_KERNEL_CPU"
 # In a receipt's details, this holds such a name if a kernel uses optional instructions.
 NEEDED_CPU = "needed_cpu"
+# There, this holds the x86-64 level of the machine for which "native" code was compiled.
+NATIVE_LEVEL = "native_level"
 _IDENTITY = ("flags", "Features", "cpu family", "model", "CPU implementer", "CPU part")
 
 
@@ -79,6 +81,11 @@ def choose_cpu(wanted: str | None) -> Cpu:
         raise KilnError(f"this machine cannot run, and so cannot check, {name} code", f"Choose {own} or less.")
     fact = name.removesuffix("+vnni")
     return Cpu(f"{machine},{fact.replace('+', ',')}", fact, name)
+
+
+def native_level(fact: str) -> dict[str, str]:
+    """A receipt's details for code that was compiled here under this `Cpu.fact`."""
+    return {NATIVE_LEVEL: _own_name().partition("+")[0]} if fact.startswith("x86_64 native ") else {}
 
 
 def can_run(name: str) -> bool:

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.backends.tensorrt import models
 from tests.backends.tensorrt.models import PROFILE, statuses
@@ -43,6 +44,7 @@ def test_plans_for_different_gpus_do_not_mix_and_each_robot_takes_its_own(cli, p
     assert "is for compute capability 8.6, not for 8.9" in wrong.err
 
 
+@pytest.mark.slow
 def test_a_robot_verifies_a_plan_from_its_recording_before_the_exchange(cli, machine, project, tmp_path):
     builder, robot = machine("rtx", gpu=""), machine("rtx")
     onnx = models.dense(tmp_path / "m.onnx", batch="n", seed=41)
@@ -72,6 +74,10 @@ def test_a_robot_verifies_a_plan_from_its_recording_before_the_exchange(cli, mac
     assert 'not installed: m.plan: failed its check "profile 0 max"' in install("2.tar", robot, fails=True)
     assert json.loads(cli("release", "status", "robot", "--json").out)["release"]["version"] == "1"
     robot.faults()
+    again = ("release", "install", "2.tar", "robot", "--target=tensorrt")
+    assert "has failed a check on this machine" in cli(*again, fails=True).err
+    assert "1 verified here" in install("2.tar", robot)
+    cli("release", "rollback", "robot")
     followed = project.modelkiln("verify", tmp_path / "robot/m.plan", env={"MODELKILN_PYTHON": robot.python})
     assert "whole, verified" in followed.out and "(recorded) on Fake L4" in followed.out
 
@@ -88,3 +94,16 @@ def test_an_aliased_output_shares_its_input_and_launches_leak_nothing(cli, machi
     with np.load("out.npz") as outputs:
         assert (outputs["next"] == -np.eye(2, 3)).all() and outputs["at"].tolist() == [[0, 1], [0, 1]]
     assert "outputs agree" in cli("diff", "m.onnx", "m.plan", "--exit-code").out
+
+
+@pytest.mark.slow
+def test_a_plan_for_another_tensorrt_is_not_installed(cli, machine, project, tmp_path):
+    cli("plan", models.dense(tmp_path / "m.onnx", seed=43), "m.plan", *machine().flags, "--no-verify")
+    cli("release", "build", "catalog/m.tar", "m.plan")
+    cli("release", "index", "catalog")
+    for source in ((tmp_path / "catalog", "m"), (tmp_path / "catalog/m.tar",)):
+        refused = on(project, machine("11.4.0.106"), "release", "install", *source, "robot", "--verify", fails=True)
+        assert "this machine has tensorrt 11.4.0.106" in refused.err
+    assert (
+        "pythn" in cli("release", "install", "catalog", "m", "r", "--target=tensorrt", "--python=pythn", fails=True).err
+    )

@@ -69,7 +69,8 @@ def matches_scons_and_the_command_line(bazel, cli, project, by_hand):
 MODULE = f"""
 use_extension("@modelkiln//tools/bazel:extensions.bzl", "host").python(path = {json.dumps(sys.executable)})
 hub_files = use_repo_rule("@modelkiln//tools/bazel:repositories.bzl", "hub_files")
-[hub_files(name = n, repo = "{REPO}", patterns = ["onnx/*.onnx"], lock = "//:hub.lock.json") for n in ["tiny", "again"]]
+NAMES = ["tiny", "again", "offline"]
+[hub_files(name = n, repo = "{REPO}", patterns = ["onnx/*.onnx"], lock = "//:hub.lock.json") for n in NAMES]
 """
 
 
@@ -87,6 +88,7 @@ def fetches_through_bazels_downloader(bazel, hub):
     assert sorted(hub.downloads) == ["onnx/model.bin", "onnx/model.onnx"]
     bazel.build("@again//:all_files", cache)  # with downloads turned off
     assert len(hub.downloads) == 2 and not list(bazel.folder.glob("hub-home/**/*.onnx"))
+    bazel.build("@offline//:all_files", f"--repo_env=HF_HOME={hub.home}", "--repo_env=HF_HUB_OFFLINE=1")
 
 
 def takes_the_other_options(bazel, cli):

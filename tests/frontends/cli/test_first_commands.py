@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from modelkiln.base.files import sha256_file
+from modelkiln.frontends.cli.report import content
+from tests.backends.tensorrt import models
 from tests.onnx_models import oracle, save
 
 STATEFUL = """(float[batch,4] x, float[batch,4] h, float gain) => (float[batch,4] y, float[batch,4] next_h) {
@@ -59,9 +61,20 @@ def test_diff_holds_each_variant_to_the_oracle(cli, built, tmp_path):
 
     save(tmp_path / "next.onnx", STATEFUL % "Abs")
     shown = cli("diff", "net.pkl", "next.onnx", "--steps=3", "--exit-code", fails=True).out
-    assert "outputs DIFFER: 2" in shown and "net.pkl was built from another model than next.onnx" in shown
+    assert "outputs DIFFER: 2" in shown and "the model changed since net.pkl was built" in shown
     np.savez("real.npz", x=np.ones((2, 4), np.float32), h=np.ones((2, 4), np.float32))
     assert "outputs DIFFER: 1" in cli("diff", "net.onnx", "next.onnx", "--sample=real.npz").out
+
+
+def test_diff_sees_external_weights_and_asks_a_bare_pickle_for_its_shapes(cli, tmp_path):
+    for seed, folder in enumerate("ab"):
+        models.dense(tmp_path / folder / "m.onnx", batch="n", seed=seed, external=True)
+    assert Path("a/m.onnx").read_bytes() == Path("b/m.onnx").read_bytes()
+    assert "Give inputs with --sample" in cli("diff", "a/m.onnx", "b/m.onnx", "--exit-code", fails=True).out
+    cli("model", "a/m.onnx", "m.pkl", "--shape=n=2")
+    assert "external weights changed since m.pkl was built" in cli("diff", "b/m.onnx", "m.pkl").out
+    Path("m.pkl.receipt.json").unlink()
+    assert [cli("diff", f"{folder}/m.onnx", "m.pkl").out.split()[-2] for folder in "ab"] == ["agree:", "DIFFER:"]
 
 
 def test_the_pages_headline_gives_the_metrics_verdict(cli, built):
@@ -73,6 +86,14 @@ def test_the_pages_headline_gives_the_metrics_verdict(cli, built):
         "<dt>Accuracy</dt><dd>B's metric is met</dd>" in page
         and f"real.npz, SHA-256 {sha256_file('real.npz'):.16}" in page
     )
+
+
+def test_a_dropped_metric_is_not_shown_as_met():
+    met = {"status": "passed", "note": ""}
+    verdicts = [
+        content.metric({"metrics": found})[0] for found in ({"a": met, "b": None}, {"a": None, "b": met}, {"a": met})
+    ]
+    assert verdicts == ["metric was dropped", "metric is met", "metric is met"]
 
 
 def test_usage_errors_point_to_their_own_command(cli, tmp_path):

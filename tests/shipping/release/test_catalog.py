@@ -34,7 +34,20 @@ def installed(cli):
 
 
 def test_versions_are_in_their_natural_order():
-    versions = ["", "0.9", "v1.0-alpha", "1.0-rc2", "1.0-RC10", "1.0", "1.0.1", "1.2", "1.10", "2027.01.02"]
+    versions = [
+        "",
+        "0.9",
+        "v1.0-alpha",
+        "1.0-rc2",
+        "1.0-RC10",
+        "1.0",
+        "1.0+fix",
+        "1.0.post1",
+        "1.0.1",
+        "1.2",
+        "1.10",
+        "2027.01.02",
+    ]
     assert sorted(random.Random(0).sample(versions, len(versions)), key=version_order) == versions
 
 
@@ -68,7 +81,7 @@ def test_each_refusal_says_why(cli, catalog, tmp_path):
     shutil.copy(catalog / "all versions/1.9.tar", catalog / "all versions/1.10.tar")
     assert "is not the file that the index lists" in refusal("drive", "device")
     assert not Path("device").exists()
-    assert "are both drive 1.9 for cpu" in cli("release", "index", "catalog", "--sign=key", fails=True).err
+    assert "is drive 1.9 for cpu" in cli("release", "index", "catalog", "--sign=key", fails=True).err
 
     helpers.write_text(helpers.read_text().replace("FORK = 1", "# only a comment"))
     cli("release", "install", "catalog", "warp", "device", "--compiler-tree=fork")
@@ -82,7 +95,8 @@ def test_the_signature_covers_the_index_however_it_is_saved(cli, catalog):
     assert (
         "changed since it was signed" in cli("release", "install", "catalog", "drive", "device", TRUST, fails=True).err
     )
-    cli("release", "index", "catalog")
+    assert "is signed, and devices would refuse" in cli("release", "index", "catalog", fails=True).err
+    cli("release", "index", "catalog", "--force")
     assert "not signed" in cli("release", "install", "catalog", "drive", "device", TRUST, fails=True).err
 
     cli("release", "build", "catalog/warp.tar", "models/warp.pkl")
@@ -92,8 +106,8 @@ def test_the_signature_covers_the_index_however_it_is_saved(cli, catalog):
     assert "would be lost" in cli("release", "index", "catalog", fails=True).err
 
 
-@pytest.mark.parametrize("obeys_ranges", [True, False])
-def test_a_connection_that_keeps_breaking_still_gives_the_bundle(cli, catalog, obeys_ranges):
+@pytest.mark.parametrize(("obeys_ranges", "gives_length"), [(True, True), (False, True), (True, False)])
+def test_a_connection_that_keeps_breaking_still_gives_the_bundle(cli, catalog, obeys_ranges, gives_length):
     asked = []
 
     def answer(handler):
@@ -102,7 +116,8 @@ def test_a_connection_that_keeps_breaking_still_gives_the_bundle(cli, catalog, o
         asked.append(start)
         ranged = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
         share = len(data) // 3 * (1 if obeys_ranges else len(asked))
-        respond(handler, 206 if start else 200, data[start:][:share], **{"Content-Length": len(data) - start}, **ranged)
+        length = {"Content-Length": len(data) - start if gives_length or handler.path.endswith(".json") else None}
+        respond(handler, 206 if start else 200, data[start:][:share], **length, **ranged)
 
     with scripted(answer) as (url, _):
         assert "no key is trusted" in cli("release", "install", url, "drive", "device", fails=True).err and not asked
@@ -153,6 +168,7 @@ def test_the_example_builds_each_model_for_each_pin(cli, session, tmp_path):
     cli("keygen", project / "release.key")
     assert "catalog/index.json: 4 bundles, signed" in project.scons("-j2", "version=1.4.0").out
     assert "is up to date" in project.scons("version=1.4.0").out
+    assert "8 bundles" in project.scons("version=1.3.9").out
 
     for pin in ("stable", "next"):
         words = ("release", "install", "catalog", "sporty", "car", "--trusted-keys=release.key.pub")

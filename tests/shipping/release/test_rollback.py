@@ -1,5 +1,6 @@
 """Versions, status and rollback."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -36,6 +37,8 @@ def test_a_rollback_returns_to_the_release_before_and_never_forward(cli, install
     assert all(text in shown for text in ("version    2", "warp.pkl: warp for cpu (", "whole", "to drive 1"))
 
     Path("1.tar").unlink()
+    with contextlib.chdir("device"):
+        assert "holds the working directory" in cli("release", "rollback", ".", fails=True).err
     assert cli("release", "rollback", "device").out == "device: rolled back to drive 1\n"
     assert {path.name: path.read_bytes() for path in Path("device").iterdir()} == first
     assert "no earlier release" in cli("release", "rollback", "device", fails=True).err

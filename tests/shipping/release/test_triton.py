@@ -1,6 +1,7 @@
 """A Triton configuration against a plan from the real builder."""
 
 import importlib.util
+import json
 import shutil
 from pathlib import Path
 
@@ -42,11 +43,13 @@ def repository(tmp_path_factory, session):
         ("'y'", "'logits'", 'it names the output "logits"'),
         ("TYPE_FP32 dims", "TYPE_FP16 dims", 'input "x" is TYPE_FP16, and in the plan TYPE_FP32'),
         ("max_batch_size: 8", "max_batch_size: 16", "max_batch_size is 16, and the plan takes at most 8"),
-        ("dims: 3", "dims: 5", 'output "y" has the dims [5] after the batch, and in the plan the shape [-1, 3]'),
-        ("[ 4 ]", "[ -1, 4 ]", 'input "x" has the dims [-1, 4] after the batch'),
+        ("dims: 3", "dims: 5", 'output "y" has the dims [5], and the plan needs [3], as dims leave out the batch'),
+        ("[ 4 ]", "[ -1, 4 ]", 'input "x" has the dims [-1, 4], and the plan needs [4]'),
+        (RIGHT, 'input { name: "x" dims: [32, 4] }', "the plan takes at most [8, 4]"),
+        ("max_batch_size: 8", 'default_model_filename: "net.plan"', "Triton would load net.plan"),
         ("max_batch_size: 8", 'instance_group { profile: "2" }', "it names profile 2"),
         ("max_batch_size: 8", "max_batch_size: eight", "'eight' is no whole number"),
-        ("} ]", "]", "cannot be read"),
+        ("} ]", "]", "cannot be read: at line 4"),
         ("max_batch_size: 8", "input: 8", "has a field of the wrong kind"),
     ],
 )
@@ -69,3 +72,12 @@ def test_only_the_versions_that_are_served_count(cli, repository):
     ):
         Path("repo/net/config.pbtxt").write_text(f"max_batch_size: 99 version_policy {{ {policy} }}")
         cli("release", "check", "repo", fails=is_served)
+
+
+def test_a_lone_models_files_keep_their_folder(cli, repository):
+    shutil.copytree(repository, "repo")
+    Path("repo/net/config.pbtxt").write_text(RIGHT)
+    built = cli(
+        "release", "build", "r.tar", "repo/net/1/model.plan", "--file=repo/net/config.pbtxt", "--assume-fresh", "--json"
+    )
+    assert json.loads(built.out)["artifacts"] == ["net/1/model.plan"]

@@ -21,10 +21,11 @@ def _hub_files_impl(ctx):
     found = json.decode(run_on_host(ctx, python, "modelkiln.frontends.bazel.hub", [json.encode(asked)]))
     login = {"password": found["token"], "pattern": "Bearer <password>", "type": "pattern"}
 
-    # Bazel fetches them itself, so that its repository cache, --distdir and credential helpers apply.
+    # Bazel fetches the rest itself, so that its repository cache, --distdir and credential helpers apply.
     for name, file in found["files"].items():
-        auth = {url: login for url in file["urls"] if found["token"] and not url.startswith("file:")}
-        ctx.download(file["urls"], name, sha256 = file["sha256"], auth = auth)
+        auth = {file["url"]: login} if found["token"] else {}
+        if not ctx.download(file["url"], name, sha256 = file["sha256"], auth = auth, allow_fail = True).success:
+            fail("{}: cannot fetch {}. Check the network. For a private repository, run `hf auth login` or set HF_TOKEN.".format(ctx.attr.repo, name))
     ctx.file("BUILD.bazel", _BUILD, executable = False)
 
 hub_files = repository_rule(

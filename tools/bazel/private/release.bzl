@@ -4,13 +4,9 @@ load(":action.bzl", "ACTION_ATTRS", "ModelkilnInfo", "chunk_flags", "flags", "pl
 load(":toolchain.bzl", "TOOLCHAINS")
 load(":values.bzl", "each_item", "spelled", "text")
 
-def _root(ctx, paths):
-    """The folder at which names start, if not the deepest common one. That would lose a lone Triton model's name."""
-    if ctx.attr.root:
-        return "./" + ctx.attr.root
-    models = [path.rpartition("/")[0] for path in paths if path.endswith("/config.pbtxt")]
-    is_lone = len(models) == 1 and "/" in models[0] and all([path.startswith(models[0] + "/") for path in paths])
-    return models[0].rpartition("/")[0] if is_lone else ""
+def _top_of_a_lone_model(ctx):
+    """A Triton model at the workspace's top has no folder to keep. Above the top lies the action's own folder."""
+    return "." if "./config.pbtxt" in [place_of(file) for file in ctx.files.files] else ""
 
 def _release_bundle_impl(ctx):
     stem = ctx.label.name.removesuffix(".tar")
@@ -26,7 +22,7 @@ def _release_bundle_impl(ctx):
     words += flags(file = ctx.files.files, hub_folder = hub_folder, sign = ctx.file.signing_key, target = list(ctx.attr.targets))
     words += flags(require_file = list(ctx.attr.require_files), require_files_from = ctx.files.require_files_from)
     words += flags(gpu = list(ctx.attr.gpus), name = ctx.attr.release_name, version = ctx.attr.version)
-    words += flags(root = _root(ctx, paths + [place_of(file) for file in ctx.files.files]))
+    words += flags(root = "./" + ctx.attr.root if ctx.attr.root else _top_of_a_lone_model(ctx))
     words += ["--share-samples"] if ctx.attr.share_samples else []
     plugins = [artifact[OutputGroupInfo].plugins for artifact in ctx.attr.artifacts if OutputGroupInfo in artifact and "plugins" in artifact[OutputGroupInfo]]
     outputs = [file for file in [bundle, hub_folder] if file]

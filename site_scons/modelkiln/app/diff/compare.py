@@ -17,7 +17,6 @@ from modelkiln.base.paths import display_path
 from modelkiln.core import budget
 from modelkiln.core.job import Json
 from modelkiln.core.key import FEW_FILES, UNREAD, Key
-from modelkiln.core.requirements import ACCURACY, INT8_QUANTIZATION
 from modelkiln.core.session import Session
 from modelkiln.onnx.shapes import quoted
 from modelkiln.onnx.slices import decode_output_slices
@@ -50,20 +49,25 @@ def _host(uses_cuda: bool) -> Json:
 
 def compare_pair(pair: Pair, settings: Settings, session: Session) -> Json:
     a, b = pair.a, pair.b
-    hashes = {letter: session.sha256(side.path) for letter, side in (("a", a), ("b", b)) if side}
+    sides = {letter: side for letter, side in (("a", a), ("b", b)) if side}
+    hashes = {letter: session.sha256(side.path) for letter, side in sides.items()}
+    metrics = {letter: side.metric() for letter, side in sides.items() if not side.is_onnx}
+    known = {"name": pair.name, "sha256": hashes, "metrics": metrics}
     if a is None or b is None:
-        return {"name": pair.name, "verdict": "added" if a is None else "removed", "sha256": hashes}
+        return {**known, "verdict": "added" if a is None else "removed"}
     changes, tree_files = _key_changes(a, b)
-    changes += [*_other_model(a, b, hashes["a"]), *_other_model(b, a, hashes["b"])]
-    is_same_file = hashes["a"] == hashes["b"]
+    changes += (other_model := _other_model(a, b, session))
+    is_same_file = hashes["a"] == hashes["b"] and not other_model
     if is_same_file and ((a.tree == b.tree and not _changes_how_it_runs(a, b)) or a.is_only_data):
-        return {"name": pair.name, "verdict": "identical", "sha256": hashes, "changes": changes}
+        return {**known, "verdict": "identical", "changes": changes}
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
         runs, outputs = run_pair(a, b, settings, Path(folder), session)
     both_ran = all(run.observed for run in runs)
     interface = _differences(*(_interface(run, both_ran) for run in runs))
-    if any(side.is_onnx for side in (a, b)) and not all(side.is_onnx or side.is_pickle for side in (a, b)):
-        interface = [row for row in interface if not row["name"].startswith(("metadata", "slice"))]  # a plan has none
+    if a.is_onnx or b.is_onnx:  # A pickle also holds values of modelkiln's own, and a plan has no metadata.
+        has_metadata = all(side.is_onnx or side.is_pickle for side in (a, b))
+        compared = ("input ", "output ", *("metadata ", "slice ") * has_metadata)
+        interface = [row for row in interface if row["name"].startswith(compared)]
     uncompared = list(dict.fromkeys(words for run in runs if run.observed for words in run.observed.uncompared))
     if is_same_file and (runner := runs[0].runner) and not (a.tree or runner.is_own_tree) and runner.tree == b.tree:
         uncompared.append("A ran under B's tree, as its own was not found (name it with --tree-a)")
@@ -72,9 +76,8 @@ def compare_pair(pair: Pair, settings: Settings, session: Session) -> Json:
         outputs = None
     figures = [_figures(run) for run in runs]
     return {
-        "name": pair.name,
+        **known,
         "verdict": _verdict(runs, outputs, interface, uncompared),
-        "sha256": hashes,
         "a": _describe(runs[0], session),
         "b": _describe(runs[1], session),
         "changes": changes,
@@ -116,9 +119,14 @@ def _key_changes(a: Side, b: Side) -> tuple[list[str], list[str]]:
     return [change for change in changes if change not in files], files
 
 
-def _other_model(onnx: Side, built: Side, sha256: str) -> list[str]:
-    source = built.receipt.key.facts.get("source onnx", sha256) if onnx.is_onnx and built.receipt else sha256
-    return [f"{built.label} was built from another model than {onnx.label}"] * (source != sha256)
+def _other_model(a: Side, b: Side, session: Session) -> list[str]:
+    """Beside an ONNX file, whether the other side has another model. External weights count."""
+    old, new = (side.model_hashes(session) for side in (a, b)) if a.is_onnx or b.is_onnx else ({}, {})
+    if not (old and new) or old == new:
+        return []
+    what = "the model" if old.get("") != new.get("") else "the model's external weights"
+    built = next((side for side in (a, b) if not side.is_onnx), None)
+    return [f"{what} changed since {built.label} was built" if built else f"{what} changed"]
 
 
 def _not_given(runs: list[Run]) -> list[str]:
@@ -142,9 +150,6 @@ def _verdict(runs: list[Run], outputs: Json | None, interface: list[Json], uncom
 def _describe(run: Run, session: Session) -> Json:
     source = "ran" if run.observed else "stored calls" if run.stored_inputs else "receipt"
     checks = run.side.receipt.checks if run.side.receipt else ()
-    # A plan that no GPU has run was measured as a quantized graph.
-    metrics = [check for check in checks if check.name in (ACCURACY, INT8_QUANTIZATION)]
-    metrics.sort(key=lambda check: (check.status == "not run", check.name != ACCURACY))
     return {
         "artifact": run.side.label,
         "sha256": session.sha256(run.side.path),
@@ -157,7 +162,6 @@ def _describe(run: Run, session: Session) -> Json:
         "checks": {check.name: check.status for check in checks},
         "device": run.runner.device if run.runner and run.observed else None,
         "oracle": (run.observed and run.observed.oracle) or None,
-        "metric": {"status": metrics[0].status, "note": metrics[0].note} if metrics else None,
     }
 
 
@@ -203,7 +207,8 @@ def _figures(run: Run) -> dict[str, float]:
     stored = budget.figures_in(run.side.receipt) if run.side.receipt else {}
     stored = {**(run.observed.counts if run.observed else {}), **stored}
     figures = {name: stored[name] for name in budget.COUNTS if name in stored}
-    figures["size"] = chunks.joined_size(run.side.path)
+    if not run.side.is_onnx:
+        figures["size"] = chunks.joined_size(run.side.path)
     if seen := run.observed:
         latency = statistics.median(seen.turns_ms) if seen.turns_ms else None
         measured = {"memory": seen.memory, "load": seen.load_ms, "latency": latency}

@@ -25,6 +25,7 @@ from modelkiln.base.quantities import checked_tolerance
 from modelkiln.core.job import Job, Json, Runtime
 from modelkiln.core.session import Session
 from modelkiln.onnx.interface import Interface
+from modelkiln.onnx.preflight import scan
 
 MOST_STEPS = 10_000
 
@@ -81,17 +82,22 @@ def run_pair(a: Side, b: Side, settings: Settings, folder: Path, session: Sessio
     runs, has_oracle = [Run(a), Run(b)], a.is_onnx or b.is_onnx
     # An oracle runs the graph as it is written, and so is no peer for speed.
     settings = replace(settings, seconds=0) if has_oracle else settings
-    for index, (run, other) in enumerate(zip(runs, reversed(runs), strict=True)):
+    for index, run in enumerate(runs):
         try:
-            if run.side.is_onnx:
-                run.observed = _ask_oracle(run.side, other, index, settings, folder, session)
-                run.stored_inputs = [diff_jobs.inputs_path(folder, index, step) for step in range(run.observed.steps)]
-            else:
-                run.runner = find_runner(run.side, other.side, settings.target, folder / f"plan-{index}", session)
+            if not run.side.is_onnx:
+                other = runs[1 - index].side
+                run.runner = find_runner(run.side, other, settings.target, folder / f"plan-{index}", session)
         except KilnError as error:
             run.not_run = error.problem
-        if run.observed and run.observed.bad_sample:
+    for index, run in ((index, run) for index, run in enumerate(runs) if run.side.is_onnx):
+        try:
+            run.observed = _ask_oracle(run.side, runs[1 - index], index, settings, folder, session)
+        except KilnError as error:
+            run.not_run = str(error).rstrip(".")
+            continue
+        if run.observed.bad_sample:
             raise KilnError(run.observed.bad_sample, subject=run.side.label)
+        run.stored_inputs = [diff_jobs.inputs_path(folder, index, step) for step in range(run.observed.steps)]
     # Stored calls hold an oracle's outputs, so beside an ONNX file they would say nothing about the artifact.
     for index, run in enumerate(runs if not has_oracle else ()):
         if not run.runner and run.side.receipt and STORED_CALLS in run.side.receipt.companions:
@@ -123,6 +129,10 @@ def _ask_oracle(side: Side, other: Run, index: int, settings: Settings, folder: 
     elif isinstance(recipe, PlanRecipe):
         point = usual_point(details)
         spec, values = replace(spec, shapes=point.shapes, interface=Interface(recipe.outputs)), point.values
+    elif other.runner:  # A script's pickle, or one with no receipt, knows its shapes only once it is loaded.
+        declared = {port.name for port in scan(side.path).graph.inputs}
+        found = session.run(Job(other.runner.runtime, diff_jobs.FindShapes(other.side.path, details.get("captures"))))
+        spec = replace(spec, shapes={name: shape for name, shape in found.items() if name in declared})
     spec = replace(spec, sample=tuple(other.stored_inputs or settings.samples))
     task = diff_jobs.ObserveOnnx(spec, shapes, values, folder, index, settings.steps)
     return session.run(

@@ -21,6 +21,7 @@ from modelkiln.core.freshness import require_intact
 from modelkiln.core.job import Runtime, Task
 from modelkiln.core.receipt import Receipt, read_receipt, receipt_path
 from modelkiln.core.recipe import Recipe
+from modelkiln.core.requirements import ACCURACY, INT8_QUANTIZATION
 from modelkiln.core.session import Session
 from modelkiln.onnx.preflight import scan
 from modelkiln.pickles.built_by import changes_in_tree
@@ -88,6 +89,21 @@ class Side:
         except KilnError:  # No pickle. A check under the file's own name says that it may hold a packed capture.
             return not any(self.path.name == check.name for check in self.receipt.checks) if self.receipt else False
 
+    def model_hashes(self, session: Session) -> dict[str, str]:
+        """The SHA-256 of an ONNX file under "", and of each file of its weights. For an artifact, its source's."""
+        if self.is_onnx:
+            files = {"": self.path, **{name: self.path.parent / name for name in scan(self.path).external_files}}
+            return {name: session.sha256(path) for name, path in files.items()}
+        sources = self.receipt.key.tagged("source") if self.receipt else {}
+        roles = ((*role.partition(" ")[::2], sha256) for role, sha256 in sources.items())
+        return {name: sha256 for kind, name, sha256 in roles if kind in ("onnx", "external", "data")}
+
+    def metric(self) -> dict[str, str] | None:
+        """What its build found of its accuracy. A plan that no GPU has run was measured as a quantized graph."""
+        checks = [c for c in self.receipt.checks if c.name in (ACCURACY, INT8_QUANTIZATION)] if self.receipt else []
+        checks.sort(key=lambda check: (check.status == "not run", check.name != ACCURACY))
+        return {"status": checks[0].status, "note": checks[0].note} if checks else None
+
     def stored_ports(self) -> dict[str, str]:
         """The inputs and outputs that the receipt lists."""
         ports = {}
@@ -148,7 +164,9 @@ def find_runner(side: Side, other: Side, usual: Target, folder: Path, session: S
         runtime, task_for = plan_runner(recipe, folder, session)
         return Runner(runtime, "CUDA", None, True, task_for)
     if not side.is_pickle:
-        raise KilnError(f"a {side.receipt and side.receipt.kind} is neither a pickle nor a plan")
+        raise KilnError(
+            f"a {side.receipt and side.receipt.kind} is neither a pickle nor a plan", "Give the model's pickle."
+        )
     target = side.target or (as_its_tool_built(usual) if side.receipt is None else other.target or usual)
     target = replace(target, python=usual.python or target.python, cache_dir=None)
     if target.is_stand_in:

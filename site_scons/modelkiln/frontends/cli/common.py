@@ -33,6 +33,11 @@ def artifact_path(text: str) -> Path:
     return absolute(text.removesuffix(SUFFIX).removesuffix(".chunkmanifest"))
 
 
+def artifact_or_model(text: str, args: argparse.Namespace) -> Path:
+    """As `artifact_path`. An hf:// address is fetched."""
+    return artifact_path(str(resolve_input(text, args.session)))
+
+
 def add_target_arguments(parser: argparse.ArgumentParser, is_for_any_device: bool = True) -> None:
     group = parser.add_argument_group("target", "Each defaults to its MODELKILN_ variable.")
     group.add_argument("--compiler-tree", metavar="DIR", help="the folder that holds tinygrad/")

@@ -31,7 +31,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "paths",
         nargs="+",
-        type=common.artifact_path,
         metavar="PATH",
         help="two artifacts, ONNX models, folders or releases",
     )
@@ -64,6 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    args.paths = [common.artifact_or_model(text, args) for text in args.paths]
     given = {"MODELKILN_TARGET": args.target, "MODELKILN_PYTHON": args.python}
     target = choose_target(lambda name: given.get(name) or args.session.variables.get(name), absolute)
     settings = Settings(target, samples_at(args.sample), args.steps, args.seconds, args.rtol, args.atol)

@@ -13,9 +13,8 @@ from modelkiln.core import printed
 from modelkiln.core.freshness import fault_in_files
 from modelkiln.core.job import Json
 from modelkiln.core.receipt import Check, Receipt, read_receipt, receipt_path
-from modelkiln.frontends.cli.common import artifact_path, show, table
+from modelkiln.frontends.cli.common import artifact_or_model, show, table
 from modelkiln.frontends.cli.inspect_onnx import inspect_onnx
-from modelkiln.hub import resolve_input
 from modelkiln.shipping.release.survey import PLAN_SUFFIXES
 
 SHOWN_NODES = 4
@@ -27,7 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.artifact = artifact_path(str(resolve_input(args.artifact, args.session)))
+    args.artifact = artifact_or_model(args.artifact, args)
+    if args.artifact.is_dir():
+        raise KilnError(
+            "is a folder", "Name a file in it. `modelkiln release status` describes a release.", args.artifact
+        )
     chunks.parts(args.artifact)
     if not receipt_path(args.artifact).exists():
         by_suffix = {".onnx": inspect_onnx, ".tar": _inspect_bundle, **dict.fromkeys(PLAN_SUFFIXES, _refuse_bare_plan)}
@@ -132,6 +135,8 @@ def _inspect_bare(artifact: Path, args: argparse.Namespace) -> int:
     """Describe a pickle that has no receipt."""
     from modelkiln.pickles.scan import scan_file
 
+    if artifact.suffix.lower() in (".gz", ".tgz", ".zip", ".npz", ".npy"):
+        raise KilnError("is no artifact, bundle or ONNX model", "A bundle is a plain .tar file.", artifact)
     scan = scan_file(artifact)
     found = {"container": scan.layout.container, "devices": sorted(scan.devices), "keys": [*map(str, scan.keys or ())]}
     if args.json:

@@ -75,7 +75,8 @@ class _Parser(argparse.ArgumentParser):
             flag = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
             close = difflib.get_close_matches(flag or "", self._option_string_actions, 1, 0.75)
             guess = f" (did you mean {close[0]}?)" if close else ""
-            self.error(f"there is no flag {flag}{guess}" if flag else f"too many arguments: {' '.join(unknown)}")
+            surplus = f"{unknown[0]} is one argument too many, or a flag parts it from the others"
+            self.error(f"there is no flag {flag}{guess}" if flag else surplus)
         return parsed, unknown
 
 
@@ -142,6 +143,8 @@ def main(argv: Sequence[str] | None = None, session: Session | None = None) -> i
         return stop.code if isinstance(stop.code, int) else 1
     except KilnError as error:
         print(error, file=sys.stderr)
+    except ModuleNotFoundError as error:  # as on a device that has only numpy and tinygrad
+        print(f"modelkiln: this command needs {error.name}. Install it for {sys.executable}.", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

@@ -69,7 +69,10 @@ class Bundle:
     def root(self) -> Path:
         """The folder at which names start."""
         folders = [path if path.is_dir() else path.parent for path in self.files]
-        return self.top or Path(os.path.commonpath([*folders, *(path.parent for path in self.artifacts)]))
+        deepest = Path(os.path.commonpath([*folders, *(path.parent for path in self.artifacts)]))
+        # A lone Triton model keeps its folder, which is its name, unless that folder itself was given.
+        is_model = deepest / triton.CONFIG in self.files and deepest not in self.files
+        return self.top or (deepest.parent if is_model else deepest)
 
     def names(self) -> dict[str, Path]:
         """The artifacts by their path below the root."""

@@ -100,14 +100,20 @@ class WebCatalog:
         resumed = f", from {format_size(start)} on" if start else ""
         self._session.report(f"{url}: downloading {format_size(listing.size)}{resumed}")
         try:
-            with open(part, "ab", buffering=0) as file:
-                if not Exchange(self._settings).get(quote(listing.file), listing.size, file.write, start):
-                    raise KilnError("is not on the server", _OUT_OF_DATE, url)
+            while start < listing.size:  # With no Content-Length, a broken body looks like a whole one.
+                with open(part, "ab", buffering=0) as file:
+                    if not Exchange(self._settings).get(quote(listing.file), listing.size, file.write, start):
+                        raise Unavailable("it answers HTTP 404")
+                if start == (start := part.stat().st_size):
+                    raise Unavailable("the server sends no more of it")
         except WrongContent:
-            pass  # it is too long, and the hash will say so
+            pass  # It has another length, and the hash will say so.
         except Unavailable as error:
-            cause = f"the download stopped at {format_size(part.stat().st_size)}: {error}"
-            raise KilnError(cause, "Run the command again, and it goes on from there.", url) from None
+            if not (done := part.stat().st_size):
+                part.unlink()
+                raise KilnError(f"cannot be fetched: {error}", "Check the server and the network.", url) from None
+            cause = f"the download stopped at {format_size(done)}: {error}"
+            raise KilnError(cause, "When the command is run again, it goes on from there.", url) from None
 
     def _url_of(self, listing: Listing) -> str:
         return f"{self._settings.url}/{quote(listing.file)}"

@@ -44,6 +44,8 @@ class Expectations:
     gpus: Sequence[str] = ()
     # For an install: the CPU, in place of this machine's.
     cpu: str | None = None
+    # For an install: the interpreter whose tinygrad and TensorRT count, in place of this one.
+    python: Path | str | None = None
 
     def tree_for(self, target: str) -> Path | None:
         return self.compiler_trees.get(target) or self.compiler_trees.get(ANY_TARGET) or self.fallback_tree

@@ -5,10 +5,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from modelkiln.backends.tensorrt.recipes.host import Host
-from modelkiln.backends.tensorrt.runtime.deployed import version_numbers
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
 from modelkiln.core.session import Session
@@ -31,34 +28,36 @@ class Wanted:
     version: str = ""
     # Compiler ids or TensorRT versions, in place of this machine's.
     compilers: Sequence[str] = ()
-    # The interpreter whose tinygrad and TensorRT count.
-    python: Path | str | None = None
 
 
 def choose(index: Index, wanted: Wanted, expected: Expectations, session: Session) -> tuple[Listing, list[str]]:
-    """The best bundle that fits, and for each later version that does not, a line that says why."""
+    """The best bundle that fits, and lines that say why each later version was passed over."""
     listings = sorted(_named(index, wanted), key=lambda each: version_order(each.version), reverse=True)
     judge = _Judge(index, wanted, expected, session)
     reasons = {each: next(judge.reasons(each), "") for each in listings}
     if not (fitting := [each for each in listings if not reasons[each]]):
         lines = _listed([f"{each}: {reason}" for each, reason in reasons.items()])
-        raise KilnError(
-            f'no bundle of "{wanted.name}" fits this machine. Build one for it, or name another one:{lines}'
-        )
+        fix = "Build one for it. To install for another machine, give --target, --gpu, --cpu or --compiler-tree."
+        raise KilnError(f'no bundle of "{wanted.name}" fits this machine', fix + lines)
     best = max(fitting, key=_rank)
     if len(ties := [each for each in fitting if _rank(each) == _rank(best)]) > 1:
         lines = _listed([*map(str, ties)])
-        raise KilnError(f"several bundles may fit. Choose with --target, --gpu, --cpu or --compiler-id:{lines}")
+        raise KilnError(
+            f"several bundles may fit. Choose with --target, --gpu, --cpu, --compiler-id or --version.{lines}"
+        )
     later = [each for each in listings if version_order(each.version) > version_order(best.version)]
-    return best, [
-        f"passed over {each}: {reasons[each] or 'one for the GPU comes first'}" for each in later[:_MOST_SHOWN]
-    ]
+    remarks = [f"passed over {each}: {reasons[each] or 'one for the GPU comes first'}" for each in later[:_MOST_SHOWN]]
+    for needs in best.needs if not wanted.compilers else ():
+        if needs.target == "tensorrt" and machine.tensorrt_fault(needs, expected.python, session) is None:
+            remarks.append(f"{needs.compiler} is not compared with this machine's, as no TensorRT loads in Python")
+    return best, remarks
 
 
 def version_order(version: str) -> list[tuple[int, int | str]]:
-    """A key by which 1.9 < 1.10-rc1 < 1.10 < 1.10.1. A bundle with no version is the oldest."""
-    parts = re.findall(r"[0-9]+|[^\W0-9_]+", re.sub(r"^v(?=\d)", "", version.casefold()))
-    return [*((2, int(part)) if part.isdigit() else (0, part) for part in parts), (1, 0)] if version else []
+    """A key by which 1.9 < 1.10-rc1 < 1.10 < 1.10+fix < 1.10.1. A bundle with no version is the oldest."""
+    parts = re.findall(r"[0-9]+|\+|[^\W0-9_]+", re.sub(r"^v(?=\d)", "", version.casefold()))
+    ranked = [(3, int(part)) if part.isdecimal() else (2 if part in ("+", "post") else 0, part) for part in parts]
+    return [*ranked, (1, 0)] if version else []
 
 
 def _named(index: Index, wanted: Wanted) -> list[Listing]:
@@ -106,23 +105,10 @@ class _Judge:
             is_named = {needs.compiler, needs.compiler.rpartition(" ")[2].removesuffix(OR_LATER)} & set(named)
             return "" if is_named else f"its compiler is not {' or '.join(named)}"
         if needs.target == "tensorrt":
-            return self._tensorrt_fault(needs)
-        tree = self._expected.tree_for(needs.target)
-        try:
-            tree = find_tree(tree, find_interpreter(self._wanted.python, self._session), self._session).folder
-        except KilnError as error:
-            raise KilnError(error.problem, "Name the tree that will load it: --compiler-tree DIR") from None
+            return machine.tensorrt_fault(needs, self._expected.python, self._session) or ""
+        python = find_interpreter(self._expected.python, self._session)
+        tree = find_tree(self._expected.tree_for(needs.target), python, self._session).folder
         if not (files := self._index.compilers.get(needs.compiler)):
             return "the index does not describe its tinygrad"
         change = next(changes(files, tree), None)
         return f"the tinygrad in {display_path(tree)} is another ({change})" if change else ""
-
-    def _tensorrt_fault(self, needs: Needs) -> str:
-        package, _, version = needs.compiler.partition(" ")
-        try:
-            found = Host(self._wanted.python, (), None, self._session).tensorrt(package, loads_only=True)
-        except KilnError:
-            return ""  # A C++ program or Triton has its TensorRT where Python cannot ask.
-        here, built = version_numbers(found.version), version_numbers(version)
-        fits = here >= built if version.endswith(OR_LATER) else here == built
-        return "" if fits else f"this machine has {found.package} {found.version}"

@@ -49,7 +49,8 @@ def read_bundle(bundle: Path, trusted_keys: Path | None = None, was_installed: b
     receipts = {
         n: Receipt.from_bytes(found.get(n + SUFFIX, b""), f"{display_path(bundle)}/{n}") for n in release.artifacts
     }
-    return Contents(release, sha256_bytes(found[manifest.NAME]), _signer(found.get(manifest.SIGNATURE_NAME)), receipts)
+    signer = _signer(found.get(manifest.SIGNATURE_NAME), display_path(bundle))
+    return Contents(release, sha256_bytes(found[manifest.NAME]), signer, receipts)
 
 
 def read_folder(folder: Path, trusted_keys: Path | None = None) -> Contents:
@@ -64,7 +65,7 @@ def read_folder(folder: Path, trusted_keys: Path | None = None) -> Contents:
     for name in release.artifacts:
         with contextlib.suppress(KilnError):  # `faults_in` reports it
             receipts[name] = read_receipt(folder / name)
-    return Contents(release, sha256_bytes(data), _signer(signature), receipts)
+    return Contents(release, sha256_bytes(data), _signer(signature, display_path(folder)), receipts)
 
 
 def faults_in(folder: Path, contents: Contents) -> list[str]:
@@ -80,5 +81,5 @@ def faults_in(folder: Path, contents: Contents) -> list[str]:
     return faults
 
 
-def _signer(signature: bytes | None) -> str:
-    return str(parse_object(signature, manifest.SIGNATURE_NAME).get("key", ""))[:60] if signature else ""
+def _signer(signature: bytes | None, name: str) -> str:
+    return str(parse_object(signature, f"{name} (signature)").get("key", ""))[:60] if signature else ""

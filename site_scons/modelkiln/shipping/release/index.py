@@ -11,10 +11,10 @@ from modelkiln.base.documents import LARGEST_DOCUMENT, canonical, parse_object, 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import SHA256, replacing
 from modelkiln.base.paths import display_path, is_inside
-from modelkiln.base.quantities import counted
+from modelkiln.base.quantities import counted, is_on
 from modelkiln.core.job import Json
 from modelkiln.core.memo import Watch
-from modelkiln.core.overwriting import refuse_to_destroy
+from modelkiln.core.overwriting import FORCE_VARIABLE, refuse_to_destroy
 from modelkiln.core.pipeline import naming
 from modelkiln.core.session import Session
 from modelkiln.pickles.built_by import FilesRead, files_read
@@ -67,9 +67,11 @@ class Index:
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str, trusted_keys: Path | None) -> "Index":
-        body = parse_object(data, name)
+        body = parse_object(data, name) if data.lstrip(b"\xef\xbb\xbf \r\n")[:1] != b"<" else {}  # such as a login page
         if not body.keys() >= {"version", "bundles", "compilers"}:
-            raise KilnError("is no index of releases", "Write one with `modelkiln release index`.", name)
+            raise KilnError(
+                "is no index of releases", "Check the address, or write one with `modelkiln release index`.", name
+            )
         signature = body.pop("signature", None)
         if trusted_keys:
             signing.verify(canonical(body), signature, signing.load_trusted_keys(trusted_keys), PURPOSE, name)
@@ -119,7 +121,7 @@ def bundles_in(folder: Path) -> list[Path]:
 def index_bytes(output: Path, bundles: Sequence[Path], signing_key: Path | None, session: Session) -> bytes:
     """What `write_index` would write. A bundle is read again only after it has changed."""
     if not bundles:
-        raise KilnError("has no bundle to list", "Build some with `modelkiln release build`.", output)
+        raise KilnError("has no bundle to list", "Name the .tar files of `ReleaseBundle` or `release build`.", output)
     listings, compilers = dict[object, Listing](), dict[str, FilesRead]()
     for bundle in sorted(set(bundles)):
         if not bundle.is_relative_to(output.parent):
@@ -134,7 +136,7 @@ def index_bytes(output: Path, bundles: Sequence[Path], signing_key: Path | None,
                 raise KilnError("has a path or a name that no index can hold", "Rename it.") from None
             twin = listings.setdefault((listing.name.casefold(), listing.version, listing.needs), listing)
             if twin is not listing:
-                raise KilnError(f"and {twin.file} are both {listing}", "Give one another version, or remove it.")
+                raise KilnError(f"is {listing}, and so is {twin.file}", "Give one another version, or remove it.")
         compilers = found["compilers"] | compilers
     data = Index([*listings.values()], compilers).to_bytes(signing_key)
     if len(data) > LARGEST_DOCUMENT:
@@ -149,12 +151,22 @@ def write_index(output: Path, bundles: Sequence[Path], signing_key: Path | None,
         return bool(Index.from_bytes(read_small(output), "", None))
 
     refuse_to_destroy(output, is_an_index, session, inputs=(signing_key, *bundles))
+    if not (signing_key or is_on(session.variables, FORCE_VARIABLE)) and _is_signed(output):
+        fix = "Give the key with --sign (signing_key=), or --force to drop the signature."
+        raise KilnError("is signed, and devices would refuse an unsigned index in its place", fix, output)
     data = index_bytes(output, bundles, signing_key, session)
     with naming(output), replacing(output) as file:
         file.write(data)
     name, signed = display_path(output), "signed" if signing_key else "not signed"
     written = Index.from_bytes(data, name, None)
+    own = signing.own_key_as_trusted(signing_key) if signing_key else {}
+    if own and (others := {_describe(bundle, session)["signer"] for bundle in bundles} - own.keys()):
+        signed += f"; devices must also trust {', '.join(sorted(others))}, which signed bundles in it"
     return written, f"{name}: {counted(len(written.bundles), 'bundle')}, {signed}"
+
+
+def _is_signed(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0 and bool(parse_object(read_small(path), "").get("signature"))
 
 
 def _describe(bundle: Path, session: Session) -> Json:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelkiln.base.errors import CheckFailed, KilnError
 from modelkiln.base.paths import display_path
-from modelkiln.core import requirements
+from modelkiln.core import failures, requirements
 from modelkiln.core.pipeline import naming
 from modelkiln.core.receipt import WAIVED, Check, Receipt, read_receipt
 from modelkiln.core.session import Session
@@ -17,6 +17,7 @@ from modelkiln.shipping.release import machine, manifest, required_files, triton
 from modelkiln.shipping.release.additions import added_files
 from modelkiln.shipping.release.check import Expectations, check_release
 from modelkiln.shipping.release.contents import Contents, faults_in, read_folder
+from modelkiln.shipping.release.needs import MIXED_GPUS_FIX, mix_of_gpus
 from modelkiln.shipping.release.neighbours import Neighbours
 from modelkiln.shipping.release.unpacking import unpack
 from modelkiln.shipping.staging import staged
@@ -46,15 +47,22 @@ def install(
         contents = read_folder(new)
         with _refusing(bundle, new):
             _raise_first(_misfits(contents, expected))
+            # A C++ program or Triton has a TensorRT of its own, so Python's counts only on request.
+            _raise_first(_tensorrt_faults(contents, expected, session) if verify or expected.python else iter(()))
             _raise_first(_faults(new, folder, contents, expected, others.replaced))
+            failed = _failed_here(folder, contents, session)
+            for name in failed if not verify else ():
+                fix = "Install another release, or give --verify to check this one again."
+                raise KilnError("has failed a check on this machine", fix, name)
         others.give_way_to(contents.release, folder, session)
-        waiting = [name for name, receipt in contents.receipts.items() if verify and _waiting(receipt)]
+        waiting = [name for name, each in contents.receipts.items() if verify and (_waiting(each) or name in failed)]
         if waiting and folder.is_dir():
             others.carry_over(folder, new)  # a check may need an ONNX file that lies beside the release
         with _refusing(bundle, new):
             for name in waiting:
                 assert verify is not None
-                _finish_checks(new / name, contents.receipts[name], verify)
+                _finish_checks(new / name, contents.receipts[name], verify, name in failed)
+                failures.mark(session, contents.receipts[name], failed=False)
             contents = read_folder(new)
             _raise_first(_unmet(contents, expected))
         return Installed(contents, len(waiting), _keep_previous(folder, new, contents))
@@ -73,7 +81,10 @@ def roll_back(folder: Path, expected: Expectations, session: Session) -> Content
         raise KilnError("is no folder", "Name the one in which the release is installed.", folder)
     with naming(folder), staged(folder, session, survey, keep=others.carry_over) as new:
         new.mkdir()
-        unpack(previous, new, expected.trusted_keys, was_installed=True)
+        try:
+            unpack(previous, new, expected.trusted_keys, was_installed=True)
+        except KilnError as error:
+            raise KilnError(error.problem, "Install the release that you want.") from None
         contents = read_folder(new)
         with _refusing(previous, new):
             _raise_first(_faults(new, folder, contents, expected, others.replaced))
@@ -94,6 +105,23 @@ def already_installed(folder: Path, id: str, expected: Expectations, must_verify
 def _misfits(contents: Contents, expected: Expectations) -> Iterator[KilnError]:
     for name, needs in contents.needs.items():
         yield from machine.misfits(name, needs, expected)
+    if not expected.gpus and (mix := mix_of_gpus(contents.needs)):
+        yield KilnError(f"it mixes GPUs: {mix}", MIXED_GPUS_FIX)
+
+
+def _tensorrt_faults(contents: Contents, expected: Expectations, session: Session) -> Iterator[KilnError]:
+    for name, needs in contents.needs.items():
+        if needs.target == "tensorrt" and (fault := machine.tensorrt_fault(needs, expected.python, session)):
+            yield KilnError(f"is for {needs.compiler}, and {fault}", "Build it with that version.", name)
+
+
+def _failed_here(folder: Path, coming: Contents, session: Session) -> list[str]:
+    """The artifacts whose bytes have failed a check here. A new copy's receipt does not know that."""
+    failed = set()
+    with contextlib.suppress(KilnError):
+        receipts = read_folder(folder).receipts.values()
+        failed = {each.artifact for each in receipts if any(check.status == "failed" for check in each.checks)}
+    return [n for n, each in coming.receipts.items() if each.artifact in failed or failures.has_failed(session, each)]
 
 
 def _faults(
@@ -135,7 +163,7 @@ def _waiting(receipt: Receipt) -> list[str]:
     return [name for name in left if name != requirements.BOUNDED_WAIT]
 
 
-def _finish_checks(artifact: Path, receipt: Receipt, verify: Verify) -> None:
+def _finish_checks(artifact: Path, receipt: Receipt, verify: Verify, has_failed: bool) -> None:
     try:
         checks = verify(artifact)
     except CheckFailed as error:
@@ -143,9 +171,10 @@ def _finish_checks(artifact: Path, receipt: Receipt, verify: Verify) -> None:
     for check in checks:
         if check.status == "failed":
             raise KilnError(f'failed its check "{check.name}" ({check.note})', "Build it again.", artifact)
-    notes = {check.name: check.note for check in checks}
-    for name in (name for name in _waiting(receipt) if name not in {c.name for c in checks if c.status == "passed"}):
-        why = notes.get(name) or next(iter(notes.values()), "it has none for this machine")
+    passed = {check.name for check in checks if check.status == "passed"}
+    needed = [*_waiting(receipt), *(check.name for check in checks if has_failed)]
+    for name in (name for name in needed if name not in passed):
+        why = next((check.note for check in checks if check.name not in passed), "it has none for this machine")
         fix = "Install it where that check can run, or leave out --verify."
         raise KilnError(f'its check "{name}" cannot run here ({why})', fix, artifact)
 

@@ -1,14 +1,20 @@
 """Whether a release's artifacts suit the machine that it is installed for."""
 
+import contextlib
 import functools
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
+from modelkiln.backends.tensorrt.recipes.host import Host
 from modelkiln.backends.tensorrt.runtime.cuda import present_gpu
+from modelkiln.backends.tensorrt.runtime.deployed import version_numbers
+from modelkiln.backends.tensorrt.runtime.packages import LEAN
 from modelkiln.base.errors import KilnError
+from modelkiln.core.session import Session
 from modelkiln.shipping.release.check import Expectations
-from modelkiln.shipping.release.needs import Needs
+from modelkiln.shipping.release.needs import OR_LATER, Needs
 from modelkiln.toolchain.cpu import X86_LEVELS, can_run, choose_cpu, lacks_extensions, this_machine
 from modelkiln.toolchain.gpus import ADRENO
 
@@ -33,6 +39,18 @@ def misfits(name: str, needs: Needs, expected: Expectations) -> Iterator[KilnErr
         where = f"the CPU {cpu}" if cpu else f"this {this_machine()} machine"
         fix = f"Build it for that CPU. To install it for another machine, give --cpu {architecture}."
         yield KilnError(f"holds {architecture} code ({level}), which {where} cannot run", fix, name)
+
+
+def tensorrt_fault(needs: Needs, python: Path | str | None, session: Session) -> str | None:
+    """Why a Python's TensorRT cannot load a plan, or "" if it can. None if no TensorRT loads there."""
+    host, (package, _, version) = Host(python, (), None, session), needs.compiler.partition(" ")
+    for wanted in (package, None):
+        with contextlib.suppress(KilnError):
+            found = host.tensorrt(wanted, loads_only=True)
+            here, built = version_numbers(found.version), version_numbers(version)
+            fits = here >= built if version.endswith(OR_LATER) else here == built and found.package != LEAN
+            return "" if fits and wanted else f"this machine has {found.package} {found.version}"
+    return None
 
 
 def has_device(device: str) -> bool | None:

@@ -12,7 +12,7 @@ from modelkiln.base.files import sha256_bytes
 from modelkiln.core.receipt import Receipt
 from modelkiln.pickles.built_by import FilesRead, files_read
 from modelkiln.shipping.release import provenance
-from modelkiln.toolchain.cpu import NEEDED_CPU
+from modelkiln.toolchain.cpu import NATIVE_LEVEL, NEEDED_CPU
 
 # After a compute capability or a TensorRT version, this means "or later".
 OR_LATER = "+"
@@ -57,13 +57,17 @@ class Needs:
         if gpus and not any(map(self.runs_on, gpus)):
             cause = f"is for compute capability {' or '.join(self.gpus)}, not for {' or '.join(gpus)}"
             other = self.gpus[0].removesuffix(OR_LATER)
-            yield KilnError(cause, f"Build it for that GPU, or if another is meant, give --gpu {other}.", name)
+            yield KilnError(
+                cause, f"Build it for that GPU. If it is meant for another machine, give --gpu {other}.", name
+            )
 
 
 def needs_of(receipt: Receipt) -> Needs:
     target = provenance.MESA_TARGET if provenance.built_by_mesa(receipt) else provenance.target_of(receipt)
     architecture, level = (provenance.cpu_in(receipt) or ",").split(",")[:2]
-    cpu = architecture and f"{architecture},{receipt.details.get(NEEDED_CPU, level)}"
+    cpu = (
+        architecture and f"{architecture},{receipt.details.get(NEEDED_CPU) or receipt.details.get(NATIVE_LEVEL, level)}"
+    )
     compiler = compiler_id(files_read(receipt)) if receipt.backend == "tinygrad" else ""
     gpus = re.findall(r" sm_(\d{1,2})(\d)$", receipt.key.facts.get("hardware GPU", ""))
     capabilities = [".".join(digits) for digits in gpus]
@@ -95,7 +99,7 @@ def compiler_id(files: FilesRead) -> str:
 
 def checked_gpu(text: object) -> str:
     """A compute capability as "8.9", from that or "89" or "sm_89"."""
-    if not (found := re.fullmatch(r"(?:sm_?)?([1-9]\d?)\.?(\d)", str(text).strip().lower())):
+    if not (found := re.fullmatch(r"(?:sm_?)?([3-9]|[1-9]\d)\.?(\d)", str(text).strip().lower())):
         raise KilnError(f'there is no GPU "{text!s:.40}"', "Give its compute capability, such as 8.9.")
     return f"{found[1]}.{found[2]}"
 

@@ -37,8 +37,8 @@ class Neighbours:
         if installed:
             self._installed = installed
             self.replaced |= {*installed.files, *(f"{name}/" for name in installed.folders)}
-        if Path.cwd().is_relative_to(folder) and set(os.listdir(folder)) - {n.split("/")[0] for n in self.replaced}:
-            raise KilnError("holds the working directory, and is swapped whole", "Install from outside it.", folder)
+        if Path.cwd().is_relative_to(folder):
+            raise KilnError("holds the working directory, and is swapped whole", "Run the command outside it.", folder)
 
     def give_way_to(self, release: manifest.Manifest, folder: Path, session: Session) -> None:
         """Decide what the new release replaces, and refuse if any of that is the user's.

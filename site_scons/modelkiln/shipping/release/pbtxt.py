@@ -14,12 +14,15 @@ _CLOSING = {"{": "}", "<": ">"}
 
 def parse(text: str) -> Message:
     """Raises ValueError for text that is no message."""
-    tokens = deque(token for token in _TOKEN.findall(text) if not token.startswith("#"))
-    tokens.append("")
+    found = [match for match in _TOKEN.finditer(text) if not match[0].startswith("#")]
+    tokens = deque([*(match[0] for match in found), ""])
     try:
         return _message(tokens, "")
     except (IndexError, RecursionError):
         raise ValueError("a bracket is not closed") from None
+    except ValueError as error:
+        line = text.count("\n", 0, found[min(len(found) - len(tokens), len(found) - 1)].start()) + 1
+        raise ValueError(f"at line {line}, {error}") from None
 
 
 def _message(tokens: deque[str], end: str) -> Message:

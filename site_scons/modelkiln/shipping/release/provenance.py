@@ -80,7 +80,9 @@ def opencl_faults(name: str, built: str, device: str, targets: Collection[str]) 
 def cpu_in(receipt: Receipt) -> str:
     """The CPU that an artifact's code is for, such as "arm64,cortex-a75". Empty if the receipt does not say."""
     cpu = str(receipt.details.get("cross_cpu") or receipt.key.facts.get("setting DEV", "").split(":", 2)[-1])
-    return cpu if "," in cpu else ""
+    # Trees before April 2026 take no CPU in DEV, and compile for the machine that they run on.
+    architecture, is_native, _ = receipt.key.facts.get("hardware CPU", "").partition(" native ")
+    return cpu if "," in cpu else f"{architecture},native" if is_native else ""
 
 
 def architecture_in(receipt: Receipt) -> str:

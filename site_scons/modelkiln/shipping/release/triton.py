@@ -30,7 +30,7 @@ def config_faults(plan: Path, receipt: Receipt) -> Iterator[KilnError]:
         return
     try:
         config = parse(read_text(path))
-        causes = list(_disagreements(config, receipt.details)) if _serves(config, plan) else []
+        causes = list(_causes(config, plan, receipt.details))
     except ValueError as error:
         yield KilnError(f"cannot be read: {error}", "Correct it.", path)
     except (LookupError, TypeError, AttributeError):
@@ -41,16 +41,23 @@ def config_faults(plan: Path, receipt: Receipt) -> Iterator[KilnError]:
             yield KilnError(f"disagrees with {plan.parent.name}/{plan.name}: {cause}", fix, path)
 
 
-def _serves(config: Message, plan: Path) -> bool:
-    """Whether Triton would load this file."""
+def _causes(config: Message, plan: Path, details: Json) -> Iterator[str]:
+    kinds = {*config["platform"], *config["backend"]} - {""}
+    if not kinds <= {"tensorrt_plan", "tensorrt"} or int(plan.parent.name) not in _served_versions(config, plan):
+        return
     names = [*(config["default_model_filename"] or ["model.plan"]), *_at(config, "cc_model_filenames", "value")]
-    is_for_plans = set(config["platform"]) <= {"", "tensorrt_plan"} and set(config["backend"]) <= {"", "tensorrt"}
-    versions = sorted(int(each.name) for each in plan.parent.parent.iterdir() if each.name.isdecimal())
+    if plan.name in names:
+        yield from _disagreements(config, details)
+    elif kinds and not any((plan.parent / name).exists() for name in names):
+        yield f"Triton would load {names[0]}, which is not there (default_model_filename names another)"
+
+
+def _served_versions(config: Message, plan: Path) -> list[int]:
     if specific := _at(config, "version_policy", "specific", "versions"):
-        versions = [*map(_number, specific)]
-    elif not _at(config, "version_policy", "all"):
-        versions = versions[-max(map(_number, _at(config, "version_policy", "latest", "num_versions")), default=1) :]
-    return is_for_plans and plan.name in names and int(plan.parent.name) in versions
+        return [*map(_number, specific)]
+    versions = sorted(int(each.name) for each in plan.parent.parent.iterdir() if each.name.isdecimal())
+    latest = max(map(_number, _at(config, "version_policy", "latest", "num_versions")), default=1)
+    return versions if _at(config, "version_policy", "all") else versions[-latest:]
 
 
 def _disagreements(config: Message, details: Json) -> Iterator[str]:
@@ -74,7 +81,7 @@ def _disagreements(config: Message, details: Json) -> Iterator[str]:
         if port["name"] not in given:
             yield f'it lacks the input "{port["name"]}"'
     if not any(map(_is_ragged, config["input"])):
-        yield from _batch_faults(config, details, batch)
+        yield from _profile_faults(config, details, batch)
 
 
 def _port_faults(side: str, given: Message, port: Json, is_batched: bool, is_plain: bool) -> Iterator[str]:
@@ -87,16 +94,22 @@ def _port_faults(side: str, given: Message, port: Json, is_batched: bool, is_pla
     whole = [-1] * is_batched + dims
     fits = len(whole) == len(shape) and all(-1 in pair or pair[0] == pair[1] for pair in zip(whole, shape, strict=True))
     if is_plain and (dims or given["reshape"]) and not fits:
-        yield f'{side} "{name}" has the dims {dims}{" after the batch" * is_batched}, and in the plan the shape {shape}'
+        needed = f"{shape[1:]}, as dims leave out the batch" if is_batched else shape
+        yield f'{side} "{name}" has the dims {dims}, and the plan needs {needed}'
 
 
-def _batch_faults(config: Message, details: Json, batch: int) -> Iterator[str]:
+def _profile_faults(config: Message, details: Json, batch: int) -> Iterator[str]:
     profiles = details["profiles"] or [{}]
     used = [*map(_number, _at(config, "instance_group", "profile"))] or [0]
     if unknown := [number for number in used if not 0 <= number < len(profiles)]:
         yield f"it names profile {unknown[0]}, and the plan's last is {len(profiles) - 1}"
-    elif batch > (most := max(_largest_batch(details, profiles[number]) for number in used)):
+        return
+    if batch > (most := max(_largest_batch(details, profiles[number]) for number in used)):
         yield f"max_batch_size is {batch}, and the plan takes at most {most}"
+    for port in (port for port in config["input"] if _name(port) not in details["shape_inputs"]):
+        for largest in (profiles[n][_name(port)]["max"] for n in used if _name(port) in profiles[n]):
+            if any(size > limit for size, limit in zip(_dims(port)[::-1], largest[::-1], strict=False)):
+                yield f'input "{_name(port)}" has the dims {_dims(port)}, and the plan takes at most {largest}'
 
 
 def _largest_batch(details: Json, profile: Json) -> int:

@@ -108,7 +108,7 @@ def test_a_release_fills_a_folder_that_holds_other_files(cli):
     cli("release", "install", "old.bin.tar", "models")
     assert "new.bin: would be lost" in cli("release", "install", "new.bin.tar", "models", fails=True).err
     cli("release", "install", "new.bin.tar", "models", "--force")
-    kept = {"net.onnx", "notes", "a", "link"}
+    kept = {".modelkiln-previous.tar", "net.onnx", "notes", "a", "link"}
     assert {p.name for p in Path("models").rglob("*")} == kept | {
         "new.bin",
         "new.bin.receipt.json",

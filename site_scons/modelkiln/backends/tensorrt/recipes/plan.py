@@ -99,6 +99,8 @@ class PlanRecipe(Recipe[PlanResolved]):
         if self.expected and self.settings.precision == "int8":
             fix = "Leave out expected= (--expected), or record it for a model that is already quantized"
             raise KilnError("int8 quantizes with onnxruntime, so it cannot go with expected=", fix)
+        if self.expected == Path(f"{self.output}{RECORDED_SUFFIX}"):
+            raise KilnError("has the name of the plan's own copy, which a build may delete", "Rename it", self.expected)
         if self.expected and (self.sample or self.reference):
             raise KilnError("with expected=, no oracle runs a sample or a reference", "Give them when you record it")
         if self.settings.precision == "int8" and not self.sample:

@@ -24,6 +24,7 @@ from modelkiln.core.recipe import Recipe, Resolved
 from modelkiln.core.samples import WITHHELD
 from modelkiln.core.session import Session
 from modelkiln.core.workspace import Workspace
+from modelkiln.toolchain.cpu import native_level
 
 CONTAINERS = ("plain", "frames", "arena")
 ABIS = ("dict", "jit")
@@ -131,6 +132,7 @@ class TinygradRecipe(Recipe[TinygradResolved]):
 
     def compile(self, resolved: TinygradResolved, work: Workspace) -> Json:
         details = {"target": self.target.name, **self._compile(resolved, work)}
+        details |= native_level(resolved.facts.get("hardware CPU", ""))
         if self.target.bounded_wait is not None:
             task = jobs.Harden(work.artifact, display_path(self.output), self.target.device, self.target.bounded_wait)
             details["bounded_wait"] = bounded_wait.harden_staged(work, resolved.host.runtime, task)

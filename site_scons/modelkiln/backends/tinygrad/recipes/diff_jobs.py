@@ -88,6 +88,14 @@ class Call(_Task[Mapping[str, str]]):
     outputs: Path
 
 
+class FindShapes(_Task[Mapping[str, Sequence[int]]]):
+    """Load a pickle, and give the shapes of its inputs."""
+
+    doing = "loading"
+    artifact: Path
+    captures: Json | None
+
+
 class CallOnnx(_Task[Mapping[str, str]]):
     doing = "running the oracle"
     asked: Call

@@ -67,7 +67,6 @@ def expectations(args: argparse.Namespace) -> Expectations:
         required=required_by(variables),
         required_files=required_files(args),
         gpus=args.gpu,
-        cpu=getattr(args, "cpu", None) or variables.get("MODELKILN_CPU"),
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from modelkiln.app.options import REPEATED
@@ -35,19 +36,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_gate(parser)
     add = parser.add_argument_group("with a catalog").add_argument
     add("--version", default="", help="by default, the latest that fits")
-    add("--compiler-id", **REPEATED, metavar="ID", help="a tinygrad's id or a TensorRT version, for this machine's")
+    add(
+        "--compiler-id",
+        **REPEATED,
+        metavar="ID",
+        help="a tinygrad's id or a TensorRT version, in place of this machine's",
+    )
     add("--unsigned", action="store_true", help="download with no trusted keys, though bundles hold code")
 
 
 def run(args: argparse.Namespace) -> int:
     *names, given_folder = args.rest
-    folder, expected = absolute(given_folder), flags.expectations(args)
+    cpu = args.cpu or args.session.variables.get("MODELKILN_CPU")
+    folder, expected = (
+        absolute(given_folder),
+        replace(flags.expectations(args), cpu=cpu, python=common.python_from(args)),
+    )
     verify = _verifier(args, expected) if args.verify else None
-    is_index = is_url(args.source) or absolute(args.source).is_dir() or args.source.lower().endswith(".json")
-    if len(names) != is_index or (not is_index and (args.version or args.compiler_id)):
-        fix = "Give BUNDLE.tar DIR, or INDEX NAME DIR. --version and --compiler-id go with an index."
-        raise KilnError("these arguments do not go together", fix, "release install")
-    if is_index:
+    if _is_catalog(args, names):
         done, is_new = _from_catalog(args, names[0], folder, expected, verify)
     else:
         done, is_new = install(absolute(args.source), folder, expected, args.session, verify), True
@@ -64,6 +70,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_catalog(args: argparse.Namespace, names: list[str]) -> bool:
+    """Whether the arguments are INDEX NAME DIR, and not BUNDLE.tar DIR."""
+    source, forms = args.source, "Give BUNDLE.tar DIR, or INDEX NAME DIR."
+    if is_url(source) and source.lower().endswith(".tar"):
+        raise KilnError("a bundle is downloaded only through an index", "Give the catalog's URL and the bundle's name.")
+    if not is_url(source) and not absolute(source).exists():
+        raise KilnError("no such file or folder", "Check the path. A URL starts with https://.", absolute(source))
+    is_catalog = is_url(source) or absolute(source).is_dir() or source.lower().endswith(".json")
+    if len(names) != is_catalog:
+        raise KilnError(f"a {'catalog takes a name and' if is_catalog else 'bundle takes only'} a folder", forms)
+    if not is_catalog and (args.version or args.compiler_id):
+        raise KilnError("--version and --compiler-id choose among a catalog's bundles", "Leave them out.")
+    return is_catalog
+
+
 def _from_catalog(
     args: argparse.Namespace, name: str, folder: Path, expected: Expectations, verify: Verify | None
 ) -> tuple[Installed, bool]:
@@ -73,12 +94,12 @@ def _from_catalog(
         fix = f"Give --trusted-keys or set {TRUSTED_KEYS_VARIABLE}. --unsigned trusts the server and the network."
         raise KilnError("is not downloaded, as bundles hold code and no key is trusted", fix, catalog.name)
     index = catalog.read(expected.trusted_keys)
-    wanted = Wanted(name, args.version.strip(), args.compiler_id, common.python_from(args))
+    wanted = Wanted(name, args.version.strip(), args.compiler_id)
     try:
-        listing, passed_over = choose(index, wanted, expected, args.session)
+        listing, remarks = choose(index, wanted, expected, args.session)
     except KilnError as error:
         raise error.about(catalog.name) from None
-    for line in passed_over:
+    for line in remarks:
         args.session.report(f"{catalog.name}: {line}")
     if current := already_installed(folder, listing.manifest, expected, args.verify):
         return Installed(current), False
@@ -88,7 +109,7 @@ def _from_catalog(
 
 def _verifier(args: argparse.Namespace, expected: Expectations) -> Verify:
     def verify(artifact: Path) -> Sequence[Check]:
-        tree, python = expected.tree_for(target_of(read_receipt(artifact))), common.python_from(args)
-        return recheck(artifact, args.session, lambda receipt: stored_recipe(receipt, artifact, tree, python))
+        tree = expected.tree_for(target_of(read_receipt(artifact)))
+        return recheck(artifact, args.session, lambda receipt: stored_recipe(receipt, artifact, tree, expected.python))
 
     return verify

@@ -7,7 +7,7 @@ from modelkiln.base.paths import absolute, display_path
 from modelkiln.frontends.cli import common
 from modelkiln.frontends.cli.release import flags
 from modelkiln.frontends.cli.release.describe import manifest_json
-from modelkiln.shipping.release.check import Expectations
+from modelkiln.shipping.release.check import ANY_TARGET, Expectations
 from modelkiln.shipping.release.install import roll_back
 
 
@@ -18,7 +18,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    expected = Expectations((), flags.trees(args), flags.trusted_keys(args), args.exclude)
+    usual = common.file_from(None, "MODELKILN_COMPILER_TREE", args)
+    expected = Expectations(
+        (), flags.trees(args) or ({ANY_TARGET: usual} if usual else {}), flags.trusted_keys(args), args.exclude
+    )
     contents = roll_back(args.folder, expected, args.session)
     lines = [f"{display_path(args.folder)}: rolled back to {contents.label}", *contents.as_verified.caveats()]
     common.show(args, manifest_json(contents.as_verified), map(printable, lines))

@@ -58,12 +58,13 @@ def speed(entry: Json) -> tuple[str, str]:
 
 
 def metric(entry: Json) -> tuple[str, str]:
-    """The verdict of the `metric` that a build measured: B's, or else A's. It is a word, and a phrase."""
-    for letter, side in ((name.upper(), entry.get(name, {})) for name in "ba"):
-        if found := side.get("metric"):
-            word = _METRIC_VERDICTS[found["status"]]
-            return word, f"{letter}'s {word}"
-    return "no metric", "no metric was set"
+    """The verdict of the `metric` that the last artifact's build measured: a word to count by, and a phrase."""
+    found = {letter.upper(): each for letter, each in entry.get("metrics", {}).items()}
+    if not any(found.values()):
+        return "no metric", "no metric was set"
+    if (last := found[letter := max(found)]) is None:
+        return "metric was dropped", "B has no metric, and A had one"
+    return _METRIC_VERDICTS[last["status"]], f"{letter}'s {_METRIC_VERDICTS[last['status']]}"
 
 
 def heading(entry: Json) -> str:
@@ -95,8 +96,9 @@ def _notes(entry: Json) -> Iterator[str]:
             yield f"{letter} ran on {side['oracle']}, and is not timed"
         elif not side["is_own_tree"]:
             yield f"{letter} ran under {side['tree']}, which is not known to be the tree that built it"
-        if found := side["metric"]:
-            yield f"{letter}'s {_METRIC_VERDICTS[found['status']]}, by its receipt: {found['note']}"
+    for letter, found in entry.get("metrics", {}).items():
+        if found:
+            yield f"{letter.upper()}'s {_METRIC_VERDICTS[found['status']]}, by its receipt: {found['note']}"
     if outputs := entry.get("outputs"):
         inputs, limits = entry["inputs"], outputs["tolerance"]
         source = {"made up": "made-up inputs", "samples": f"samples of {', '.join(inputs['sampled'])}"}

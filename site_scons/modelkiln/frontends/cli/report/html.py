@@ -1,5 +1,6 @@
 """A diff's report as one page with charts. It holds no script, and fetches nothing."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -11,7 +12,8 @@ from modelkiln.core.job import Json
 from modelkiln.frontends.cli.report import charts, content
 
 MOST_SAMPLES = 5
-_TONES = {"slower": "unknown", "faster": "good", "metric is met": "good", "metric is NOT met": "bad"}
+_TONES = {"faster": "good", "metric is met": "good", "metric is NOT met": "bad"}
+_TONES |= dict.fromkeys(("slower", "metric was dropped", "metric was NOT measured"), "unknown")
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --bad: #d33c3c; --good: #1d9a78; --a: #98a2b3; --b: #2f6fd0 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 1.5rem auto; padding: 0 1rem }
@@ -50,12 +52,16 @@ def render(report: Json) -> str:
 def _headline(report: Json) -> Iterator[str]:
     """The three verdicts. For several artifacts, each is a count."""
     entries = report["artifacts"]
-    tally = content.tally(report)
+    tally = content.tally(report).replace("outputs ", "")
     cards = [("Outputs", tally.replace(": 1", "") if len(entries) == 1 else tally, [*map(_tone, entries)])]
     for title, judge in (("Speed", content.speed), ("Accuracy", content.metric)):
         verdicts = [*map(judge, entries)]
         counts = "; ".join(f"{word}: {count}" for word, count in Counter(word for word, _ in verdicts).items())
         cards.append((title, verdicts[0][1] if len(entries) == 1 else counts, [_TONES.get(w, "") for w, _ in verdicts]))
+    timed = [entry for entry in entries if content.speed(entry)[0] in ("faster", "slower")]
+    if len(entries) > 1 and timed:
+        most = max(timed, key=lambda entry: abs(math.log(entry["latency"]["ratio"])))
+        cards[1] = ("Speed", f"{cards[1][1]}. In {printable(most['name'])}, {content.speed(most)[1]}", cards[1][2])
     for title, text, tones in cards:
         worst = next((tone for tone in ("bad", "unknown", "good") if tone in tones), "")
         yield f'<div class="{worst}"><dt>{title}</dt><dd>{escape(text)}</dd></div>'

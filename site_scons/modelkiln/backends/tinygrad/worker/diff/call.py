@@ -1,11 +1,11 @@
-"""Call a pickle once, for `modelkiln run`."""
+"""Call a pickle once, for `modelkiln run`, or only read its inputs' shapes."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from modelkiln.backends.tinygrad.internals.buffers import Array, numpy_dtype
-from modelkiln.backends.tinygrad.recipes.diff_jobs import Call
+from modelkiln.backends.tinygrad.recipes.diff_jobs import Call, FindShapes
 from modelkiln.backends.tinygrad.runtime.runner import require_names
 from modelkiln.backends.tinygrad.worker import timing
 from modelkiln.backends.tinygrad.worker.diff.observe import call_entry, state_pairs_of
@@ -27,6 +27,11 @@ def call_pickle(task: Call) -> dict[str, str]:
     require_names("input", specs, inputs)
     write_npz(task.outputs, outputs := call_entry(entry, inputs, state))
     return described(outputs)
+
+
+def find_shapes(task: FindShapes) -> dict[str, tuple[int, ...]]:
+    entries, _ = timing.callable_entries(timing.load_timed(task.artifact)[0], task.captures)
+    return {name: spec[0] for entry in entries.values() for name, spec in entry["input_specs"].items()}
 
 
 def _entry_for(entries: Mapping[str, timing.Entry], arrays: Mapping[str, Array]) -> timing.Entry:

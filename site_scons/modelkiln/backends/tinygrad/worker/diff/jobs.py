@@ -16,6 +16,8 @@ def run(task: Task[Any]) -> Any:
             from modelkiln.backends.tinygrad.worker.diff.oracle import observe_onnx as function
         case diff_jobs.Call():
             from modelkiln.backends.tinygrad.worker.diff.call import call_pickle as function
+        case diff_jobs.FindShapes():
+            from modelkiln.backends.tinygrad.worker.diff.call import find_shapes as function
         case diff_jobs.CallOnnx():
             from modelkiln.backends.tinygrad.worker.diff.oracle import call_onnx as function
         case diff_jobs.UnpackStoredCalls():
