@@ -90,11 +90,8 @@ def _refuse_unbound(ports: Sequence[Port], sizes: Mapping[str, int]) -> None:
             for axis, name in missing.items():
                 if name not in examples:
                     examples[str(name)] = [1 if "batch" in str(name).lower() else guesses[axis]]
-                    start = (
-                        f"{problems[port.name]} and"
-                        if port.name in problems
-                        else f'input "{port.name}" has no size for dimension'
-                    )
+                    first = f'input "{port.name}" has no size for dimension'
+                    start = f"{problems[port.name]} and" if port.name in problems else first
                     problems[port.name] = f'{start} {axis} ("{name}")'
     if problems:
         texts = {name: [*map(str, example)] for name, example in examples.items()}

@@ -19,8 +19,9 @@ from modelkiln.frontends.cli.release.describe import manifest_json
 from modelkiln.shipping.release.catalog import is_url, open_catalog
 from modelkiln.shipping.release.check import Expectations
 from modelkiln.shipping.release.choosing import Wanted, choose
-from modelkiln.shipping.release.install import Installed, Verify, already_installed, install
+from modelkiln.shipping.release.install import Installed, already_installed, install
 from modelkiln.shipping.release.provenance import target_of
+from modelkiln.shipping.release.verifying import Verify
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,19 +49,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     *names, given_folder = args.rest
     cpu = args.cpu or args.session.variables.get("MODELKILN_CPU")
-    folder, expected = (
-        absolute(given_folder),
-        replace(flags.expectations(args), cpu=cpu, python=common.python_from(args)),
-    )
+    folder = absolute(given_folder)
+    expected = replace(flags.expectations(args), cpu=cpu, python=common.python_from(args))
     verify = _verifier(args, expected) if args.verify else None
     if _is_catalog(args, names):
         done, is_new = _from_catalog(args, names[0], folder, expected, verify)
     else:
         done, is_new = install(absolute(args.source), folder, expected, args.session, verify), True
-    release, trust = (
-        done.contents.as_verified,
-        "signature verified" if expected.trusted_keys else "signature not checked",
-    )
+    release = done.contents.as_verified
+    trust = "signature verified" if expected.trusted_keys else "signature not checked"
     parts = [release.label, counted(len(release.artifacts), "artifact"), trust]
     parts += [f"{done.verified} verified here" if done.verified else "no check was waiting"] * args.verify
     lines = [f"{display_path(folder)}: {'installed' if is_new else 'already has'} {', '.join(filter(None, parts))}"]
