@@ -68,9 +68,8 @@ def test_drift_is_found_in_its_slice_and_names_stay_text(cli, built, tmp_path):
     page.feed((tmp_path / "r.html").read_text())
     assert tags.count("h3") == 3 and not {"img", "script", "link"} & set(tags)
     assert r"outputs[<img src=x>|@team `a` [b](c)\x1b[31m]" in text
-    assert text[text.index("Outputs") + 1] == "DIFFER" and "fast" in text[text.index("Speed") + 1].replace(
-        "slow", "fast"
-    )
+    assert text[text.index("Outputs") + 1] == "DIFFER"
+    assert any(word in text[text.index("Speed") + 1] for word in ("fast", "slow"))
     assert f"SHA-256 {entry['b']['sha256']}" in text and platform.node() in text[text.index("host") + 1]
     row = next(line for line in (tmp_path / "r.md").read_text().splitlines() if "from step 11" in line)
     assert row.count("|") == 5 and not any(raw in row for raw in ("<img", "@team", "](", "\x1b"))

@@ -94,10 +94,15 @@ def _refuse_unbound(ports: Sequence[Port], sizes: Mapping[str, int]) -> None:
                     start = f"{problems[port.name]} and" if port.name in problems else first
                     problems[port.name] = f'{start} {axis} ("{name}")'
     if problems:
-        texts = {name: [*map(str, example)] for name, example in examples.items()}
-        values = {name: each[0] if len(each) == 1 else f"({', '.join(each)})" for name, each in texts.items()}
-        keyword = ", ".join(f'"{name}": {value}' for name, value in values.items())
-        flags = shlex.join(word for name, each in texts.items() for word in ("--shape", f"{name}={'x'.join(each)}"))
-        give = "Give them" if len(examples) > 1 or len(*examples.values()) > 1 else "Give one"
-        give += f", with your own size for {_UNKNOWN}" * any(_UNKNOWN in each for each in texts.values())
-        raise KilnError("; ".join(problems.values()), f"{give}: shapes={{{keyword}}} or {flags}")
+        raise KilnError("; ".join(problems.values()), _how_to_give(examples))
+
+
+def _how_to_give(examples: Mapping[str, Sequence[int | str]]) -> str:
+    """The option and the flags that set these sizes."""
+    texts = {name: [*map(str, example)] for name, example in examples.items()}
+    values = {name: each[0] if len(each) == 1 else f"({', '.join(each)})" for name, each in texts.items()}
+    keyword = ", ".join(f'"{name}": {value}' for name, value in values.items())
+    flags = shlex.join(word for name, each in texts.items() for word in ("--shape", f"{name}={'x'.join(each)}"))
+    give = "Give them" if len(examples) > 1 or len(*examples.values()) > 1 else "Give one"
+    give += f", with your own size for {_UNKNOWN}" * any(_UNKNOWN in each for each in texts.values())
+    return f"{give}: shapes={{{keyword}}} or {flags}"

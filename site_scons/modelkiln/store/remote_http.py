@@ -20,7 +20,7 @@ MOST_REDIRECTS = 5
 RETRIED = (429, 500, 502, 503, 504)
 MOST_RETRIES = 5
 FIRST_PAUSE = 0.1  # Seconds. It doubles with each retry.
-# A connection that is refused is no such break: that server is down.
+# The ways in which a connection breaks, which are retried. A refused connection is not: that server is down.
 _BREAKS = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError, ssl.SSLEOFError, http.client.IncompleteRead)
 Headers = dict[str, str]
 T = TypeVar("T")

@@ -62,8 +62,8 @@ def read_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
 def download_settings(url: str, variables: Mapping[str, str]) -> RemoteSettings:
     """For a server of plain files. None of the cache's secrets go there, and a slow mobile link is no fault."""
     parts = _split(url.strip(), "the index's address")
-    login = _basic_login(parts, variables)
-    return RemoteSettings(_without_login(parts), True, 30, 1 << 10, headers={"Authorization": login} if login else {})
+    headers = {"Authorization": login} if (login := _basic_login(parts, variables)) else {}
+    return RemoteSettings(_without_login(parts), read_only=True, timeout=30, slowest_rate=1 << 10, headers=headers)
 
 
 def _without_login(parts: SplitResult) -> str:

@@ -26,7 +26,7 @@ _ARM_EXTENSIONS, _AT_HWCAP = {"dotprod": 20, "fp16": 10}, 16
 CPU_VARIABLE = "MODELKILN_KERNEL_CPU"
 # In a receipt's details, this holds such a name if a kernel uses optional instructions.
 NEEDED_CPU = "needed_cpu"
-# There, this holds the x86-64 level of the machine for which "native" code was compiled.
+# In a receipt's details, this holds the x86-64 level of the machine for which "native" code was compiled.
 NATIVE_LEVEL = "native_level"
 _IDENTITY = ("flags", "Features", "cpu family", "model", "CPU implementer", "CPU part")
 

@@ -5,7 +5,7 @@ load(":toolchain.bzl", "TOOLCHAINS")
 load(":values.bzl", "each_item", "spelled", "text")
 
 def _top_of_a_lone_model(ctx):
-    """A Triton model at the workspace's top has no folder to keep. Above the top lies the action's own folder."""
+    """The root for a Triton model at the workspace's top. The default, its parent, would be the action's temporary folder."""
     return "." if "./config.pbtxt" in [place_of(file) for file in ctx.files.files] else ""
 
 def _release_bundle_impl(ctx):

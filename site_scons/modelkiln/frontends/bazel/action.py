@@ -42,7 +42,7 @@ class Action:
     platform: dict[str, Any] | None = None
     # A script and its own arguments, which end the command line.
     last: Sequence[str] = ()
-    # The file beside which the user's own variables lie, on the user's machine.
+    # An empty file. On the user's own machine, variables.json beside it holds the user's cache settings.
     personal: str | None = None
 
 

@@ -18,16 +18,8 @@ def describe(asked: Json) -> Json:
     pins = {name: digest.lower() for name, digest in asked["sha256"].items()}
     request = Request(asked["repo"], tuple(asked["patterns"]), asked["revision"], pins)
     if not (files := HubFiles(request, Path(asked["lock"]))).locked():
-        pin = [
-            "modelkiln",
-            "hub",
-            request.repo,
-            *request.patterns,
-            "--revision",
-            request.revision,
-            "--lock",
-            asked["lock"],
-        ]
+        pin = ["modelkiln", "hub", request.repo, *request.patterns]
+        pin += ["--revision", request.revision, "--lock", asked["lock"]]
         raise KilnError(f"does not pin these files of {request}", f"Run: {shlex.join(pin)}", asked["lock"])
     (commit, hashes), missing = files.pinned_hashes(), {}
     for name, sha256 in hashes.items():

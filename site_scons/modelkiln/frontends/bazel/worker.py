@@ -36,9 +36,9 @@ class Sessions(contextlib.ExitStack):
 
 
 def _personal_variables(action: Action) -> dict[str, str]:
-    """A remote executor has only the declared anchor, and so none."""
-    file = Path(action.personal or os.devnull).resolve().with_name("variables.json")
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    """The user's cache settings. Their file is no declared input, so a remote executor finds none."""
+    file = Path(action.personal).resolve().with_name("variables.json") if action.personal else None
+    return json.loads(file.read_bytes()) if file and file.is_file() else {}
 
 
 def answer(request: str, sessions: Sessions) -> int:

@@ -31,8 +31,8 @@ def release_bundle(
     files: Any = (),
     require_files: Any = (),
     require_files_from: Any = (),
-    name: str | None = None,
-    version: str | None = None,
+    name: str = "",
+    version: str = "",
     gpus: Any = (),
     root: Any = None,
 ) -> Any:
@@ -53,8 +53,8 @@ def release_bundle(
             ),
             required_files=tuple(map(str, env.Flatten([require_files]))),
             required_lists=tuple(map(environment.source_path, lists)),
-            name="" if name is None else name,
-            version="" if version is None else version,
+            name=name,
+            version=version,
             gpus=tuple(map(checked_gpu, env.Flatten([gpus]))),
             top=_folder(env, root) if root else None,
         )

@@ -11,6 +11,7 @@ from modelkiln.base.documents import canonical
 from modelkiln.base.errors import KilnError
 from modelkiln.base.files import sha256_bytes
 from modelkiln.base.paths import display_path
+from modelkiln.base.quantities import counted
 from modelkiln.core import requirements, samples
 from modelkiln.core.freshness import fault_in_files
 from modelkiln.core.hidden import with_variables_of
@@ -42,7 +43,7 @@ def record(
             check_contents(staged, None)
     except Refused as cause:
         raise KilnError(f"not recorded: {cause}", "Build the artifacts for qcom again.", package) from None
-    count = f"{len(manifest.artifacts)} artifact{'s' * (len(manifest.artifacts) != 1)}"
+    count = counted(len(manifest.artifacts), "artifact")
     summary = f"{display_path(package)}: recorded {count}, version {version}, {'signed' if key else 'not signed'}"
     return "\n".join([summary, *samples.describe_withheld(manifest.receipts)])
 

@@ -34,7 +34,7 @@ def admit(
         if receipt is None:
             integrity.check_integrity(artifact, None)
             raise KilnError("has no receipt, so nothing is known of it", "Build it with modelkiln.")
-        faults = [*provenance.failed_checks(display_path(artifact), receipt)]
+        faults = [*provenance.failed_checks(display_path(artifact), receipt.checks)]
         if faults := faults or [*needs_of(receipt).target_faults(display_path(artifact), targets)]:
             raise faults[0]
         requirements.enforce(required, receipt, artifact)

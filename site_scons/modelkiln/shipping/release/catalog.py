@@ -68,7 +68,7 @@ class WebCatalog:
 
     @contextlib.contextmanager
     def bundle(self, listing: Listing, folder: Path) -> Iterator[Path]:
-        """Download a bundle to a hidden file beside `folder`. That stays until the block ends well, even if whole."""
+        """Download a bundle to a hidden file beside `folder`. If the install fails, the file stays for a retry."""
         part, tick = folder.with_name(f".{folder.name}.{listing.sha256:.16}.part"), self._session.reporting_waits()
         for other in folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 16}.part"):
             if other != part:
@@ -104,8 +104,9 @@ class WebCatalog:
                 with open(part, "ab", buffering=0) as file:
                     if not Exchange(self._settings).get(quote(listing.file), listing.size, file.write, start):
                         raise Unavailable("it answers HTTP 404")
-                if start == (start := part.stat().st_size):
+                if (reached := part.stat().st_size) == start:
                     raise Unavailable("the server sends no more of it")
+                start = reached
         except WrongContent:
             pass  # It has another length, and the hash will say so.
         except Unavailable as error:

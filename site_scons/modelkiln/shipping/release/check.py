@@ -204,7 +204,7 @@ class _Checker:
         if receipt:
             finding.not_run += [f"{check.name} ({check.note})" for check in receipt.checks if check.status == "not run"]
             finding.has_receipt, finding.kind = True, receipt.kind
-            finding.faults += map(str, provenance.failed_checks(name, receipt))
+            finding.faults += map(str, provenance.failed_checks(name, receipt.checks))
             self.needs[name] = needs = needs_of(receipt)
             finding.faults += map(str, provenance.opencl_faults(name, needs.target, needs.device, self._targets))
             finding.faults += map(str, needs.gpu_faults(name, self._gpus))

@@ -31,7 +31,7 @@ class Contents:
         """By artifact. An oracle's record has none, as nothing runs it."""
         return {name: needs_of(receipt) for name, receipt in self.receipts.items() if receipt.kind != "expected"}
 
-    @property
+    @cached_property
     def as_verified(self) -> Manifest:
         """The manifest, with the gaps that are left after the checks that have run since the build."""
         return replace(self.release, not_run=manifest.not_run_in(self.receipts), weak=manifest.weak_in(self.receipts))
@@ -77,7 +77,7 @@ def faults_in(folder: Path, contents: Contents) -> list[str]:
         except KilnError as error:
             faults.append(str(error))
     for name, receipt in contents.receipts.items():
-        faults += map(str, provenance.failed_checks(display_path(folder / name), receipt))
+        faults += map(str, provenance.failed_checks(display_path(folder / name), receipt.checks))
     return faults
 
 

@@ -145,7 +145,7 @@ def index_bytes(output: Path, bundles: Sequence[Path], signing_key: Path | None,
 
 
 def write_index(output: Path, bundles: Sequence[Path], signing_key: Path | None, session: Session) -> tuple[Index, str]:
-    """Also returns the line that a front end prints."""
+    """Write an index of the bundles. Also returns the line that a front end prints."""
 
     def is_an_index() -> bool:
         return bool(Index.from_bytes(read_small(output), "", None))

@@ -39,7 +39,7 @@ def install(
     with naming(folder), staged(folder, session, others.survey, keep=others.carry_over) as new:
         new.mkdir()
         for name in unpack(bundle, new, expected.trusted_keys).artifacts:
-            read_receipt(new / name)  # such as one in a later format
+            read_receipt(new / name)  # Refuse an unreadable one, which `read_folder` would leave out.
         contents = read_folder(new)
         with _refusing(bundle, new):
             _raise_first(install_gate.misfits(contents, expected))
@@ -48,22 +48,22 @@ def install(
                 _raise_first(install_gate.tensorrt_faults(contents, expected, session))
             _raise_first(install_gate.file_faults(new, folder, contents, expected, others.replaced))
             failed = failed_here(folder, contents, session)
-            for name in failed if not verify else ():
+            if failed and not verify:
                 fix = "Install another release, or give --verify to check this one again."
-                raise KilnError("has failed a check on this machine", fix, name)
+                raise KilnError("has failed a check on this machine", fix, failed[0])
         others.give_way_to(contents.release, folder, session)
-        receipts = contents.receipts if verify else {}
-        waiting = [name for name, receipt in receipts.items() if waiting_checks(receipt) or name in failed]
-        if waiting and folder.is_dir():
-            others.carry_over(folder, new)  # a check may need an ONNX file that lies beside the release
+        waiting = [name for name, receipt in contents.receipts.items() if waiting_checks(receipt) or name in failed]
+        if verify and waiting:
+            if folder.is_dir():
+                others.carry_over(folder, new)  # a check may need an ONNX file that lies beside the release
+            with _refusing(bundle, new):
+                for name in waiting:
+                    finish_checks(new / name, contents.receipts[name], verify, name in failed)
+                    failures.mark(session, contents.receipts[name], failed=False)
+                contents = read_folder(new)
         with _refusing(bundle, new):
-            for name in waiting:
-                assert verify is not None
-                finish_checks(new / name, contents.receipts[name], verify, name in failed)
-                failures.mark(session, contents.receipts[name], failed=False)
-            contents = read_folder(new)
             _raise_first(install_gate.unmet_requirements(contents, expected))
-        return Installed(contents, len(waiting), _keep_previous(folder, new, contents))
+        return Installed(contents, len(waiting) if verify else 0, _keep_previous(folder, new, contents))
 
 
 def roll_back(folder: Path, expected: Expectations, session: Session) -> Contents:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln.backends.tensorrt.recipes.host import Host
 from modelkiln.backends.tensorrt.runtime.cuda import present_gpu
-from modelkiln.backends.tensorrt.runtime.deployed import version_numbers
+from modelkiln.backends.tensorrt.runtime.deployed import version_fits
 from modelkiln.backends.tensorrt.runtime.packages import LEAN
 from modelkiln.base.errors import KilnError
 from modelkiln.core.session import Session
@@ -47,8 +47,8 @@ def tensorrt_fault(needs: Needs, python: Path | str | None, session: Session) ->
     for wanted in (package, None):
         with contextlib.suppress(KilnError):
             found = host.tensorrt(wanted, loads_only=True)
-            here, built = version_numbers(found.version), version_numbers(version)
-            fits = here >= built if version.endswith(OR_LATER) else here == built and found.package != LEAN
+            is_compatible = version.endswith(OR_LATER)
+            fits = version_fits(found.version, version, is_compatible) and (is_compatible or found.package != LEAN)
             return "" if fits and wanted else f"this machine has {found.package} {found.version}"
     return None
 

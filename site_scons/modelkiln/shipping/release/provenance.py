@@ -1,12 +1,12 @@
 """What a receipt says about an artifact's target and checks, and the form in which it is shipped."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 from modelkiln.backends.tinygrad.recipes.target import SETTINGS, Target
 from modelkiln.base.errors import KilnError
-from modelkiln.core.receipt import Receipt
+from modelkiln.core.receipt import Check, Receipt
 
 PLAN_DEVICE = "CUDA"
 MESA_TARGET = "qcom-ir3"
@@ -41,8 +41,8 @@ def device_of(target: str) -> str:
     return Target(target).device if target in SETTINGS else target.upper()
 
 
-def failed_checks(name: str, receipt: Receipt) -> Iterator[KilnError]:
-    for check in receipt.checks:
+def failed_checks(name: str, checks: Iterable[Check]) -> Iterator[KilnError]:
+    for check in checks:
         if check.status == "failed":
             yield KilnError(f'failed its check "{check.name}" ({check.note})', "Build it again.", name)
 

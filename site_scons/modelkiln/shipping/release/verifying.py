@@ -5,10 +5,12 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from modelkiln.base.errors import CheckFailed, KilnError
+from modelkiln.base.paths import display_path
 from modelkiln.core import failures, requirements
 from modelkiln.core.receipt import WAIVED, Check, Receipt
 from modelkiln.core.session import Session
 from modelkiln.shipping.release.contents import Contents, read_folder
+from modelkiln.shipping.release.provenance import failed_checks
 
 # Runs an artifact's checks again, records them in its receipt, and returns them.
 Verify = Callable[[Path], Collection[Check]]
@@ -21,13 +23,13 @@ def waiting_checks(receipt: Receipt) -> list[str]:
 
 
 def finish_checks(artifact: Path, receipt: Receipt, verify: Verify, has_failed: bool) -> None:
+    """Run an artifact's checks, and raise unless each one that waited passes. After a failure, all must pass."""
     try:
         checks = verify(artifact)
     except CheckFailed as error:
         raise KilnError(error.cause, "Build it again.", error.subject) from None
-    for check in checks:
-        if check.status == "failed":
-            raise KilnError(f'failed its check "{check.name}" ({check.note})', "Build it again.", artifact)
+    for fault in failed_checks(display_path(artifact), checks):
+        raise fault
     passed = {check.name for check in checks if check.status == "passed"}
     needed = [*waiting_checks(receipt), *(check.name for check in checks if has_failed)]
     for name in (name for name in needed if name not in passed):

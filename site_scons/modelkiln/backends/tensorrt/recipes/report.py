@@ -7,6 +7,7 @@ from pathlib import Path
 
 from modelkiln.base.errors import KilnError
 from modelkiln.base.paths import display_path
+from modelkiln.base.quantities import counted
 from modelkiln.base.seal import SEAL
 from modelkiln.core.freshness import require_intact
 from modelkiln.core.job import Json
@@ -26,7 +27,7 @@ def write_report(output: Path, plans: Sequence[Path], session: Session) -> str:
     totals = {"plans": len(entries), "verified": verified, "size": sum(entry["size"] for entry in entries)}
     report = {"version": VERSION, "checksum": SEAL, "totals": totals, "plans": entries}
     write_generated(output, json.dumps(report, indent=1) + "\n", session)
-    return f"{display_path(output)}: {len(entries)} plan{'s' * (len(entries) != 1)}, {verified} verified"
+    return f"{display_path(output)}: {counted(len(entries), 'plan')}, {verified} verified"
 
 
 def _entry(plan: Path, folder: Path, session: Session) -> Json:

@@ -34,17 +34,13 @@ class Built:
         self.tf32_override: str | None = details.get("environment", implied).get(TF32_OVERRIDE)
 
     def check_tensorrt(self, package: str, version: str) -> None:
-        here, built, compatible = (
-            version_numbers(version),
-            version_numbers(self._version),
-            self._settings["version_compatible"],
-        )
+        compatible = self._settings["version_compatible"]
         if package == LEAN and not compatible:
             raise KilnError(
                 f"will not load here: {LEAN} loads only version-compatible plans",
                 "Build with version_compatible=True, or install tensorrt",
             )
-        if here < built if compatible else here != built:
+        if not version_fits(version, self._version, compatible):
             loads_with = "that version or a later one" if compatible else "that version alone"
             raise KilnError(
                 f"will not load here: it was built with {self.package} {self._version} and loads with {loads_with}, "
@@ -57,11 +53,7 @@ class Built:
         if self.package == RTX:
             return
         any_recent = self._settings["hardware_compatibility"] == "ampere_plus"
-        if (
-            version_numbers(gpu["capability"])[0] < _AMPERE
-            if any_recent
-            else gpu["capability"] != self._gpu["capability"]
-        ):
+        if _numbers(gpu["capability"])[0] < _AMPERE if any_recent else gpu["capability"] != self._gpu["capability"]:
             built_for = "8.0 and later" if any_recent else f"{self._gpu['capability']} ({self._gpu['name']})"
             raise KilnError(
                 f"will not load here: it was built for compute capability {built_for}, but this GPU is "
@@ -127,6 +119,11 @@ class Built:
         return chunks.exists(path) and self._sha256(path) == self._facts.get(f"source {role}")
 
 
-def version_numbers(version: str) -> list[int]:
+def version_fits(here: str, built: str, is_version_compatible: bool) -> bool:
+    """Whether TensorRT of the version `here` loads a plan that the version `built` made."""
+    return _numbers(here) >= _numbers(built) if is_version_compatible else _numbers(here) == _numbers(built)
+
+
+def _numbers(version: str) -> list[int]:
     """Parse a version. ".post1" is dropped: it marks a repackaged wheel of the same TensorRT."""
     return [int(number) for number in re.findall(r"\d+", version.partition(".post")[0])]

@@ -27,7 +27,7 @@ from modelkiln.shipping.release.verifying import Verify
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="BUNDLE.tar|INDEX", help="a bundle; or a catalog's index or folder, as a path or a URL")
-    # Not one optional argument before DIR, which argparse would skip at the first flag.
+    # NAME and DIR are one list, as argparse takes an optional NAME to be absent once it meets a flag.
     add("rest", nargs="+", metavar="[NAME] DIR", help="with a catalog, the bundle's name; then the folder")
     add("--verify", action="store_true", help="first run the checks that waited for this hardware")
     add("--cpu", help="the CPU to install for, such as arm64 (default: MODELKILN_CPU, or this one)")
@@ -85,7 +85,7 @@ def _is_catalog(args: argparse.Namespace, names: list[str]) -> bool:
 def _from_catalog(
     args: argparse.Namespace, name: str, folder: Path, expected: Expectations, verify: Verify | None
 ) -> tuple[Installed, bool]:
-    """Also returns whether the folder changed."""
+    """Install the catalog's best bundle of this name. Also returns whether the folder changed."""
     catalog = open_catalog(args.source, args.session)
     if is_url(args.source) and not (expected.trusted_keys or args.unsigned):
         fix = f"Give --trusted-keys or set {TRUSTED_KEYS_VARIABLE}. --unsigned trusts the server and the network."

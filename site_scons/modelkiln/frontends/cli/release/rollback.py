@@ -19,9 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     usual = common.file_from(None, "MODELKILN_COMPILER_TREE", args)
-    expected = Expectations(
-        (), flags.trees(args) or ({ANY_TARGET: usual} if usual else {}), flags.trusted_keys(args), args.exclude
-    )
+    trees = flags.trees(args) or ({ANY_TARGET: usual} if usual else {})
+    expected = Expectations(compiler_trees=trees, trusted_keys=flags.trusted_keys(args), exclude=args.exclude)
     contents = roll_back(args.folder, expected, args.session)
     lines = [f"{display_path(args.folder)}: rolled back to {contents.label}", *contents.as_verified.caveats()]
     common.show(args, manifest_json(contents.as_verified), map(printable, lines))

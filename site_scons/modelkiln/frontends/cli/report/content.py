@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from modelkiln.base.errors import printable
+from modelkiln.base.quantities import counted
 from modelkiln.core.budget import format_figure
 from modelkiln.core.job import Json
 
@@ -103,7 +104,7 @@ def _notes(entry: Json) -> Iterator[str]:
         inputs, limits = entry["inputs"], outputs["tolerance"]
         source = {"made up": "made-up inputs", "samples": f"samples of {', '.join(inputs['sampled'])}"}
         state = f", carrying {', '.join(inputs['state'])}" if inputs["state"] else ""
-        steps = f"{outputs['steps']} step{'s' * (outputs['steps'] != 1)}"
+        steps = counted(outputs["steps"], "step")
         yield (
             f"{steps} on {source.get(inputs['from'], 'stored inputs')}{state}; "
             f"{limits['precision']}, rtol {limits['rtol']:.3g}, atol {limits['atol']:.3g}"

@@ -53,18 +53,26 @@ def _headline(report: Json) -> Iterator[str]:
     """The three verdicts. For several artifacts, each is a count."""
     entries = report["artifacts"]
     tally = content.tally(report).replace("outputs ", "")
-    cards = [("Outputs", tally.replace(": 1", "") if len(entries) == 1 else tally, [*map(_tone, entries)])]
-    for title, judge in (("Speed", content.speed), ("Accuracy", content.metric)):
-        verdicts = [*map(judge, entries)]
-        counts = "; ".join(f"{word}: {count}" for word, count in Counter(word for word, _ in verdicts).items())
-        cards.append((title, verdicts[0][1] if len(entries) == 1 else counts, [_TONES.get(w, "") for w, _ in verdicts]))
+    yield _card("Outputs", tally.replace(": 1", "") if len(entries) == 1 else tally, [*map(_tone, entries)])
+    speed, tones = _summary([*map(content.speed, entries)])
     timed = [entry for entry in entries if content.speed(entry)[0] in ("faster", "slower")]
     if len(entries) > 1 and timed:
         most = max(timed, key=lambda entry: abs(math.log(entry["latency"]["ratio"])))
-        cards[1] = ("Speed", f"{cards[1][1]}. In {printable(most['name'])}, {content.speed(most)[1]}", cards[1][2])
-    for title, text, tones in cards:
-        worst = next((tone for tone in ("bad", "unknown", "good") if tone in tones), "")
-        yield f'<div class="{worst}"><dt>{title}</dt><dd>{escape(text)}</dd></div>'
+        speed += f". In {printable(most['name'])}, {content.speed(most)[1]}"
+    yield _card("Speed", speed, tones)
+    yield _card("Accuracy", *_summary([*map(content.metric, entries)]))
+
+
+def _summary(verdicts: list[tuple[str, str]]) -> tuple[str, list[str]]:
+    """A lone verdict's phrase, or a count of each word. Also returns their tones."""
+    words = Counter(word for word, _ in verdicts)
+    counts = "; ".join(f"{word}: {count}" for word, count in words.items())
+    return verdicts[0][1] if len(verdicts) == 1 else counts, [_TONES.get(word, "") for word in words]
+
+
+def _card(title: str, text: str, tones: list[str]) -> str:
+    worst = next((tone for tone in ("bad", "unknown", "good") if tone in tones), "")
+    return f'<div class="{worst}"><dt>{title}</dt><dd>{escape(text)}</dd></div>'
 
 
 def _tone(entry: Json) -> str:
